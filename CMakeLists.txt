@@ -1,0 +1,36 @@
+cmake_minimum_required(VERSION 3.21)
+project(headwise VERSION 0.1.0 DESCRIPTION "Exact multi-head attention" LANGUAGES CXX)
+
+option(HEADWISE_BUILD_PYTHON "Build the Python extension" OFF)
+option(HEADWISE_BUILD_TESTS "Build the C++ tests; needs GoogleTest" OFF)
+option(HEADWISE_WARNINGS_AS_ERRORS "Fail on a compiler warning" OFF)
+set(HEADWISE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+find_package(Threads REQUIRED)
+include(cmake/Settings.cmake)
+
+file(GLOB sources CONFIGURE_DEPENDS src/*/*.cpp)
+add_library(headwise STATIC ${sources})
+add_library(headwise::headwise ALIAS headwise)
+headwise_configure(headwise)
+target_include_directories(headwise PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_compile_features(headwise PUBLIC cxx_std_20)
+target_link_libraries(headwise PRIVATE Threads::Threads)
+set_source_files_properties(src/attention/build_info.cpp PROPERTIES COMPILE_DEFINITIONS
+  "HEADWISE_VERSION=\"${PROJECT_VERSION}\";HEADWISE_COMPILER=\"${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}\"")
+include(cmake/Kernels.cmake)
+
+if(HEADWISE_BUILD_PYTHON)
+  add_subdirectory(python/bindings)
+endif()
+if(HEADWISE_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
+if(PROJECT_IS_TOP_LEVEL AND NOT SKBUILD)
+  include(cmake/Install.cmake)
+endif()

@@ -1,0 +1,10 @@
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+
+set(package_directory ${CMAKE_INSTALL_LIBDIR}/cmake/headwise)
+install(TARGETS headwise EXPORT headwise-targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(DIRECTORY include/headwise TYPE INCLUDE)
+install(EXPORT headwise-targets NAMESPACE headwise:: DESTINATION ${package_directory})
+write_basic_package_version_file(headwise-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES cmake/headwise-config.cmake ${PROJECT_BINARY_DIR}/headwise-config-version.cmake
+  DESTINATION ${package_directory})

@@ -1,0 +1,24 @@
+# Compiles src/cpu/kernels once for each instruction set. src/cpu/isa.cpp chooses one at run time.
+
+set(flags_avx2 -mavx2 -mfma -mf16c)
+set(flags_avx512 ${flags_avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+set(flags_wide ${flags_avx2})
+
+set(default_isas portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  list(APPEND default_isas avx2 avx512)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  list(APPEND default_isas neon)
+endif()
+set(HEADWISE_ISAS "${default_isas}" CACHE STRING "The instruction sets to compile the kernels for")
+
+file(GLOB kernel_sources CONFIGURE_DEPENDS src/cpu/kernels/*.cpp)
+foreach(isa IN LISTS HEADWISE_ISAS)
+  add_library(headwise_${isa} OBJECT ${kernel_sources})
+  headwise_configure(headwise_${isa})
+  target_compile_definitions(headwise_${isa} PRIVATE HEADWISE_ISA=${isa} HEADWISE_ISA_${isa})
+  # Optimised in every build type: unoptimised, they would emit shared inline functions with these instructions.
+  target_compile_options(headwise_${isa} PRIVATE ${flags_${isa}} -O2)
+  target_sources(headwise PRIVATE $<TARGET_OBJECTS:headwise_${isa}>)
+  set_property(SOURCE src/cpu/isa.cpp APPEND PROPERTY COMPILE_DEFINITIONS HEADWISE_HAS_${isa})
+endforeach()

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+namespace headwise {
+
+struct BuildInfo {
+  std::string_view version;
+  std::string_view compiler;
+  /// The instruction set in use: the best that this processor runs, or the one that HEADWISE_ISA names.
+  std::string_view isa;
+  /// Those that are both compiled in and run on this processor, best first.
+  std::vector<std::string_view> available_isas;
+};
+
+/// Throws InvalidArgument if HEADWISE_ISA names an instruction set that is not available.
+[[nodiscard]] BuildInfo build_info();
+
+}  // namespace headwise

@@ -1,0 +1,8 @@
+#pragma once
+
+#include "headwise/attention.h"
+#include "headwise/build_info.h"
+#include "headwise/context.h"
+#include "headwise/error.h"
+#include "headwise/multi_head_attention.h"
+#include "headwise/tensor.h"

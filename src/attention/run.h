@@ -1,0 +1,16 @@
+#pragma once
+
+#include "attention/validate.h"
+#include "core/backend.h"
+
+namespace headwise {
+
+/// The fastest back end that takes the problem. Throws InvalidArgument, with each one's reason, if none does.
+[[nodiscard]] const Backend& backend_for(const Problem& problem);
+
+void run_forward(const Backend& backend, const Call& call, const Outputs& outputs, const Context& context);
+
+void run_backward(const Backend& backend, const Call& call, const Upstream& upstream, const Gradients& gradients,
+                  const Context& context);
+
+}  // namespace headwise

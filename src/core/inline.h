@@ -1,0 +1,5 @@
+#pragma once
+
+// For helpers that the kernels share with ordinary code. A copy emitted by an AVX-512 object could be the one
+// that the linker keeps for everyone, so no copy may be emitted at all.
+#define HEADWISE_INLINE [[gnu::always_inline]] inline

@@ -1,0 +1,64 @@
+#pragma once
+
+#include "core/element.h"
+#include "core/integer.h"
+#include "core/problem.h"
+
+namespace headwise {
+
+/// Reduces causal, window, key length and segments to one interval of keys for each query of a batch entry.
+class KeyRanges {
+ public:
+  HEADWISE_INLINE KeyRanges(const Problem& problem, Index entry)
+      : problem_(problem),
+        offset_(problem.offset),
+        length_(problem.keys),
+        segments_(problem.segments ? problem.address(problem.segments, entry) : nullptr) {
+    // Clamped although validated: another thread may be writing to the caller's arrays.
+    if (problem.offsets) offset_ = clamped(integer(problem.offsets, entry), -max_offset, max_offset);
+    if (problem.key_lengths) length_ = clamped(integer(problem.key_lengths, entry), 0, problem.keys);
+  }
+
+  [[nodiscard]] HEADWISE_INLINE Index position(Index query) const { return query + offset_; }
+
+  [[nodiscard]] HEADWISE_INLINE Range visible(Index query) {
+    const Index at = position(query);
+    const Range keys = intersect({0, length_}, {at - problem_.window_left, at + problem_.window_right + 1});
+    return problem_.segments ? intersect(keys, segment_at(at)) : keys;
+  }
+
+ private:
+  [[nodiscard]] HEADWISE_INLINE Index integer(const Operand& operand, Index entry) const {
+    return read_integer(problem_.address(operand, entry), operand.dtype);
+  }
+
+  [[nodiscard]] HEADWISE_INLINE Index segment_id(Index key) const {
+    return read_integer(segments_ + key * problem_.segments.column_stride, problem_.segments.dtype);
+  }
+
+  /// The first key of `keys` for which "is in segment `id`" equals `member`, by bisection.
+  [[nodiscard]] HEADWISE_INLINE Index first_key(Range keys, Index id, bool member) const {
+    while (!keys.empty()) {
+      const Index middle = keys.begin + keys.size() / 2;
+      keys = (segment_id(middle) == id) == member ? Range{keys.begin, middle} : Range{middle + 1, keys.end};
+    }
+    return keys.begin;
+  }
+
+  [[nodiscard]] HEADWISE_INLINE Range segment_at(Index at) {
+    if (at < 0 || at >= problem_.keys) return {};
+    if (!last_segment_.contains(at)) {
+      const Index id = segment_id(at);
+      last_segment_ = {first_key({0, at}, id, true), first_key({at, problem_.keys}, id, false)};
+    }
+    return last_segment_;
+  }
+
+  const Problem& problem_;
+  Index offset_;
+  Index length_;
+  const std::byte* segments_;
+  Range last_segment_;
+};
+
+}  // namespace headwise

@@ -1,0 +1,20 @@
+#include "cpu/backend.h"
+
+namespace headwise::cpu {
+
+const Backend backend{
+    .name = "cpu",
+    .refusal = [](const Problem&) { return std::optional<std::string>(); },
+    .forward =
+        [](const Problem& problem, const ForwardResults& results, const Context& context) {
+          Team team(context);
+          forward(problem, results, team);
+        },
+    .backward =
+        [](const Problem& problem, const BackwardInputs& inputs, const Gradients& gradients, const Context& context) {
+          Team team(context);
+          backward(problem, inputs, gradients, team);
+        },
+};
+
+}  // namespace headwise::cpu

@@ -1,0 +1,420 @@
+// The backward pass: five products for each tile, with the weights recomputed.
+//
+//   Sᵀ = K·Qᵀ     dPᵀ = V·dOᵀ     dS = P·(dP − delta)     dQᵀ += Kᵀ·dSᵀ     dV += Pᵀ·dO     dK += dSᵀ·Q
+//
+// Without v, the result was the weights, and dP is read from their gradient.
+//
+// Memory traffic: q, the output and its gradient are read once, and dq written once. k and v are read, and the
+// sums of dk and dv updated, once for each block of rows.
+#include "cpu/kernels/elementary.h"
+#include "cpu/kernels/kernels.h"
+#include "cpu/kernels/query_block.h"
+
+namespace headwise::cpu::HEADWISE_ISA {
+namespace {
+
+template <class T>
+class Backward {
+ public:
+  Backward(const BackwardPlan& plan, Worker& worker)
+      : plan_(plan),
+        problem_(plan.problem),
+        worker_(worker),
+        block_rows_(smaller(backward_block_rows, round_up(problem_.unit_rows(), width))),
+        tile_keys_(smaller(backward_tile_keys, problem_.keys)),
+        needs_scores_gradient_(plan.dq || plan.dk || plan.dbias),
+        block_(problem_, block_rows_, tile_keys_, worker),
+        spare_keys_(take_rows(tile_keys_, problem_.head_size)),
+        spare_values_(take_rows(tile_keys_, problem_.value_size)),
+        queries_(take_rows(block_rows_, problem_.head_size)),
+        output_gradients_(take_rows(block_rows_, problem_.value_size)),
+        weights_(take_rows(tile_keys_, block_rows_)),
+        score_gradients_(take_rows(tile_keys_, block_rows_)),
+        transposed_gradients_(worker.take<T>(block_rows_ * problem_.value_size)),
+        spare_panel_(worker.take<T>(2 * max_panel_columns * width)),
+        cap_slopes_(problem_.softcap > 0 ? worker.take<T>(tile_keys_ * width) : nullptr),
+        shifts_(worker.take<T>(block_rows_)),
+        reciprocals_(worker.take<T>(block_rows_)),
+        deltas_(worker.take<T>(block_rows_)) {}
+
+  /// `next` is the cell that this worker will take after it, if known.
+  void run(const Cell& cell, const Cell* next) {
+    cell_ = cell;
+    next_cell_ = next;
+    unit_ = unit_of(problem_, cell.unit);
+    const SumsLayout& layout = plan_.sums;
+    if (cell.sums == nullptr && own_sums_ == nullptr) own_sums_ = worker_.take<T>(layout.dq_start + block_rows_ * problem_.head_size);
+    T* sums = cell.sums != nullptr ? reinterpret_cast<T*>(cell.sums) : own_sums_;
+    dk_ = {sums, layout.key_stride};
+    dv_ = {sums + layout.dv_start, layout.value_stride};
+    const Range keys = cell.keys;
+    if (cell.rows.begin == 0) {
+      __builtin_memset(dk_.row(keys.begin), 0, keys.size() * dk_.stride * sizeof(T));
+      __builtin_memset(dv_.row(keys.begin), 0, keys.size() * dv_.stride * sizeof(T));
+    }
+    for (Index first = cell.rows.begin; first < cell.rows.end; first += backward_block_rows) {
+      if (first > cell.rows.begin && worker_.stopped()) return;
+      dq_ = sums + layout.dq_start + (cell.sums != nullptr && plan_.dq ? first * problem_.head_size : 0);
+      run_block({first, smaller(first + backward_block_rows, cell.rows.end)});
+    }
+    if (cell.rows.end < problem_.unit_rows()) return;
+    if (plan_.dk) {
+      Transfer<T>::store_rows(dk_.from(keys.begin), keys.size(), problem_.head_size, static_cast<T>(problem_.scale), matrix(plan_.dk, unit_, keys.begin));
+    }
+    if (plan_.dv) Transfer<T>::store_rows(dv_.from(keys.begin), keys.size(), problem_.value_size, 1, matrix(plan_.dv, unit_, keys.begin));
+  }
+
+ private:
+  static constexpr Index width = panel_width<T>;
+  static constexpr Index max_panel_columns = 128;
+
+  Tile<T> take_rows(Index rows, Index columns) {
+    const Index stride = padded_stride<T>(columns);
+    T* data = worker_.take<T>(rows * stride);
+    return {data, stride};
+  }
+
+  [[nodiscard]] Strided matrix(const Operand& operand, Unit unit, Index key) const {
+    return matrix_of(problem_, operand, unit.entry, unit.first_head).from(key);
+  }
+
+  [[nodiscard]] Tile<T> dq_of(const Panel<T>& panel) const { return {dq_ + panel.first * problem_.head_size, width}; }
+
+  [[nodiscard]] Tile<T> transposed_gradient_of(const Panel<T>& panel) const {
+    return {transposed_gradients_ + panel.first * problem_.value_size, width};
+  }
+
+  void run_block(Range rows) {
+    block_.describe(unit_, rows);
+    const bool first_keys = cell_.keys.begin == 0;
+    const bool tiles_wanted = needs_scores_gradient_ || plan_.dv;
+    const Range keys = tiles_wanted ? intersect(block_.keys(), cell_.keys) : Range{};
+    if (plan_.deltas != nullptr && (first_keys || !keys.empty())) load_deltas(rows, first_keys);
+    if (plan_.dq && first_keys) __builtin_memset(dq_, 0, round_up(rows.size(), width) * problem_.head_size * sizeof(T));
+    if (!keys.empty()) load_rows();
+    for_each_tile(keys, backward_tile_keys, [&](Range tile) {
+      look_ahead(rows, tile, keys);
+      run_tile(tile);
+      return true;
+    });
+    if (plan_.dq && cell_.keys.end == problem_.keys) write_dq();
+  }
+
+  void load_rows() {
+    block_.load_queries();
+    block_.load_statistics(plan_.inputs.statistics, shifts_, reciprocals_);
+    for (const Panel<T>& panel : block_) {
+      if (plan_.dk) Transfer<T>::load_rows(block_.rows_of(problem_.q, panel, &Row::query), problem_.head_size, queries_.from(panel.first));
+      if (plan_.dv) {
+        Transfer<T>::load_rows(block_.rows_of(plan_.inputs.output_gradient, panel, &Row::slot), problem_.value_size,
+                               output_gradients_.from(panel.first));
+      }
+    }
+  }
+
+  /// Transposes dO, and sets delta = Σ O·dO − dlse. The sum is taken once, and kept for the row's later cells.
+  void load_deltas(Range rows, bool compute) {
+    T* kept = reinterpret_cast<T*>(plan_.deltas) + cell_.unit * problem_.unit_rows() + rows.begin;
+    for (const Panel<T>& panel : block_) {
+      T* deltas = deltas_ + panel.first;
+      if (problem_.v) {
+        Transfer<T>::load_panel(block_.rows_of(plan_.inputs.output_gradient, panel, &Row::slot), panel.width,
+                                problem_.value_size, 1, transposed_gradient_of(panel));
+      }
+      for (Index lane = 0; lane < panel.width; lane += lanes<T>) store(deltas + lane, Vec<T>{});
+      if (compute) sum_deltas(panel, deltas);
+      for (Index lane = 0; lane < panel.count; ++lane) {
+        if (compute) kept[panel.first + lane] = deltas[lane];
+        deltas[lane] = kept[panel.first + lane];
+        if (const Operand& dlse = plan_.inputs.lse_gradient) {
+          const Row& row = panel.rows[lane];
+          deltas[lane] -= static_cast<T>(read_number(problem_.address(dlse, unit_.entry, row.head, row.slot), dlse.dtype));
+        }
+      }
+    }
+  }
+
+  /// Sums in the order of dP = V·dO, so that dP − delta is exactly 0 for a row that sees one key, however large.
+  void sum_deltas(const Panel<T>& panel, T* deltas) {
+    const Tile<T> outputs{spare_panel_, width};
+    for_each_tile(problem_.v ? Range{0, problem_.value_size} : panel.any, max_panel_columns, [&](Range part) {
+      const auto load_part = [&](const Operand& operand, Tile<T> destination) {
+        Transfer<T>::load_panel(block_.rows_of(operand, panel, &Row::slot, part.begin), panel.width, part.size(), 1, destination);
+        return destination;
+      };
+      load_part(plan_.inputs.output, outputs);
+      const Tile<T> gradients = problem_.v ? transposed_gradient_of(panel).from(part.begin)
+                                           : load_part(plan_.inputs.output_gradient, outputs.from(max_panel_columns));
+      for (Index lane = 0; lane < panel.width; lane += lanes<T>) {
+        Vec<T> sum = load(deltas + lane);
+        for (Index column = 0; column < part.size(); ++column) {
+          sum = multiply_add(load(outputs.row(column) + lane), load(gradients.row(column) + lane), sum);
+        }
+        store(deltas + lane, sum);
+      }
+      return true;
+    });
+  }
+
+  void look_ahead_keys(Unit unit, Range keys, const Operand& k, const Operand& v) {
+    if (k) lookahead_.add(matrix(k, unit, keys.begin), keys.size(), problem_.head_size);
+    if (v) lookahead_.add(matrix(v, unit, keys.begin), keys.size(), problem_.value_size);
+  }
+
+  void look_ahead_block(Unit unit, Range rows, Range keys) {
+    rows.end = smaller(rows.end, rows.begin + backward_block_rows);
+    block_.look_ahead(plan_.inputs.output_gradient, unit, rows, problem_.value_size, lookahead_);
+    block_.look_ahead(plan_.inputs.output, unit, rows, problem_.value_size, lookahead_);
+    block_.look_ahead(problem_.q, unit, rows, problem_.head_size, lookahead_);
+    look_ahead_keys(unit, intersect(keys, {keys.begin, keys.begin + backward_tile_keys}), problem_.k, problem_.v);
+  }
+
+  /// During a tile, fetches the next one. During the last, fetches the start of the next block.
+  void look_ahead(Range rows, Range tile, Range keys) {
+    lookahead_.clear();
+    if (rows.end == problem_.unit_rows()) look_ahead_keys(unit_, tile, plan_.dk, plan_.dv);
+    if (tile.end < keys.end) {
+      look_ahead_keys(unit_, intersect(keys, {tile.end, tile.end + backward_tile_keys}), problem_.k, problem_.v);
+    }
+    if (tile.end + backward_tile_keys / 2 >= keys.end && tile.size() >= smaller(keys.size(), backward_tile_keys / 2)) {
+      block_.look_ahead(plan_.dq, unit_, rows, problem_.head_size, lookahead_);
+      if (rows.end < cell_.rows.end) {
+        look_ahead_block(unit_, {rows.end, cell_.rows.end}, keys);
+      } else if (next_cell_ != nullptr) {
+        look_ahead_block(unit_of(problem_, next_cell_->unit), next_cell_->rows, next_cell_->keys);
+      }
+    }
+    Index pairs = 0;
+    for (const Panel<T>& panel : block_) pairs += intersect(panel.any, tile).size() * panel.width;
+    lookahead_.spread_over(pairs / lanes<T> * (3 * problem_.head_size + 2 * problem_.value_size));
+  }
+
+  void run_tile(Range tile) {
+    Range seen;
+    for (const Panel<T>& panel : block_) {
+      visible_[panel.first / width] = block_.visible(panel, tile);
+      seen = hull(seen, visible_[panel.first / width].keys);
+    }
+    if (seen.empty()) return;
+    const Tile<T> k = Transfer<T>::stage(matrix(problem_.k, unit_, seen.begin), seen.size(), problem_.head_size, spare_keys_);
+    Tile<T> v{};
+    if (problem_.v && needs_scores_gradient_) {
+      v = Transfer<T>::stage(matrix(problem_.v, unit_, seen.begin), seen.size(), problem_.value_size, spare_values_);
+    }
+    block_.hash_keys(seen);
+    for (const Panel<T>& panel : block_) {
+      const Visible& visible = visible_[panel.first / width];
+      if (!visible.keys.empty()) differentiate_scores(panel, visible, visible.keys.begin - seen.begin, k, v);
+    }
+    if (plan_.dq) add_to_dq(seen, k);
+    if (plan_.dk || plan_.dv) add_to_dk_and_dv(seen);
+  }
+
+  /// Fills the panel's columns of P and dS from row `skip` on.
+  void differentiate_scores(const Panel<T>& panel, const Visible& visible, Index skip, Tile<T> k, Tile<T> v) {
+    const Range keys = visible.keys;
+    const Tile<T> weights = weights_.from(skip, panel.first);
+    const Tile<T> gradients = score_gradients_.from(skip, panel.first);
+    block_.score(panel, visible, k.from(skip), weights, lookahead_, cap_slopes_);
+    if (!needs_scores_gradient_) {
+      apply_softmax<false, true>(panel, keys, weights, gradients);
+      return;
+    }
+    if (problem_.v) {
+      Product<T>{v.from(skip), transposed_gradient_of(panel), gradients, keys.size(), problem_.value_size, panel.width}.run(lookahead_);
+    } else {
+      Transfer<T>::load_panel(block_.rows_of(plan_.inputs.output_gradient, panel, &Row::slot, keys.begin), panel.width, keys.size(), 1, gradients);
+    }
+    if (problem_.dropout.active) {
+      apply_softmax<true, true>(panel, keys, weights, gradients);
+    } else {
+      apply_softmax<true, false>(panel, keys, weights, gradients);
+    }
+    if (plan_.dbias) {
+      Operand dbias = plan_.dbias;
+      dbias.data += cell_.bias_copy;
+      Transfer<T>::add_panel(gradients, keys.size(), 1, block_.rows_of(dbias, panel, &Row::query, keys.begin));
+    }
+    for (Index key = 0; cap_slopes_ != nullptr && key < keys.size(); ++key) {
+      for (Index lane = 0; lane < panel.width; lane += lanes<T>) {
+        const Vec<T> gradient = load(gradients.row(key) + lane);
+        store(gradients.row(key) + lane, gradient == T{0} ? Vec<T>{} : gradient * load(cap_slopes_ + key * width + lane));
+      }
+    }
+  }
+
+  /// Turns S into P after dropout, and dP into dS.
+  template <bool WithGradients, bool MayDrop>
+  void apply_softmax(const Panel<T>& panel, Range keys, Tile<T> weights, Tile<T> gradients) const {
+    const auto kept_scale = static_cast<T>(problem_.dropout.kept_scale);
+    const bool drops = MayDrop && (WithGradients || problem_.dropout.active);
+    for (Index lane = 0; lane < panel.width; lane += lanes<T>) {
+      const Index row = panel.first + lane;
+      const Vec<T> shift = load(shifts_ + row);
+      const Vec<T> reciprocal = load(reciprocals_ + row);
+      const Vec<T> delta = WithGradients ? load(deltas_ + row) : Vec<T>{};
+      in_steps<4>(keys.size(), [&]<int Count>(Constant<Count>, Index first) HEADWISE_LAMBDA {
+        Vec<T> x[Count];
+        HEADWISE_UNROLL for (int i = 0; i < Count; ++i) x[i] = load(weights.row(first + i) + lane) - shift;
+        exponentials<T, Count>(x);
+        HEADWISE_UNROLL for (int i = 0; i < Count; ++i) {
+          const Vec<T> weight = x[i] * reciprocal;
+          Vec<T> factor = splat(T{1});
+          if (drops) factor = block_.kept(row, keys.begin + first + i) ? splat(kept_scale) : Vec<T>{};
+          store(weights.row(first + i) + lane, MayDrop ? weight * factor : weight);
+          if constexpr (WithGradients) {
+            T* gradient = gradients.row(first + i) + lane;
+            store(gradient, weight * ((MayDrop ? load(gradient) * factor : load(gradient)) - delta));
+          }
+        }
+      });
+    }
+  }
+
+  /// `k` with zeros for what is not finite. A hidden key's dS is 0, and 0·NaN must not reach dq; a visible one has
+  /// made its dS NaN already.
+  [[nodiscard]] Tile<T> finite_keys(Tile<T> k, Index count) const {
+    const Index size = problem_.head_size;
+    Vec<T> zero_if_finite{};
+    T rest = 0;
+    for (Index key = 0; key < count; ++key) {
+      Vec<T> row{};
+      Index column = 0;
+      for (; column + lanes<T> <= size; column += lanes<T>) row = multiply_add(load(k.row(key) + column), Vec<T>{}, row);
+      for (; column < size; ++column) rest += k.row(key)[column] * 0;
+      zero_if_finite += row;
+    }
+    if (rest + across_lanes(zero_if_finite, [](Vec<T> a, Vec<T> b) HEADWISE_LAMBDA { return a + b; })[0] == 0) return k;
+    for (Index key = 0; key < count; ++key) {
+      for (Index column = 0; column < size; ++column) {
+        const T value = k.row(key)[column];
+        spare_keys_.row(key)[column] = __builtin_isfinite(value) ? value : 0;
+      }
+    }
+    return spare_keys_;
+  }
+
+  void add_to_dq(Range seen, Tile<T> k) {
+    bool checked = false;
+    for (const Panel<T>& panel : block_) {
+      const Visible& visible = visible_[panel.first / width];
+      const Range keys = visible.keys;
+      if (keys.empty()) continue;
+      if (!checked && (visible.masked || visible.biased || intersect(keys, panel.all).size() < keys.size())) {
+        k = finite_keys(k, seen.size());
+        checked = true;
+      }
+      const Index skip = keys.begin - seen.begin;
+      Product<T>{k.from(skip), score_gradients_.from(skip, panel.first), dq_of(panel), problem_.head_size, keys.size(),
+                 panel.width, Update::add}
+          .run_transposed(lookahead_);
+    }
+  }
+
+  /// The block's rows from the first to the last panel that sees any of `keys`.
+  [[nodiscard]] Range rows_seeing(Range keys) const {
+    Range rows;
+    for (const Panel<T>& panel : block_) {
+      if (!intersect(visible_[panel.first / width].keys, keys).empty()) rows = hull(rows, {panel.first, panel.first + panel.count});
+    }
+    return rows;
+  }
+
+  /// These products sum over rows. Strips of keys take only the rows that see them, so a diagonal costs little.
+  void add_to_dk_and_dv(Range seen) {
+    constexpr Index strip = 24;
+    for (Index first = seen.begin; first < seen.end;) {
+      Range keys{first, smaller(first + strip, seen.end)};
+      const Range rows = rows_seeing(keys);
+      while (keys.end < seen.end) {
+        const Range more{keys.end, smaller(keys.end + strip, seen.end)};
+        const Range more_rows = rows_seeing(more);
+        if (more_rows.begin != rows.begin || more_rows.end != rows.end) break;
+        keys.end = more.end;
+      }
+      first = keys.end;
+      if (rows.empty()) continue;
+      clear_unseen(rows, keys, seen.begin);
+      const auto add = [&](Tile<T> left, Tile<T> right, Tile<T> sums) {
+        Product<T>{left.from(keys.begin - seen.begin, rows.begin), right.from(rows.begin), sums.from(keys.begin),
+                   keys.size(), rows.size(), sums.stride, Update::add}
+            .run(lookahead_);
+      };
+      if (plan_.dv) add(weights_, output_gradients_, dv_);
+      if (plan_.dk) add(score_gradients_, queries_, dk_);
+    }
+  }
+
+  /// Zeroes P and dS where a panel skipped some of `keys`.
+  void clear_unseen(Range rows, Range keys, Index first_key) {
+    for (Index first = rows.begin; first < rows.end; first += width) {
+      const Range computed = intersect(visible_[first / width].keys, keys);
+      if (computed.size() == keys.size()) continue;
+      for (Index key = keys.begin; key < keys.end; ++key) {
+        if (computed.contains(key)) continue;
+        HEADWISE_UNROLL for (Index lane = 0; lane < width; lane += lanes<T>) {
+          store(weights_.row(key - first_key) + first + lane, Vec<T>{});
+          store(score_gradients_.row(key - first_key) + first + lane, Vec<T>{});
+        }
+      }
+    }
+  }
+
+  void write_dq() {
+    const auto scale = static_cast<T>(problem_.scale);
+    alignas(vector_bytes) T factors[width];
+    for (T& factor : factors) factor = scale;
+    for (const Panel<T>& panel : block_) {
+      const Scattered<T> rows = block_.rows_of(plan_.dq, panel, &Row::query);
+      if (problem_.selected_queries != nullptr) {
+        Transfer<T>::add_panel(dq_of(panel), problem_.head_size, scale, rows);
+      } else {
+        Transfer<T>::store_panel(dq_of(panel), problem_.head_size, factors, rows);
+      }
+    }
+  }
+
+  const BackwardPlan& plan_;
+  const ScannedProblem& problem_;
+  Worker& worker_;
+  Index block_rows_, tile_keys_;
+  bool needs_scores_gradient_;
+  QueryBlock<T> block_;
+  Lookahead lookahead_;
+  Visible visible_[backward_block_rows / width];
+  Tile<T> spare_keys_, spare_values_;
+  /// The block's q and dO, by rows.
+  Tile<T> queries_, output_gradients_;
+  /// Pᵀ and dSᵀ for the whole block on one tile.
+  Tile<T> weights_, score_gradients_;
+  T *transposed_gradients_, *spare_panel_, *cap_slopes_;
+  T *shifts_, *reciprocals_, *deltas_;
+  T* own_sums_ = nullptr;
+  Cell cell_;
+  const Cell* next_cell_ = nullptr;
+  Unit unit_{};
+  Tile<T> dk_{}, dv_{};
+  T* dq_ = nullptr;
+};
+
+}  // namespace
+
+template <class T>
+void backward(const BackwardPlan& plan, Worker& worker) {
+  Backward<T> kernel(plan, worker);
+  Cell cell;
+  Cell next;
+  for (Index task = 0; worker.next(task);) {
+    for (Index step = 0; find_cell(*plan.schedule, task, step, cell); ++step) {
+      if (step > 0 && worker.stopped()) return;
+      const bool known = find_cell(*plan.schedule, task, step + 1, next) ||
+                         (worker.upcoming() >= 0 && find_cell(*plan.schedule, worker.upcoming(), 0, next));
+      kernel.run(cell, known ? &next : nullptr);
+    }
+  }
+}
+
+template void backward<float>(const BackwardPlan&, Worker&);
+template void backward<double>(const BackwardPlan&, Worker&);
+
+}  // namespace headwise::cpu::HEADWISE_ISA

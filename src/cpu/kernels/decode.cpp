@@ -1,0 +1,276 @@
+// The forward pass for a few rows, as in generation. Too few rows to fill the lanes, so the head size goes across
+// them in the products, and the keys do in the softmax.
+//
+// Memory traffic: k and v are read once, in their own type, and each is fetched while the other is in use.
+#include "cpu/kernels/convert.h"
+#include "cpu/kernels/elementary.h"
+#include "cpu/kernels/forward_task.h"
+#include "cpu/kernels/kernels.h"
+
+namespace headwise::cpu::HEADWISE_ISA {
+namespace {
+
+constexpr Index rows_at_once = 4;
+
+/// Rows of keys or values with whole vectors of adjacent elements, and the rows to fetch meanwhile.
+struct Stream {
+  Strided rows;
+  Index count;
+  Index columns;
+  std::uintptr_t ahead;
+  Index ahead_stride;
+};
+
+HEADWISE_INLINE void prefetch(std::uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+}
+
+/// scores[row][key] = q[row]·k[key]. It writes whole vectors of keys, repeating the last.
+template <class T, class S, int Rows>
+void dot_products(Tile<T> q, const Stream& k, Tile<T> scores) {
+  constexpr Index keys_at_once = smaller(Rows == 1 ? 8 : (Rows == 2 ? 4 : 2), lanes<T>);
+  constexpr Index vectors_per_line = larger(64 / (lanes<T> * Index{sizeof(S)}), 1);
+  for (Index first = 0; first < k.count; first += lanes<T>) {
+    Vec<T> pairs[Rows][lanes<T> / 2];
+    for (Index part = 0; part < lanes<T>; part += keys_at_once) {
+      const std::byte* keys[keys_at_once];
+      Vec<T> sums[Rows][keys_at_once] = {};
+      HEADWISE_UNROLL for (Index key = 0; key < keys_at_once; ++key) {
+        keys[key] = k.rows.data + smaller(first + part + key, k.count - 1) * k.rows.row_stride;
+        const std::uintptr_t ahead = k.ahead + (first + part + key) * k.ahead_stride;
+        for (Index column = 0; column < k.columns; column += vectors_per_line * lanes<T>) prefetch(ahead + column * sizeof(S));
+      }
+      for (Index column = 0; column < k.columns; column += lanes<T>) {
+        HEADWISE_UNROLL for (Index key = 0; key < keys_at_once; ++key) {
+          const Vec<T> element = load_as<T, S>(keys[key] + column * sizeof(S));
+          HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) {
+            sums[row][key] = multiply_add(load(q.row(row) + column), element, sums[row][key]);
+          }
+        }
+      }
+      HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) {
+        HEADWISE_UNROLL for (Index key = 0; key < keys_at_once; key += 2) {
+          pairs[row][(part + key) / 2] = add_pairs<1>(sums[row][key], sums[row][key + 1]);
+        }
+      }
+    }
+    HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) store(scores.row(row) + first, sum_each<T, 2>(pairs[row]));
+  }
+}
+
+/// outputs[row] = rescale[row]·outputs[row] + Σ weights[row][key]·v[key], from `column` on.
+template <class T, class S, int Rows, int Vectors = (Rows == 1 ? 8 : (Rows == 2 ? 4 : 2))>
+void weighted_sums(Tile<T> weights, const Stream& v, const T* rescale, Tile<T> outputs, Index column = 0) {
+  constexpr Index strip_bytes = Vectors * lanes<T> * sizeof(S);
+  const Index stride = v.rows.row_stride;
+  for (; column + Vectors * lanes<T> <= v.columns; column += Vectors * lanes<T>) {
+    Vec<T> sums[Rows][Vectors] = {};
+    const std::byte* value = v.rows.data + column * sizeof(S);
+    // Adjacent rows are fetched front to back, which memory likes, although they are used strip by strip.
+    const bool adjacent = v.ahead_stride == v.columns * Index{sizeof(S)};
+    std::uintptr_t ahead = v.ahead + column * sizeof(S) * (adjacent ? v.count : 1);
+    const Index ahead_step = adjacent ? strip_bytes : v.ahead_stride;
+    for (Index key = 0; key < v.count; ++key, value += stride, ahead += ahead_step) {
+      HEADWISE_UNROLL for (Index byte = 0; byte < strip_bytes; byte += 64) prefetch(ahead + byte);
+      HEADWISE_UNROLL for (int i = 0; i < Vectors; ++i) {
+        const Vec<T> element = load_as<T, S>(value + i * lanes<T> * sizeof(S));
+        HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) {
+          sums[row][i] = multiply_add(splat(weights.row(row)[key]), element, sums[row][i]);
+        }
+      }
+    }
+    HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) {
+      HEADWISE_UNROLL for (int i = 0; i < Vectors; ++i) {
+        T* output = outputs.row(row) + column + i * lanes<T>;
+        store(output, multiply_add(load(output), splat(rescale[row]), sums[row][i]));
+      }
+    }
+  }
+  if constexpr (Vectors > 1) {
+    if (column < v.columns) weighted_sums<T, S, Rows, Vectors / 2>(weights, v, rescale, outputs, column);
+  }
+}
+
+/// Calls `body(element type, row count, first row)` for each group of rows.
+template <class T, class Body>
+HEADWISE_INLINE void for_each_group(Index rows, DType dtype, const Body& body) {
+  const auto groups = [&](auto tag) {
+    for (Index first = 0; first < rows; first += rows_at_once) {
+      switch (rows - first) {
+        case 1: body(tag, Constant<1>{}, first); break;
+        case 2: body(tag, Constant<2>{}, first); break;
+        case 3: body(tag, Constant<3>{}, first); break;
+        default: body(tag, Constant<rows_at_once>{}, first);
+      }
+    }
+  };
+  if constexpr (std::is_same_v<T, float>) {
+    if (dtype == DType::bfloat16) return groups(Tag<BFloat16>{});
+    if (dtype == DType::float16) return groups(Tag<Float16>{});
+  }
+  return groups(Tag<T>{});
+}
+
+template <class T>
+class Decode {
+ public:
+  Decode(const ForwardPlan& plan, Worker& worker)
+      : plan_(plan),
+        problem_(plan.problem),
+        row_count_(problem_.unit_rows()),
+        queries_(take_rows(worker, row_count_, problem_.head_size)),
+        outputs_(take_rows(worker, row_count_, plan.value_size)),
+        scores_(take_rows(worker, row_count_, decode_tile_keys)),
+        options_(take_rows(worker, 1, decode_tile_keys)),
+        spare_(take_rows(worker, decode_tile_keys, larger(problem_.head_size, plan.value_size))) {}
+
+  void run(const ForwardTask& task) {
+    unit_ = task.unit;
+    const Range keys = intersect(start_rows(), task.keys);
+    const Strided k = matrix_of(problem_, problem_.k, unit_.entry, unit_.first_head);
+    const Strided v = matrix_of(problem_, problem_.v, unit_.entry, unit_.first_head);
+    for (Index first = keys.begin; first < keys.end;) {
+      const Range tile{first, smaller((first / decode_tile_keys + 1) * decode_tile_keys, keys.end)};
+      first = tile.end;
+      const Stream key_rows = stream(k.from(tile.begin), tile.size(), problem_.head_size, v.from(tile.begin));
+      for_each_group<T>(row_count_, key_rows.rows.dtype, [&]<class S>(Tag<S>, auto rows, Index row) {
+        dot_products<T, S, rows>(queries_.from(row), key_rows, scores_.from(row));
+      });
+      T rescale[most_decode_rows];
+      for (Index row = 0; row < row_count_; ++row) {
+        apply_options(rows_[row], tile, scores_.row(row));
+        rescale[row] = update_softmax(row, tile.size());
+      }
+      const Stream value_rows = stream(v.from(tile.begin), tile.size(), plan_.value_size, k.from(tile.end));
+      for_each_group<T>(row_count_, value_rows.rows.dtype, [&]<class S>(Tag<S>, auto rows, Index row) {
+        weighted_sums<T, S, rows>(scores_.from(row), value_rows, rescale + row, outputs_.from(row));
+      });
+    }
+    for (Index row = 0; row < row_count_; ++row) finish(row, task.first_partial + row);
+  }
+
+ private:
+  static Tile<T> take_rows(Worker& worker, Index rows, Index columns) {
+    const Index stride = round_up(columns, lanes<T>);
+    return {worker.take<T>(rows * stride), stride};
+  }
+
+  /// Loads and scales q, clears the sums, and returns the keys that any row may see.
+  Range start_rows() {
+    describe_rows(problem_, unit_, {0, row_count_}, rows_);
+    Range keys;
+    for (Index index = 0; index < row_count_; ++index) {
+      const Row& row = rows_[index];
+      keys = hull(keys, row.keys);
+      T* query = queries_.row(index);
+      Transfer<T>::load_rows(matrix_of(problem_, problem_.q, unit_.entry, row.head).from(row.query), 1, problem_.head_size, {query, 0});
+      for (Index column = 0; column < queries_.stride; column += lanes<T>) {
+        store(query + column, load(query + column) * static_cast<T>(problem_.scale));
+      }
+      for (Index column = 0; column < outputs_.stride; column += lanes<T>) store(outputs_.row(index) + column, Vec<T>{});
+      largest_[index] = splat(minus_infinity<T>);
+      sums_[index] = Vec<T>{};
+    }
+    return keys;
+  }
+
+  [[nodiscard]] Stream stream(Strided rows, Index count, Index columns, const Strided& ahead) const {
+    const Index padded = round_up(columns, lanes<T>);
+    if (padded != columns || rows.column_stride != size_of(rows.dtype)) {
+      Transfer<T>::load_rows(rows, count, columns, spare_);
+      rows = {reinterpret_cast<std::byte*>(spare_.data), dtype_of<T>(), spare_.stride * Index{sizeof(T)}, sizeof(T)};
+    }
+    return {rows, count, padded, reinterpret_cast<std::uintptr_t>(ahead.data), ahead.row_stride};
+  }
+
+  void apply_options(const Row& row, Range tile, T* scores) const {
+    const Vec<T> hidden = splat(minus_infinity<T>);
+    const auto update = [&](const auto& function) HEADWISE_LAMBDA {
+      for (Index key = 0; key < tile.size(); key += lanes<T>) store(scores + key, function(load(scores + key), key));
+    };
+    const auto load_option = [&](const Operand& operand) {
+      Transfer<T>::load_rows(matrix_of(problem_, operand, unit_.entry, row.head).from(row.query, tile.begin), 1, tile.size(), options_);
+    };
+    if (problem_.softcap > 0) {
+      const auto limit = static_cast<T>(problem_.softcap);
+      update([&](Vec<T> score, Index) { return hyperbolic_tangent(score * (1 / limit)) * limit; });
+    }
+    if (const Operand& alibi = problem_.alibi) {
+      const auto slope = static_cast<T>(read_number(problem_.address(alibi, unit_.entry, row.head), alibi.dtype));
+      update([&](Vec<T> score, Index key) {
+        return score - slope * absolute(static_cast<T>(row.position - tile.begin - key) - lane_numbers<T>());
+      });
+    }
+    if (row.biased) {
+      load_option(problem_.bias);
+      update([&](Vec<T> score, Index key) {
+        const Vec<T> bias = load(options_.data + key);
+        return bias == hidden ? hidden : score + bias;
+      });
+    }
+    if (row.masked) {
+      load_option(problem_.mask);
+      update([&](Vec<T> score, Index key) { return load(options_.data + key) == T{0} ? hidden : score; });
+    }
+    const Range own = intersect(row.keys, tile);
+    if (own.size() == round_up(tile.size(), lanes<T>)) return;
+    update([&](Vec<T> score, Index key) {
+      const Vec<T> at = lane_numbers<T>() + static_cast<T>(key);
+      return ((at >= static_cast<T>(own.begin - tile.begin)) & (at < static_cast<T>(own.end - tile.begin))) ? score : hidden;
+    });
+  }
+
+  /// Turns a row's scores into P = e^(S − maximum), and returns e^(old maximum − maximum).
+  T update_softmax(Index row, Index keys) {
+    T* scores = scores_.row(row);
+    Vec<T> largest = largest_[row];
+    for (Index key = 0; key < keys; key += lanes<T>) largest = maximum(largest, load(scores + key));
+    largest = across_lanes(largest, [](Vec<T> a, Vec<T> b) HEADWISE_LAMBDA { return maximum(a, b); });
+    const Vec<T> shift = softmax_shift(largest);
+    const Vec<T> rescale = exponential(largest_[row] - shift);
+    Vec<T> sum{};
+    for (Index key = 0; key < keys; key += lanes<T>) {
+      const Vec<T> weights = exponential(load(scores + key) - shift);
+      store(scores + key, weights);
+      sum += weights;
+    }
+    largest_[row] = largest;
+    sums_[row] = multiply_add(sums_[row], rescale, sum);
+    return rescale[0];
+  }
+
+  void finish(Index row, Index record_index) {
+    const T sum = across_lanes(sums_[row], [](Vec<T> a, Vec<T> b) HEADWISE_LAMBDA { return a + b; })[0];
+    if (plan_.splits == 1) {
+      close_row<T>(plan_, unit_.entry, rows_[row], largest_[row][0], sum, outputs_.row(row));
+      return;
+    }
+    T* record = partial_record<T>(plan_, record_index);
+    record[0] = largest_[row][0];
+    record[1] = sum;
+    __builtin_memcpy(record + 2, outputs_.row(row), plan_.value_size * sizeof(T));
+  }
+
+  /// Every lane holds the maximum, while the lanes of a sum are added at the end.
+  Vec<T> largest_[most_decode_rows] = {};
+  Vec<T> sums_[most_decode_rows] = {};
+  const ForwardPlan& plan_;
+  const ScannedProblem& problem_;
+  Index row_count_;
+  Unit unit_{};
+  Row rows_[most_decode_rows] = {};
+  Tile<T> queries_, outputs_, scores_, options_, spare_;
+};
+
+}  // namespace
+
+template <class T>
+void decode(const ForwardPlan& plan, Worker& worker) {
+  Decode<T> kernel(plan, worker);
+  for (Index task = 0; worker.next(task);) kernel.run(forward_task(plan, task));
+}
+
+template void decode<float>(const ForwardPlan&, Worker&);
+template void decode<double>(const ForwardPlan&, Worker&);
+
+}  // namespace headwise::cpu::HEADWISE_ISA

@@ -1,0 +1,28 @@
+// The one matrix product that every kernel is built from.
+#pragma once
+
+#include "cpu/kernels/lookahead.h"
+#include "cpu/kernels/transfer.h"
+
+namespace headwise::cpu::HEADWISE_ISA {
+
+enum class Update : std::uint8_t { overwrite, add, rescale_and_add };
+
+/// c[rows × width] = a[rows × depth] · b[depth × width]. a's elements are broadcast where they lie, so it needs no
+/// packing and no padding; b and c go across the lanes, and `width` is a multiple of half a panel.
+///
+/// Each sum starts from zero and runs in order of depth, whatever the other sizes are.
+template <class T>
+struct Product {
+  Tile<T> a, b, c;
+  Index rows, depth, width;
+  Update update = Update::overwrite;
+  /// For rescale_and_add: what each column of the old c is multiplied by.
+  const T* factors = nullptr;
+
+  void run(Lookahead& lookahead) const;
+  /// The same, where `a` holds the transpose: [depth × rows].
+  void run_transposed(Lookahead& lookahead) const;
+};
+
+}  // namespace headwise::cpu::HEADWISE_ISA

@@ -1,0 +1,44 @@
+// This instruction set's entry in the table that cpu/isa.cpp chooses from.
+#include "cpu/isa.h"
+#include "cpu/kernels/kernels.h"
+#include "cpu/kernels/transfer.h"
+
+#define HEADWISE_QUOTE(name) #name
+#define HEADWISE_NAME_OF(name) HEADWISE_QUOTE(name)
+
+namespace headwise::cpu::HEADWISE_ISA {
+namespace {
+
+template <class T>
+constexpr Kernels kernels{panel_width<T>, prefill<T>, decode<T>, merge<T>, weights<T>, backward<T>, matmul<T>, Transfer<T>::copy};
+
+double multiply_add_loop(Index iterations) {
+  constexpr int count = larger(12, Index{tile_rows} * tile_vectors);
+  volatile float opaque = 0.5F;
+  const Vec<float> factor = splat<float>(opaque);
+  Vec<float> sums[count];
+  HEADWISE_UNROLL for (int i = 0; i < count; ++i) sums[i] = splat<float>(opaque);
+  for (Index iteration = 0; iteration < iterations; ++iteration) {
+    HEADWISE_UNROLL for (int i = 0; i < count; ++i) sums[i] = multiply_add(sums[i], factor, factor);
+  }
+  HEADWISE_UNROLL for (int i = 0; i < count; ++i) opaque = across_lanes(sums[i], [](auto a, auto b) { return a + b; })[0];
+  return 2.0 * count * lanes<float> * static_cast<double>(iterations);
+}
+
+float read_loop(const std::byte* data, Index bytes) {
+  // Several streams at once keep more lines in flight than one does.
+  constexpr Index streams = 4;
+  const Index part = bytes / streams;
+  Vec<float> sums[streams] = {};
+  for (Index offset = 0; offset < part; offset += vector_bytes) {
+    HEADWISE_UNROLL for (Index i = 0; i < streams; ++i) sums[i] += read<Vec<float>>(data + i * part + offset);
+  }
+  return across_lanes(sums[0] + sums[1] + sums[2] + sums[3], [](auto a, auto b) { return a + b; })[0];
+}
+
+}  // namespace
+
+extern const Isa isa;
+const Isa isa{HEADWISE_NAME_OF(HEADWISE_ISA), kernels<float>, kernels<double>, multiply_add_loop, read_loop};
+
+}  // namespace headwise::cpu::HEADWISE_ISA

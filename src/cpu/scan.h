@@ -1,0 +1,24 @@
+#pragma once
+
+#include "core/buffer.h"
+#include "core/team.h"
+#include "cpu/rows.h"
+
+namespace headwise::cpu {
+
+/// Reads the mask and the bias once. After that a dense causal, window or padding mask costs what the option does.
+class Scan {
+ public:
+  Scan(const Problem& problem, Team& team);
+
+  [[nodiscard]] const ScannedProblem& problem() const { return problem_; }
+
+  /// About what one unit costs, at `operations` for each pair of a row and a key.
+  [[nodiscard]] double unit_cost(Index operations) const;
+
+ private:
+  ScannedProblem problem_;
+  Buffer mask_rows_, bias_rows_;
+};
+
+}  // namespace headwise::cpu

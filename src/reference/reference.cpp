@@ -1,0 +1,182 @@
+#include "reference/reference.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "core/buffer.h"
+#include "core/element.h"
+#include "core/views.h"
+
+namespace headwise::reference {
+namespace {
+
+constexpr double hidden = -std::numeric_limits<double>::infinity();
+
+/// One head of one batch entry.
+struct Head {
+  const Problem& problem;
+  Index entry;
+  Index head;
+
+  [[nodiscard]] double get(const Operand& operand, Index row = 0, Index column = 0) const {
+    return read_number(problem.address(operand, entry, head, row, column), operand.dtype);
+  }
+
+  [[nodiscard]] Index integer(const Operand& operand, Index column = 0) const {
+    return read_integer(problem.address(operand, entry, 0, 0, column), operand.dtype);
+  }
+
+  void set(const Operand& operand, Index row, Index column, double value) const {
+    if (operand) write_number(problem.address(operand, entry, head, row, column), operand.dtype, value);
+  }
+
+  void add(const Operand& operand, Index row, Index column, double value) const {
+    if (operand) set(operand, row, column, get(operand, row, column) + value);
+  }
+
+  [[nodiscard]] Index position(Index query) const {
+    return query + (problem.offsets ? integer(problem.offsets) : problem.offset);
+  }
+
+  [[nodiscard]] bool sees(Index query, Index key) const {
+    const Index at = position(query);
+    if (key < at - problem.window_left || key > at + problem.window_right) return false;
+    if (problem.key_lengths && key >= integer(problem.key_lengths)) return false;
+    if (problem.mask && get(problem.mask, query, key) == 0) return false;
+    if (problem.bias && get(problem.bias, query, key) == hidden) return false;
+    if (!problem.segments) return true;
+    return at >= 0 && at < problem.keys && integer(problem.segments, at) == integer(problem.segments, key);
+  }
+};
+
+template <class Visit>
+void for_each_row(const Problem& problem, const Visit& visit) {
+  for (Index entry = 0; entry < problem.batch; ++entry) {
+    for (Index head = 0; head < problem.heads; ++head) {
+      for (Index row = 0; row < problem.rows; ++row) {
+        visit(Head{problem, entry, head}, row, compute_row(problem, entry, head, problem.query_of(row)));
+      }
+    }
+  }
+}
+
+void forward(const Problem& problem, const ForwardResults& results, const Context& /*context*/) {
+  for_each_row(problem, [&](const Head& at, Index index, const Row& row) {
+    std::vector<double> output(problem.v ? problem.value_size : problem.keys);
+    for (Index key = 0; key < problem.keys; ++key) {
+      if (row.scores[key] == hidden) continue;
+      const double weight = row.softmax[key] * row.dropout[key];
+      if (!problem.v) output[key] = weight;
+      for (Index d = 0; d < problem.value_size; ++d) output[d] += weight * at.get(problem.v, key, d);
+    }
+    for (Index d = 0; d < std::ssize(output); ++d) at.set(results.output, index, d, output[d]);
+    at.set(results.lse, index, 0, row.maximum + std::log(row.sum));
+    at.set(results.statistics, index, 0, row.maximum);
+    at.set(results.statistics, index, 1, row.sum);
+  });
+}
+
+/// A float64 sum with a gradient's shape. It is addressed as its argument is, so broadcasting adds up by itself.
+class Sum {
+ public:
+  Sum(const Problem& problem, const std::optional<MutableTensorView>& gradient, const Operand& argument, int inner_axes)
+      : gradient_(gradient) {
+    if (!gradient) return;
+    total_ = Tensor::zeros(DType::float64, gradient->shape);
+    operand_ = make_operand(total_.view(), problem.batch_rank, inner_axes);
+    operand_.head_group = argument.head_group;
+  }
+
+  [[nodiscard]] const Operand& operand() const { return operand_; }
+
+  void store() const {
+    if (!gradient_) return;
+    const int rank = gradient_->shape.rank();
+    for (Index index = 0; index < element_count(gradient_->shape); ++index) {
+      write_number(slice_address(*gradient_, rank, index), gradient_->dtype,
+                   read<double>(slice_address(total_.view(), rank, index)));
+    }
+  }
+
+ private:
+  std::optional<MutableTensorView> gradient_;
+  Tensor total_;
+  Operand operand_;
+};
+
+void backward(const Problem& problem, const BackwardInputs& inputs, const Gradients& gradients, const Context& /*context*/) {
+  const Sum dq(problem, gradients.q, problem.q, 3);
+  const Sum dk(problem, gradients.k, problem.k, 3);
+  const Sum dv(problem, gradients.v, problem.v, 3);
+  const Sum dbias(problem, gradients.bias, problem.bias, 3);
+  const Sum dsinks(problem, gradients.sinks, problem.sinks, 1);
+  for_each_row(problem, [&](const Head& at, Index index, const Row& row) {
+    const Index query = problem.query_of(index);
+    // dP = dropout · (dO·v), and delta = Σ P·dP − dlse
+    std::vector<double> dsoftmax(problem.keys);
+    double delta = inputs.lse_gradient ? -at.get(inputs.lse_gradient, index) : 0;
+    for (Index key = 0; key < problem.keys; ++key) {
+      if (row.scores[key] == hidden) continue;
+      double dweight = problem.v ? 0 : at.get(inputs.output_gradient, index, key);
+      for (Index d = 0; d < problem.value_size; ++d) {
+        const double doutput = at.get(inputs.output_gradient, index, d);
+        dweight += doutput * at.get(problem.v, key, d);
+        at.add(dv.operand(), key, d, row.softmax[key] * row.dropout[key] * doutput);
+      }
+      dsoftmax[key] = dweight * row.dropout[key];
+      delta += row.softmax[key] * dsoftmax[key];
+    }
+    at.add(dsinks.operand(), 0, 0, -row.sink_weight * delta);
+    // dS = P·(dP − delta)
+    for (Index key = 0; key < problem.keys; ++key) {
+      if (row.scores[key] == hidden) continue;
+      double dscore = row.softmax[key] * (dsoftmax[key] - delta);
+      at.add(dbias.operand(), query, key, dscore);
+      if (problem.softcap > 0) dscore *= 1 - std::pow(row.capped[key] / problem.softcap, 2);
+      for (Index d = 0; d < problem.head_size; ++d) {
+        at.add(dq.operand(), query, d, problem.scale * dscore * at.get(problem.k, key, d));
+        at.add(dk.operand(), key, d, problem.scale * dscore * at.get(problem.q, query, d));
+      }
+    }
+  });
+  for (const Sum* sum : {&dq, &dk, &dv, &dbias, &dsinks}) sum->store();
+}
+
+}  // namespace
+
+Row compute_row(const Problem& problem, Index entry, Index head, Index query) {
+  const Head at{problem, entry, head};
+  const double sink = problem.sinks ? at.get(problem.sinks) : hidden;
+  const double slope = problem.alibi ? at.get(problem.alibi) : 0;
+  const std::vector<double> zeros(problem.keys);
+  Row row{.capped = zeros, .scores = std::vector(zeros.size(), hidden), .maximum = sink, .softmax = zeros, .dropout = zeros};
+
+  for (Index key = 0; key < problem.keys; ++key) {
+    if (!at.sees(query, key)) continue;
+    double score = 0;
+    for (Index d = 0; d < problem.head_size; ++d) score += at.get(problem.q, query, d) * at.get(problem.k, key, d);
+    score *= problem.scale;
+    if (problem.softcap > 0) score = problem.softcap * std::tanh(score / problem.softcap);
+    row.capped[key] = score;
+    if (problem.bias) score += at.get(problem.bias, query, key);
+    row.scores[key] = score - slope * static_cast<double>(std::abs(at.position(query) - key));
+    row.maximum = std::max(row.maximum, row.scores[key]);
+  }
+
+  const auto exponential = [&](double score) { return score == hidden ? 0 : std::exp(score - row.maximum); };
+  row.sum = exponential(sink);
+  for (const double score : row.scores) row.sum += exponential(score);
+  if (row.sum == 0) return row;
+  row.sink_weight = exponential(sink) / row.sum;
+  const std::uint64_t hash = problem.dropout.row_hash(entry, head, query);
+  for (Index key = 0; key < problem.keys; ++key) {
+    row.softmax[key] = exponential(row.scores[key]) / row.sum;
+    row.dropout[key] = problem.dropout.keeps(hash, key) ? problem.dropout.kept_scale : 0;
+  }
+  return row;
+}
+
+const Backend backend{"reference", [](const Problem&) { return std::optional<std::string>(); }, forward, backward};
+
+}  // namespace headwise::reference

@@ -1,0 +1,16 @@
+include(${PROJECT_SOURCE_DIR}/cmake/GoogleTest.cmake)
+
+file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
+add_executable(headwise_tests ${test_sources})
+headwise_configure(headwise_tests)
+target_compile_options(headwise_tests PRIVATE -O1)
+target_link_libraries(headwise_tests PRIVATE headwise GTest::gtest)
+
+foreach(isa IN LISTS HEADWISE_ISAS)
+  add_test(NAME ${isa} COMMAND headwise_tests --gtest_brief=1)
+  set_tests_properties(${isa} PROPERTIES ENVIRONMENT HEADWISE_ISA=${isa} SKIP_RETURN_CODE 77)
+  if(NOT HEADWISE_SANITIZE)
+    add_test(NAME ${isa}_symbols COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa}
+      "-DOBJECTS=$<TARGET_OBJECTS:headwise_${isa}>" -P ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.cmake)
+  endif()
+endforeach()

@@ -1,0 +1,96 @@
+#include "arrays.h"
+
+#include <algorithm>
+#include <bit>
+#include <numbers>
+#include <numeric>
+
+#include "core/element.h"
+#include "core/views.h"
+
+namespace headwise::test {
+
+double normal(Random& random) {
+  const double radius = std::sqrt(-2 * std::log(1 - random.uniform()));
+  return radius * std::cos(2 * std::numbers::pi * random.uniform());
+}
+
+MutableTensorView Arrays::filled(DType dtype, const Dims& shape, const Values& values) {
+  const MutableTensorView view(memory_.emplace_back(element_count(shape) * size_of(dtype)).data(), dtype, shape, contiguous_strides(shape));
+  fill(view, [&](Index index) { return values[index % values.size()]; });
+  return view;
+}
+
+MutableTensorView Arrays::normal(DType dtype, const Dims& shape, Random& random, double deviation) {
+  const MutableTensorView view = filled(dtype, shape, {0});
+  fill(view, [&](Index) { return deviation * test::normal(random); });
+  return view;
+}
+
+MutableTensorView Arrays::scrambled(DType dtype, const Dims& shape, Random& random) {
+  const Values gap{is_floating(dtype) ? not_a_number : 0};
+  if (element_count(shape) == 0 || random.below(2) == 0) return filled(dtype, shape, gap);
+  std::vector<int> order(shape.rank());
+  std::iota(order.rbegin(), order.rend(), 0);
+  for (Index index = random.below(4) == 0 ? 0 : 1; index < shape.rank(); ++index) {
+    std::swap(order[index], order[index + random.below(shape.rank() - index)]);
+  }
+  Dims strides = shape;
+  Index step = random.below(6) == 0 ? 2 : 1;
+  Index first = 0;
+  Index last = 0;
+  for (const int axis : order) {
+    const bool reversed = random.below(10) == 0;
+    strides[axis] = reversed ? -step : step;
+    first += reversed ? (shape[axis] - 1) * step : 0;
+    last += (shape[axis] - 1) * step;
+    step = step * shape[axis] + (random.below(4) == 0 ? 3 : 0);
+  }
+  return {static_cast<std::byte*>(filled(dtype, {last + 1}, gap).data) + first * size_of(dtype), dtype, shape, strides};
+}
+
+void fill(const MutableTensorView& view, const std::function<double(Index)>& value) {
+  const Index count = element_count(view.shape);
+  for (Index index = 0; index < count; ++index) {
+    write_number(slice_address(view, view.shape.rank(), index), view.dtype, value(index));
+  }
+}
+
+Values values_of(const TensorView& view) {
+  Values values(element_count(view.shape));
+  for (Index index = 0; index < std::ssize(values); ++index) {
+    values[index] = read_number(slice_address(view, view.shape.rank(), index), view.dtype);
+  }
+  return values;
+}
+
+double relative_error(const Values& actual, const Values& expected, double floor) {
+  if (actual.size() != expected.size()) return infinity;
+  double difference = 0;
+  double size = 0;
+  for (std::size_t index = 0; index < actual.size(); ++index) {
+    if (std::isfinite(actual[index]) && std::isfinite(expected[index])) {
+      difference += std::pow(actual[index] - expected[index], 2);
+      size += std::pow(expected[index], 2);
+    } else if (actual[index] != expected[index] && !(std::isnan(actual[index]) && std::isnan(expected[index]))) {
+      return infinity;
+    }
+  }
+  return std::sqrt(difference) / std::max(std::sqrt(size), floor);
+}
+
+bool same_bits(const Values& first, const Values& second) {
+  const auto bits = [](double value) { return std::bit_cast<std::uint64_t>(value); };
+  return std::ranges::equal(first, second, {}, bits, bits);
+}
+
+std::string error_of(const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const InvalidArgument& error) {
+    return error.what();
+  }
+  return "nothing was thrown";
+}
+
+}  // namespace headwise::test

@@ -1,0 +1,207 @@
+#include "cases.h"
+
+#include "attention/run.h"
+#include "core/element.h"
+#include "core/views.h"
+#include "cpu/plans.h"
+#include "reference/reference.h"
+
+namespace headwise::test {
+namespace {
+
+class Generator {
+ public:
+  explicit Generator(std::uint64_t seed) : random_(seed) { case_.seed = seed; }
+
+  Case make(bool weights) {
+    choose_sizes();
+    const DType dtype = any_floating();
+    const Index value_heads = one_in(8) ? pick({Index{1}, sizes_.heads}) : sizes_.kv_heads;
+    case_.q = tensor("q", dtype, joined(sizes_.batch, {sizes_.heads, sizes_.queries, sizes_.head_size}), gaussian());
+    case_.k = tensor("k", dtype, joined(thinned(sizes_.batch, 6), {sizes_.kv_heads, sizes_.keys, sizes_.head_size}), gaussian());
+    if (!weights) {
+      case_.v = tensor("v", dtype, joined(thinned(sizes_.batch, 6), {value_heads, sizes_.keys, sizes_.value_size}), gaussian());
+    } else if (one_in(2) && sizes_.queries > 0) {
+      case_.rows.emplace(pick({0, 1, 5, 40, 140}));
+      for (Index& row : *case_.rows) row = random_.below(sizes_.queries);
+      note("rows");
+    }
+    choose_positions();
+    choose_scores();
+    case_.all_gradients = !one_in(3);
+    case_.lse_gradient = one_in(3);
+    return std::move(case_);
+  }
+
+ private:
+  bool one_in(Index count) { return random_.below(count) == 0; }
+
+  template <class T>
+  T pick(std::initializer_list<T> choices) {
+    return choices.begin()[random_.below(std::ssize(choices))];
+  }
+
+  DType any_floating() { return pick({DType::float32, DType::float32, DType::bfloat16, DType::float16, DType::float64}); }
+
+  std::function<double(Index)> gaussian() {
+    return [this](Index) { return normal(random_); };
+  }
+
+  void note(const std::string& text) { case_.description += text + "; "; }
+
+  /// Now and then `shape` has a size of 1, or fewer leading axes.
+  Dims thinned(const Dims& shape, Index rarity) {
+    Dims result;
+    for (const Index size : shape) {
+      const bool broadcast = one_in(rarity);
+      if (!broadcast || result.rank() > 0 || one_in(2)) result.push_back(broadcast ? 1 : size);
+    }
+    return result;
+  }
+
+  MutableTensorView tensor(const std::string& name, DType dtype, const Dims& shape, const std::function<double(Index)>& value) {
+    MutableTensorView view = case_.arrays.scrambled(dtype, shape, random_);
+    fill(view, value);
+    if (shape.rank() > 1 && one_in(12)) view.strides[static_cast<int>(random_.below(shape.rank() - 1))] = 0;
+    note(name + " " + std::string(to_string(dtype)) + to_string(shape) + to_string(view.strides));
+    return view;
+  }
+
+  void choose_sizes() {
+    const auto length = [&] {
+      return pick<Index>({0, 1, 1, 2, 3, 7, 8, 9, 16, 17, 33, 65, cpu::backward_tile_keys + 1, cpu::backward_block_rows + 1,
+                          cpu::forward_tile_keys + 1, 197, 300});
+    };
+    const auto size = [&] { return pick<Index>({0, 1, 3, 8, 8, 16, 16, 17, 32, 40, 64, 80, 128, max_head_size}); };
+    do {
+      sizes_.batch = one_in(60) ? Dims{0} : pick<Dims>({{}, {1}, {2}, {3}, {2, 2}});
+      sizes_.kv_heads = pick({1, 1, 2, 3});
+      sizes_.heads = sizes_.kv_heads * pick({1, 1, 2, 3, 4, 12});
+      sizes_.queries = length();
+      sizes_.keys = one_in(3) ? sizes_.queries : length();
+      if (one_in(8)) sizes_.keys = pick({1, 2}) * cpu::split_keys + pick({1, 70});
+      sizes_.head_size = size();
+      sizes_.value_size = one_in(3) ? size() : sizes_.head_size;
+    } while (element_count(sizes_.batch) * sizes_.heads * (sizes_.queries + 1) * (sizes_.keys + 1) *
+                 (sizes_.head_size + sizes_.value_size + 16) > 3'000'000);
+  }
+
+  void choose_positions() {
+    Options& options = case_.options;
+    const DType integer = pick({DType::int32, DType::int64});
+    const auto any_offset = [&](Index) { return static_cast<double>(random_.below(sizes_.keys + 8) - 4); };
+    options.causal = one_in(3);
+    if (one_in(5)) options.window.left = pick({0, 1, 5, 40, 1000});
+    if (one_in(5)) options.window.right = pick({0, 2, 30});
+    if (one_in(4)) {
+      options.offsets = tensor("offsets", integer, thinned(sizes_.batch, 5), any_offset);
+    } else if (sizes_.queries != sizes_.keys || one_in(4)) {
+      options.offset = pick<Index>({0, sizes_.keys - sizes_.queries, static_cast<Index>(any_offset(0))});
+    }
+    note("causal " + std::to_string(static_cast<int>(options.causal)) + " window " +
+         to_string(Dims{options.window.left.value_or(-1), options.window.right.value_or(-1)}) + " offset " + std::to_string(options.offset.value_or(0)));
+    if (one_in(4)) {
+      options.key_lengths = tensor("key_lengths", integer, thinned(sizes_.batch, 5),
+                                   [&](Index) { return static_cast<double>(random_.below(sizes_.keys + 1)); });
+    }
+    if (one_in(5)) {
+      double id = -3;
+      options.segments = tensor("segments", integer, joined(thinned(sizes_.batch, 5), {sizes_.keys}),
+                                [&](Index) { return id += one_in(sizes_.keys / 3 + 1) ? 2 : 0; });
+    }
+  }
+
+  /// Says whether each element of a mask-shaped tensor is visible: noise, bands, blocks or whole rows.
+  std::function<bool(Index)> pattern(const Dims& shape) {
+    const Index columns = shape.rank() > 0 ? larger(shape[-1], 1) : 1;
+    const Index rows = shape.rank() > 1 ? larger(shape[-2], 1) : 1;
+    return [this, columns, rows, kind = random_.below(5)](Index index) {
+      const Index row = index / columns % rows;
+      const Index column = index % columns;
+      if (kind == 0) return !one_in(4);
+      if (kind == 1) return column <= row + 3 && column + 20 > row;
+      if (kind == 2) return (row / 32 + column / 50) % 3 != 1;
+      return kind == 3 ? index / columns % 3 != 1 : true;
+    };
+  }
+
+  void choose_scores() {
+    Options& options = case_.options;
+    const Dims scores = joined(sizes_.batch, {sizes_.heads, sizes_.queries, sizes_.keys});
+    if (one_in(3)) {
+      const Dims shape = thinned(scores, 3);
+      options.mask = tensor("mask", DType::boolean, shape, [visible = pattern(shape)](Index index) { return visible(index) ? 1 : 0; });
+    }
+    if (one_in(3)) {
+      const Dims shape = thinned(scores, 3);
+      const double deviation = pick({0, 1, 1});
+      options.bias = tensor("bias", one_in(2) ? case_.q.dtype : any_floating(), shape, [&, visible = pattern(shape)](Index index) {
+        return visible(index) ? deviation * normal(random_) + 0.0 : -infinity;
+      });
+    }
+    if (one_in(5)) {
+      // Gentle enough that no row's bias passes ±30, past which float32 absorbs the scores.
+      const auto steepest = 10 / static_cast<double>(sizes_.queries + sizes_.keys + 8);
+      options.alibi = tensor("alibi", any_floating(), {sizes_.heads}, [&](Index) { return steepest * random_.uniform(); });
+    }
+    if (one_in(4)) options.sinks = tensor("sinks", any_floating(), one_in(4) ? thinned(leading(scores, 2), 3) : Dims{sizes_.heads}, gaussian());
+    if (one_in(4)) options.scale = pick({0.0, -1.0, 0.5, 1.5}) / std::sqrt(larger(sizes_.head_size, 1));
+    if (one_in(5)) options.softcap = pick({0.5, 2.0, 50.0});
+    if (one_in(4)) options.dropout = pick({0.1, 0.1, 0.5, 0.5, 1.0});
+    options.seed = random_.bits();
+    note("scale " + std::to_string(options.scale.value_or(not_a_number)) + " softcap " + std::to_string(options.softcap.value_or(0)) +
+         " dropout " + std::to_string(options.dropout));
+  }
+
+  Random random_;
+  Sizes sizes_{};
+  Case case_;
+};
+
+}  // namespace
+
+Case plain_case(const Sizes& sizes, DType dtype) {
+  Case result;
+  Random random(1);
+  result.q = result.arrays.normal(dtype, joined(sizes.batch, {sizes.heads, sizes.queries, sizes.head_size}), random);
+  result.k = result.arrays.normal(dtype, joined(sizes.batch, {sizes.kv_heads, sizes.keys, sizes.head_size}), random);
+  result.v = result.arrays.normal(dtype, joined(sizes.batch, {sizes.kv_heads, sizes.keys, sizes.value_size}), random);
+  return result;
+}
+
+Case random_case(std::uint64_t seed, bool weights) { return Generator(seed).make(weights); }
+
+Results run(const Case& input, const Backend& backend, const Context& context) {
+  const TensorView v = input.v.value_or(MutableTensorView());
+  const Call call(input.q, input.k, input.v ? &v : nullptr, input.options, input.rows ? Rows(*input.rows) : std::nullopt);
+  const DType wide = compute_type(input.q.dtype);
+  Arrays arrays;
+  Random layouts(input.seed);
+  std::map<std::string, MutableTensorView> views;
+  const auto result = [&](const std::string& name, DType dtype, const Dims& shape) {
+    return views[name] = arrays.scrambled(&backend == &reference::backend ? DType::float64 : dtype, shape, layouts);
+  };
+  const MutableTensorView output = result("output", input.q.dtype, call.output_shape());
+  const MutableTensorView statistics = arrays.scrambled(wide, call.statistics_shape(), layouts);
+  run_forward(backend, call, {output, result("lse", wide, call.lse_shape()), statistics}, context);
+
+  Random values(input.seed + 1);
+  const MutableTensorView output_gradient = arrays.scrambled(input.q.dtype, call.output_shape(), layouts);
+  fill(output_gradient, [&](Index) { return input.output_gradient.value_or(normal(values)); });
+  Upstream upstream{output, statistics, output_gradient};
+  if (input.lse_gradient) upstream.lse_gradient = arrays.normal(wide, call.lse_shape(), values);
+  const auto gradient = [&](const std::string& name, const std::optional<TensorView>& argument) -> std::optional<MutableTensorView> {
+    if (!argument || (!input.all_gradients && values.below(2) == 0)) return std::nullopt;
+    return result(name, argument->dtype, argument->shape);
+  };
+  run_backward(backend, call, upstream,
+               {gradient("dq", input.q), gradient("dk", input.k), gradient("dv", input.v), gradient("dbias", input.options.bias),
+                gradient("dsinks", input.options.sinks)},
+               context);
+
+  Results results;
+  for (const auto& [name, view] : views) results[name] = values_of(view);
+  return results;
+}
+
+}  // namespace headwise::test

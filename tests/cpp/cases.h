@@ -1,0 +1,45 @@
+// The seeded case generator, and running a case on a back end.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "arrays.h"
+#include "core/backend.h"
+
+namespace headwise::test {
+
+struct Case {
+  Arrays arrays;
+  MutableTensorView q, k;
+  /// Absent asks for the weights.
+  std::optional<MutableTensorView> v;
+  Options options;
+  std::optional<std::vector<Index>> rows;
+  /// Seeds the upstream gradients, the layout of the results, and which gradients are asked for.
+  std::uint64_t seed = 0;
+  bool all_gradients = true;
+  bool lse_gradient = false;
+  /// Every upstream gradient, in place of random ones.
+  std::optional<double> output_gradient;
+  std::string description;
+};
+
+struct Sizes {
+  Dims batch;
+  Index heads, kv_heads, queries, keys, head_size, value_size;
+};
+
+/// Normal q, k and v, and no options.
+Case plain_case(const Sizes& sizes, DType dtype = DType::float32);
+
+/// Any type, strides, broadcasting and options, on awkward lengths.
+Case random_case(std::uint64_t seed, bool weights);
+
+/// "output", "lse", and the gradients "dq", "dk", "dv", "dbias" and "dsinks".
+using Results = std::map<std::string, Values>;
+
+/// The reference writes float64; other back ends write the type of each argument.
+Results run(const Case& input, const Backend& backend, const Context& context = {});
+
+}  // namespace headwise::test
