@@ -11,6 +11,11 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   list(APPEND default_isas neon)
 endif()
 set(HEADWISE_ISAS "${default_isas}" CACHE STRING "The instruction sets to compile the kernels for")
+if(HEADWISE_ISAS STREQUAL "common")
+  # One that nearly every processor of this kind runs, for builds that are slow to compile.
+  list(REMOVE_ITEM default_isas avx512)
+  list(POP_BACK default_isas HEADWISE_ISAS)
+endif()
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS src/cpu/kernels/*.cpp)
 foreach(isa IN LISTS HEADWISE_ISAS)

@@ -1,0 +1,16 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB binding_sources CONFIGURE_DEPENDS *.cpp)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${binding_sources})
+headwise_configure(_core)
+target_link_libraries(_core PRIVATE headwise)
+
+if(SKBUILD)
+  install(TARGETS _core LIBRARY DESTINATION headwise)
+else()
+  # A development build runs from the source tree.
+  set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/headwise)
+endif()

@@ -1,0 +1,157 @@
+#include "arguments.h"
+
+#include <array>
+
+#include "core/fail.h"
+#include "core/integer.h"
+
+namespace headwise::python {
+namespace {
+
+/// PyTorch's dtype objects, in the order of DType, once headwise.torch has been imported.
+std::array<nb::handle, 7> torch_dtypes;
+
+/// Never released, since static destructors run after the interpreter has gone.
+nb::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
+
+DType buffer_dtype(const Py_buffer& buffer, std::string_view name) {
+  std::string_view format = buffer.format != nullptr ? buffer.format : "B";
+  if (format.starts_with('@') || format.starts_with('=')) format.remove_prefix(1);
+  if (format == "f") return DType::float32;
+  if (format == "d") return DType::float64;
+  if (format == "e") return DType::float16;
+  if (format == "H") return DType::bfloat16;
+  if (format == "?") return DType::boolean;
+  if (format == "i" || format == "l" || format == "q") return buffer.itemsize == 4 ? DType::int32 : DType::int64;
+  fail<InvalidType>(name, " has the unsupported buffer format '", format, "'");
+}
+
+DType tensor_dtype(nb::handle dtype, std::string_view name) {
+  for (std::size_t index = 0; index < torch_dtypes.size(); ++index) {
+    if (dtype.is(torch_dtypes.at(index))) return static_cast<DType>(index);
+  }
+  fail<InvalidType>(name, " has the unsupported type ", nb::str(dtype).c_str());
+}
+
+void check_rank(std::string_view name, Index rank) {
+  if (rank > max_rank) fail(name, " has ", rank, " dimensions; expected at most ", max_rank);
+}
+
+Dims to_dims(nb::handle sizes, std::string_view name) {
+  const auto tuple = nb::cast<nb::tuple>(sizes);
+  check_rank(name, static_cast<Index>(tuple.size()));
+  Dims dims;
+  for (const nb::handle size : tuple) dims.push_back(nb::cast<Index>(size));
+  return dims;
+}
+
+template <class T>
+std::optional<T> optional_value(nb::handle value) {
+  return value.is_none() ? std::nullopt : std::optional(nb::cast<T>(value));
+}
+
+}  // namespace
+
+Arguments::~Arguments() {
+  for (Py_buffer& buffer : buffers_) PyBuffer_Release(&buffer);
+}
+
+MutableTensorView Arguments::view(nb::handle array, std::string_view name, bool writable) {
+  return PyObject_CheckBuffer(array.ptr()) != 0 ? view_buffer(array, name, writable) : view_tensor(array, name);
+}
+
+MutableTensorView Arguments::view_buffer(nb::handle array, std::string_view name, bool writable) {
+  Py_buffer& buffer = buffers_.emplace_back();
+  if (PyObject_GetBuffer(array.ptr(), &buffer, writable ? PyBUF_RECORDS : PyBUF_RECORDS_RO) != 0) throw nb::python_error();
+  check_rank(name, buffer.ndim);
+  MutableTensorView result(buffer.buf, buffer_dtype(buffer, name), {}, {});
+  for (int axis = 0; axis < buffer.ndim; ++axis) {
+    if (buffer.shape[axis] > 1 && buffer.strides[axis] % buffer.itemsize != 0) {
+      fail(name, " has a stride of ", buffer.strides[axis], " bytes; expected a multiple of its element's size");
+    }
+    result.shape.push_back(buffer.shape[axis]);
+    result.strides.push_back(buffer.strides[axis] / buffer.itemsize);
+  }
+  return result;
+}
+
+MutableTensorView Arguments::view_tensor(nb::handle given, std::string_view name) {
+  static const struct {
+    nb::handle dtype = interned("dtype"), is_cpu = interned("is_cpu"), is_neg = interned("is_neg"), shape = interned("shape"),
+               stride = interned("stride"), storage = interned("untyped_storage"), offset = interned("storage_offset"),
+               data = interned("data_ptr"), bytes = interned("nbytes");
+  } names;
+  const DType dtype = tensor_dtype(given.attr(names.dtype), name);
+  if (!nb::cast<bool>(given.attr(names.is_cpu))) {
+    fail(name, " is on ", nb::str(given.attr("device")).c_str(), "; expected the CPU, like the other tensors");
+  }
+  const nb::object tensor = nb::cast<bool>(given.attr(names.is_neg)()) ? given.attr("resolve_neg")() : nb::borrow(given);
+  MutableTensorView result;
+  Index first = 0;
+  Index stored_bytes = 0;
+  try {
+    const nb::object& storage = tensors_.emplace_back(tensor.attr(names.storage)());
+    result = {reinterpret_cast<void*>(nb::cast<std::uintptr_t>(tensor.attr(names.data)())),  // NOLINT(performance-no-int-to-ptr)
+              dtype, to_dims(tensor.attr(names.shape), name), to_dims(tensor.attr(names.stride)(), name)};
+    first = nb::cast<Index>(tensor.attr(names.offset)());
+    stored_bytes = nb::cast<Index>(storage.attr(names.bytes)());
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_RuntimeError)) throw;
+    fail<InvalidType>(name, " is not an ordinary dense tensor: ", nb::str(error.value()).c_str());
+  }
+  // A tensor keeps its shape when its storage is freed, as sharded training does.
+  Index last = first;
+  for (int axis = 0; axis < result.shape.rank(); ++axis) last += (result.shape[axis] - 1) * result.strides[axis];
+  if (element_count(result.shape) > 0 && (last + 1) * size_of(dtype) > stored_bytes) {
+    fail(name, " has shape ", result.shape, ", but its storage holds only ", stored_bytes, " bytes");
+  }
+  return result;
+}
+
+std::optional<TensorView> Arguments::optional_input(nb::handle array, std::string_view name) {
+  return array.is_none() ? std::nullopt : std::optional(input(array, name));
+}
+
+std::optional<MutableTensorView> Arguments::optional_result(nb::handle array, std::string_view name) {
+  return array.is_none() ? std::nullopt : std::optional(result(array, name));
+}
+
+Options Arguments::options(const nb::tuple& options) {
+  if (options.size() != 15) fail<InvalidType>("options has ", options.size(), " fields; expected 15");
+  Options result;
+  std::size_t field = 0;
+  result.mask = optional_input(options[field++], "mask");
+  result.bias = optional_input(options[field++], "bias");
+  result.offsets = optional_input(options[field++], "offset");
+  result.key_lengths = optional_input(options[field++], "key_lengths");
+  result.segments = optional_input(options[field++], "segments");
+  result.alibi = optional_input(options[field++], "alibi");
+  result.sinks = optional_input(options[field++], "sinks");
+  if (const auto seed = optional_value<Index>(options[field++])) result.seed = static_cast<std::uint64_t>(*seed);
+  result.causal = nb::cast<bool>(options[field++]);
+  result.window.left = optional_value<Index>(options[field++]);
+  result.window.right = optional_value<Index>(options[field++]);
+  result.offset = optional_value<Index>(options[field++]);
+  result.scale = optional_value<double>(options[field++]);
+  result.softcap = optional_value<double>(options[field++]);
+  result.dropout = nb::cast<double>(options[field]);
+  return result;
+}
+
+nb::tuple to_tuple(const Dims& dims) {
+  nb::list sizes;
+  for (const Index size : dims) sizes.append(size);
+  return nb::tuple(sizes);
+}
+
+void bind_arguments(nb::module_& module) {
+  module.def("register_torch_dtypes", [](nb::handle torch) {
+    for (std::size_t index = 0; index < torch_dtypes.size(); ++index) {
+      torch_dtypes.at(index) = nb::getattr(torch, std::string(to_string(static_cast<DType>(index))).c_str()).release();
+    }
+  });
+  module.attr("MAX_HEAD_SIZE") = max_head_size;
+  module.attr("MAX_RANK") = max_rank;
+}
+
+}  // namespace headwise::python

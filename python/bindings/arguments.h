@@ -1,0 +1,44 @@
+// Python's arrays and options as the C++ API's, without a copy.
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "bindings.h"
+#include "headwise/attention.h"
+
+namespace headwise::python {
+
+/// Keeps the memory of the arrays that it has viewed alive.
+class Arguments {
+ public:
+  Arguments() = default;
+  Arguments(const Arguments&) = delete;
+  Arguments& operator=(const Arguments&) = delete;
+  ~Arguments();
+
+  /// `array` is a buffer, in which uint16 stands for bfloat16, or a PyTorch tensor on the CPU.
+  [[nodiscard]] TensorView input(nb::handle array, std::string_view name) { return view(array, name, false); }
+  [[nodiscard]] MutableTensorView result(nb::handle array, std::string_view name) { return view(array, name, true); }
+  [[nodiscard]] std::optional<TensorView> optional_input(nb::handle array, std::string_view name);
+  [[nodiscard]] std::optional<MutableTensorView> optional_result(nb::handle array, std::string_view name);
+
+  /// `options` is a headwise._options.Options.
+  [[nodiscard]] Options options(const nb::tuple& options);
+
+  [[nodiscard]] bool has_torch_tensors() const { return !tensors_.empty(); }
+
+ private:
+  MutableTensorView view(nb::handle array, std::string_view name, bool writable);
+  MutableTensorView view_buffer(nb::handle array, std::string_view name, bool writable);
+  MutableTensorView view_tensor(nb::handle given, std::string_view name);
+
+  std::deque<Py_buffer> buffers_;
+  std::vector<nb::object> tensors_;
+};
+
+[[nodiscard]] nb::tuple to_tuple(const Dims& dims);
+
+}  // namespace headwise::python

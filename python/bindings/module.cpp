@@ -1,0 +1,29 @@
+#include "bindings.h"
+#include "headwise/error.h"
+
+namespace {
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const headwise::InvalidType& error) {
+    PyErr_SetString(PyExc_TypeError, error.what());
+  } catch (const headwise::Cancelled& error) {
+    // The signal handler that stopped the call has already set its own exception.
+    if (PyErr_Occurred() == nullptr) PyErr_SetString(PyExc_KeyboardInterrupt, error.what());
+  }
+}
+
+}  // namespace
+
+NB_MODULE(_core, module) {  // NOLINT
+  using namespace headwise::python;
+  // Objects that outlive the interpreter, in a daemon thread or a traceback, are no leak worth a warning.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate);
+  bind_arguments(module);
+  bind_attention(module);
+  bind_layer(module);
+  bind_machine(module);
+  bind_threads(module);
+}

@@ -1,0 +1,86 @@
+#include "threads.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <cstdint>
+
+namespace headwise::python {
+namespace {
+
+/// PyTorch's own threads, through its stable C functions. After one of its operations they are still spinning, and
+/// would compete with a second pool.
+class TorchExecutor final : public Executor {
+ public:
+  using Body = void (*)(std::int64_t begin, std::int64_t end, void* argument);
+  using ParallelFor = std::int32_t (*)(std::int64_t begin, std::int64_t end, std::int64_t grain, Body body, void* argument);
+  using GetThreads = std::int32_t (*)(std::uint32_t* threads);
+
+  void connect(ParallelFor parallel_for, GetThreads get_threads) {
+    parallel_for_ = parallel_for;
+    get_threads_ = get_threads;
+  }
+
+  [[nodiscard]] bool connected() const { return parallel_for_ != nullptr; }
+
+  [[nodiscard]] int threads() const override {
+    std::uint32_t count = 1;
+    get_threads_(&count);
+    return static_cast<int>(count);
+  }
+
+  void run(int workers, Work work, void* argument) override {
+    auto call = [work, argument] { work(argument); };
+    const Body body = [](std::int64_t, std::int64_t, void* erased) { (*static_cast<decltype(call)*>(erased))(); };
+    if (parallel_for_(0, workers, 1, body, &call) != 0) call();
+  }
+
+ private:
+  ParallelFor parallel_for_ = nullptr;
+  GetThreads get_threads_ = nullptr;
+};
+
+TorchExecutor torch_executor;
+bool threads_were_chosen = false;
+// OpenMP hangs in a child if its parent has used it.
+bool is_forked_child = false;
+unsigned long main_thread = 0;
+
+bool signal_handler_raised() {
+  const nb::gil_scoped_acquire acquire;
+  return PyErr_CheckSignals() != 0;
+}
+
+}  // namespace
+
+Context make_context(bool for_torch) {
+  Context context{.threads = threads_were_chosen ? num_threads() : 0};
+  if (for_torch && torch_executor.connected() && context.threads <= torch_executor.threads()) {
+    if (!is_forked_child) context.executor = &torch_executor;
+    if (context.threads == 0) context.threads = std::min(torch_executor.threads(), max_threads);
+  }
+  // Only the main thread runs signal handlers.
+  if (PyThread_get_thread_ident() == main_thread) context.interrupted = signal_handler_raised;
+  return context;
+}
+
+void bind_threads(nb::module_& module) {
+  main_thread = nb::cast<unsigned long>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
+  pthread_atfork(nullptr, nullptr, [] {
+    is_forked_child = true;
+    main_thread = PyThread_get_thread_ident();
+  });
+  module.def("use_torch_threads", [](std::uintptr_t parallel_for, std::uintptr_t get_threads) {
+    // NOLINTBEGIN(performance-no-int-to-ptr): ctypes gives addresses as integers
+    torch_executor.connect(reinterpret_cast<TorchExecutor::ParallelFor>(parallel_for), reinterpret_cast<TorchExecutor::GetThreads>(get_threads));
+    // NOLINTEND(performance-no-int-to-ptr)
+  });
+  module.def("set_num_threads", [](int threads) {
+    set_num_threads(threads);
+    threads_were_chosen = true;
+  });
+  module.def("get_num_threads", num_threads);
+  module.attr("MAX_THREADS") = max_threads;
+}
+
+}  // namespace headwise::python

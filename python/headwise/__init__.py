@@ -1,0 +1,28 @@
+"""Exact multi-head attention. `headwise.torch`, `headwise.transformers` and `headwise.keras` adapt it."""
+
+import importlib
+from types import ModuleType
+
+from ._attention import attention, attention_weights
+from ._fallback import FallbackWarning
+from ._layer import KVCache, MultiHeadAttention
+from ._runtime import call_counts, get_num_threads, set_num_threads
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "FallbackWarning",
+    "KVCache",
+    "MultiHeadAttention",
+    "attention",
+    "attention_weights",
+    "call_counts",
+    "get_num_threads",
+    "set_num_threads",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("torch", "transformers", "keras"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""The benchmark behind `headwise bench`. docs/speed.md describes its method."""

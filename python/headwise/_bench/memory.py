@@ -1,0 +1,43 @@
+"""Peak memory of a training step's attention, each contender in a process of its own."""
+
+import multiprocessing
+import re
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from .attention import contenders
+from .shapes import Shape, parse_shape
+from .workload import OURS
+
+_STATUS = Path("/proc/self/status")
+_STEP = replace(parse_shape("1,8,4096,64"), name="Training", backward=True)
+SHAPES = (_STEP, replace(_STEP, name="With dropout", dropout=0.1))
+
+
+def is_measurable() -> bool:
+    return _STATUS.exists()
+
+
+def _megabytes(field: str) -> float:
+    return int(re.findall(rf"{field}:\s*(\d+)", _STATUS.read_text())[0]) / 1024
+
+
+def _extra_megabytes(shape: Shape, contender: str) -> float:
+    contenders(replace(shape, queries=256, keys=256))[0][contender]()  # Loads code and starts threads.
+    step = contenders(shape)[0][contender]
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = _megabytes("VmRSS")
+    gradients = step()
+    results = gradients[0].nbytes + sum(gradient.nbytes for gradient in gradients)
+    return max(float(_megabytes("VmHWM") - before - results / 2**20), 0.0)
+
+
+def peak_memory(shape: Shape) -> dict[str, Any]:
+    """Megabytes beyond the inputs, the output and the gradients."""
+    megabytes = {}
+    for contender in (OURS, "PyTorch"):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            megabytes[contender] = pool.submit(_extra_megabytes, shape, contender).result()
+    return {"name": shape.name, "shape": str(shape), "extra_megabytes": megabytes}

@@ -1,0 +1,90 @@
+"""The problems that are timed."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    batch: int
+    heads: int
+    kv_heads: int
+    queries: int
+    keys: int
+    size: int
+    causal: bool = False
+    #: How many keys each causal query sees, itself included.
+    window: int | None = None
+    #: Headwise gets the window as a dense mask, as the peers do.
+    dense_mask: bool = False
+    #: q, k and v are views of one [batch, length, 3, heads, size] projection.
+    packed: bool = False
+    dtype: str = "float32"
+    backward: bool = False
+    dropout: float = 0.0
+
+    def __str__(self) -> str:
+        heads = f"{self.heads}" if self.heads == self.kv_heads else f"{self.heads}/{self.kv_heads}"
+        length = f"{self.keys}" if self.queries == self.keys else f"{self.queries}x{self.keys}"
+        return f"{self.batch},{heads},{length},{self.size}"
+
+    @property
+    def operations(self) -> float:
+        seen = np.arange(self.queries) + self.keys - self.queries + 1 if self.causal else np.full(self.queries, self.keys)
+        pairs = int(seen.clip(0, self.window or self.keys).sum())
+        return 4.0 * self.batch * self.heads * pairs * self.size * (3.5 if self.backward else 1)
+
+    @property
+    def cache_bytes(self) -> int:
+        element = {"float64": 8, "float32": 4}.get(self.dtype, 2)
+        return 2 * self.batch * self.kv_heads * self.keys * self.size * element
+
+
+def parse_shape(text: str) -> Shape:
+    """Reads what `str(shape)` writes."""
+    try:
+        batch, heads, length, size = text.lower().split(",")
+        query_heads, _, kv_heads = heads.partition("/")
+        queries, _, keys = length.partition("x")
+        sizes = [int(part) for part in (batch, query_heads, kv_heads or query_heads, queries, keys or queries, size)]
+    except ValueError:
+        raise ValueError(f"--shape is {text!r}; expected BATCH,HEADS[/KV_HEADS],[QUERIESx]KEYS,SIZE, such as 1,32/8,2048,128") from None
+    if min(sizes) < 1 or sizes[1] % sizes[2]:
+        raise ValueError(f"--shape is {text!r}; expected positive sizes, with key heads that divide the heads")
+    return Shape("Your shape", sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], sizes[5])
+
+
+def _named(name: str, text: str, causal: bool = False) -> Shape:
+    return replace(parse_shape(text), name=name, causal=causal)
+
+
+PREFILL = (
+    _named("BERT short", "8,12,128,64"),
+    _named("BERT long", "2,12,512,64"),
+    _named("ViT", "8,12,197,64"),
+    _named("MiniLM", "32,12,64,32"),
+    _named("Whisper", "1,8,1500,64"),
+    _named("GPT-2", "1,12,1024,64", causal=True),
+    _named("Granite 3B", "1,32,1024,80", causal=True),
+    _named("Granite 8B", "1,32/8,2048,128", causal=True),
+    _named("Shifted copy", "64,4,20,16"),
+)
+_LONG_CACHES = (_named("Grouped", "1,32/8,1x16384,128"), _named("Multi-query", "1,48/1,1x8192,128"))
+_WINDOW = replace(_named("Window of 256", "1,8,4096,64", causal=True), window=256)
+
+TABLES: dict[str, tuple[Shape, ...]] = {
+    "prefill": PREFILL,
+    "packed": tuple(replace(shape, packed=True) for shape in PREFILL),
+    "bfloat16": tuple(replace(shape, dtype="bfloat16") for shape in PREFILL),
+    "float16": tuple(replace(shape, dtype="float16") for shape in PREFILL),
+    "decode": (
+        *_LONG_CACHES,
+        *(replace(shape, name=f"{shape.name}, bf16", dtype="bfloat16") for shape in _LONG_CACHES),
+        _named("Short cache", "1,12,1x128,64"),
+    ),
+    "window": (_WINDOW, replace(_WINDOW, name="The same as a mask", dense_mask=True)),
+    "training": tuple(replace(shape, backward=True) for shape in PREFILL),
+    "dropout": tuple(replace(shape, backward=True, dropout=0.1) for shape in PREFILL),
+}

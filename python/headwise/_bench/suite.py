@@ -1,0 +1,68 @@
+"""Runs the chosen tables, and gathers the report."""
+
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
+from importlib import metadata
+from typing import Any
+
+from .._machine import describe_machine
+from .._runtime import get_num_threads, set_num_threads
+from . import memory
+from .attention import attention_workload, needs_torch
+from .shapes import TABLES, Shape
+from .workload import Limits, Workload, is_installed, measure
+
+TABLE_NAMES = (*TABLES, "layer", "model", "memory")
+_PEERS = ("torch", "onnxruntime", "transformers")
+
+
+def _workloads(table: str, shapes: Sequence[Shape], threads: int) -> Iterable[Workload]:
+    if table in ("layer", "model"):
+        from . import models
+
+        return models.layer_workloads() if table == "layer" else models.model_workloads()
+    return (attention_workload(shape, threads) for shape in shapes if is_installed("torch") or not needs_torch(shape))
+
+
+def _obstacle(table: str, shapes: Sequence[Shape]) -> str | None:
+    if not is_installed("torch") and all(map(needs_torch, shapes)):
+        return "needs PyTorch"
+    if table == "model" and not is_installed("transformers"):
+        return "needs transformers"
+    return "needs Linux" if table == "memory" and not memory.is_measurable() else None
+
+
+def run_suite(
+    tables: Sequence[str],
+    own_shapes: Sequence[Shape],
+    threads: int | None,
+    rounds: int,
+    on_row: Callable[[str], None],
+    on_table: Callable[[str, dict[str, Any]], None],
+) -> dict[str, Any]:
+    set_num_threads(get_num_threads() if threads is None else threads)
+    if is_installed("torch"):
+        import torch
+
+        from .. import torch as _shares_its_threads  # noqa: F401
+
+        torch.set_num_threads(get_num_threads())
+    limits = Limits()
+    peers = {name: metadata.version(name) for name in _PEERS if is_installed(name)}
+    report: dict[str, Any] = {"machine": describe_machine() | limits.measure(rounds), "peers": peers, "tables": {}}
+    for name in [*tables, *(["custom"] if own_shapes else [])]:
+        shapes = own_shapes if name == "custom" else TABLES.get(name, ())
+        table: dict[str, Any] = {"rows": [], "skipped": _obstacle(name, shapes)}
+        if table["skipped"] is None and name == "memory":
+            on_row("memory")
+            table["rows"] = [memory.peak_memory(shape) for shape in memory.SHAPES]
+        elif table["skipped"] is None:
+            for workload in _workloads(name, shapes, get_num_threads()):
+                on_row(f"{name}: {workload.name}")
+                table["rows"].append(asdict(measure(workload, limits, rounds)))
+        speedups = [row["speedup"] for row in table["rows"] if row.get("speedup")]
+        table["geometric_mean"] = statistics.geometric_mean(speedups) if speedups else None
+        report["tables"][name] = table
+        on_table(name, table)
+    return report

@@ -1,0 +1,37 @@
+"""The `headwise` command. Exit status 0 is success, 2 is bad input, and 1 is any other failure."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from .. import __version__
+from . import _bench, _check, _demo
+
+__all__ = ["main"]
+
+_app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]})
+for _command in (_demo.demo, _check.check, _bench.bench):
+    _app.command()(_command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"headwise {__version__}")
+        raise typer.Exit
+
+
+@_app.callback()
+def _options(version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False) -> None:
+    """Exact multi-head attention."""
+
+
+def main() -> None:
+    try:
+        _app(prog_name="headwise")
+    except (ValueError, FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except (RuntimeError, OSError, MemoryError) as error:
+        print(f"error: {'out of memory' if isinstance(error, MemoryError) else error}", file=sys.stderr)
+        sys.exit(1)

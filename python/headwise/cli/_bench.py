@@ -1,0 +1,63 @@
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .._files import check_writable
+from ._output import console, print_json
+
+_TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
+_OWN = "Your own shape"
+
+
+def bench(
+    tables: Annotated[list[str] | None, typer.Argument(help="Tables to run, such as prefill or decode. All by default.")] = None,
+    shape: Annotated[
+        list[str] | None, typer.Option(help="BATCH,HEADS,LENGTH,SIZE, such as 1,32/8,2048,128 or 1,12,1x4096,64.", rich_help_panel=_OWN)
+    ] = None,
+    causal: Annotated[bool, typer.Option("--causal", help="Hide later keys.", rich_help_panel=_OWN)] = False,
+    window: Annotated[int | None, typer.Option(min=1, help="Causal, on this many keys.", rich_help_panel=_OWN)] = None,
+    dtype: Annotated[str, typer.Option(help="fp32, bf16, fp16 or fp64.", rich_help_panel=_OWN)] = "fp32",
+    backward: Annotated[bool, typer.Option("--backward", help="Time both passes.", rich_help_panel=_OWN)] = False,
+    dropout: Annotated[float, typer.Option(min=0, max=0.99, help="The dropout rate.", rich_help_panel=_OWN)] = 0.0,
+    threads: Annotated[int | None, typer.Option(min=1, help="For Headwise and every peer.")] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Timings to take the median of.")] = 9,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    plot: Annotated[Path | None, typer.Option(help="Draw the ratios to this .png, .svg or .pdf file.")] = None,
+) -> None:
+    """Time Headwise beside the installed peers and this machine's limits."""
+    from .._bench import render, shapes, suite
+
+    for name in tables or []:
+        if name not in suite.TABLE_NAMES:
+            raise ValueError(f"there is no table {name!r}; expected any of {', '.join(suite.TABLE_NAMES)}")
+    if _TYPES.get(dtype, dtype) not in _TYPES.values():
+        raise ValueError(f"--dtype is {dtype!r}; expected one of {', '.join(_TYPES)}")
+    if not shape and (causal or window or backward or dropout or dtype != "fp32"):
+        raise ValueError("--causal, --window, --dtype, --backward and --dropout describe a --shape, and none was given")
+    if plot is not None:
+        check_writable(plot)
+        if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise ValueError(f"--plot is {plot}; expected a .png, .svg or .pdf file")
+    own = [
+        replace(shapes.parse_shape(text), causal=causal or bool(window), window=window, dtype=_TYPES.get(dtype, dtype), backward=backward, dropout=dropout)
+        for text in shape or []
+    ]
+    out, progress = console(), console(stderr=True)
+
+    def show(name: str, table: dict[str, Any]) -> None:
+        if not as_json:
+            out.print(render.as_table(name, table))
+
+    # Plain lines: a spinner's thread would disturb the timings.
+    chosen = tables or ([] if own else suite.TABLE_NAMES)
+    report = suite.run_suite(chosen, own, threads, rounds, lambda row: progress.print(f"timing {row}", style="dim"), show)
+    if as_json:
+        print_json(report)
+    else:
+        summary = "{processor}, {isa}, {threads} threads: FMA peak {fma_gflops:.0f} GFLOP/s, read {read_gb_per_second:.0f} GB/s"
+        out.print(summary.format(**report["machine"]))
+        out.print("Peers: " + (", ".join(f"{name} {version}" for name, version in report["peers"].items()) or "none installed"))
+    if plot is not None:
+        render.write_plot(report, plot)

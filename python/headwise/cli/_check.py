@@ -1,0 +1,28 @@
+from typing import Annotated
+
+import typer
+
+from ._output import console, print_json
+
+
+def check(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """Print the build, the instruction set and the threads, and test the kernels against the reference."""
+    from .._machine import describe_machine
+    from .._self_test import self_test
+
+    machine = describe_machine()
+    outcomes = list(self_test())
+    passed = all(outcome.passed for outcome in outcomes)
+    if as_json:
+        print_json(machine | {"self_test": [outcome._asdict() for outcome in outcomes], "passed": passed})
+    else:
+        out = console()
+        out.print("Headwise {version}, built with {compiler}, on Python {python}, {system}".format(**machine))
+        out.print(f"Processor: {machine['processor']}")
+        out.print(f"Instruction set: {machine['isa']} (available: {', '.join(machine['available_isas'])})")
+        out.print(f"Threads: {machine['threads']}\n")
+        for outcome in outcomes:
+            verdict = "ok" if outcome.passed else "FAILED"
+            out.print(f"  {verdict:7}{outcome.name:36}error {outcome.error:.1e}, allowed {outcome.allowed:.0e}")
+        out.print(f"\nSelf-test {'passed' if passed else 'FAILED'}.")
+    raise typer.Exit(0 if passed else 1)

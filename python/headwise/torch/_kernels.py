@@ -1,0 +1,83 @@
+"""Runs the engine on plain CPU tensors: allocates the results and passes pointers."""
+
+import ctypes
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .. import _core
+from .._options import Options
+
+
+def _share_torch_threads() -> None:
+    try:
+        library = ctypes.CDLL(torch._C.__file__)
+        functions = (library.torch_parallel_for, library.torch_get_num_threads)
+    except (OSError, AttributeError):
+        return  # Headwise's own pool gives the same results.
+    _core.use_torch_threads(*(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions))
+
+
+_core.register_torch_dtypes(torch)
+_share_torch_threads()
+
+
+def statistics_type(q: Tensor) -> torch.dtype:
+    return torch.float64 if q.dtype == torch.float64 else torch.float32
+
+
+def empty_in_layout_of(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """Its leading axes lie in memory in the order of `like`'s, so that a transposed view transposes back for free."""
+    rank = like.dim()
+    if len(shape) != rank or like.is_contiguous():
+        return like.new_empty(shape)
+    strides = like.stride()
+    order: list[int] = []
+    for axis in range(rank - 1):
+        place = len(order)
+        while place > 0 and 0 < strides[order[place - 1]] < strides[axis]:
+            place -= 1
+        order.insert(place, axis)
+    return torch.empty_permuted(shape, [*order, rank - 1], dtype=like.dtype, device=like.device)
+
+
+def empty_output(q: Tensor, v: Tensor | None, shape: Sequence[int]) -> Tensor:
+    return q.new_empty(shape) if v is None else empty_in_layout_of(q, shape)
+
+
+def _checked_call(q: Tensor, k: Tensor, v: Tensor | None, options: Options, rows: Tensor | None) -> _core.Call:
+    if isinstance(options.seed, Tensor):
+        options = options._replace(seed=int(options.seed))
+    return _core.Call(q, k, v, options, None if rows is None else rows.tolist())
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor | None, options: Options, rows: Tensor | None, want_lse: bool, want_statistics: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    call = _checked_call(q, k, v, options, rows)
+    shape = call.output_shape
+    output = empty_output(q, v, shape)
+    lse = q.new_empty(shape[:-1], dtype=statistics_type(q)) if want_lse else None
+    statistics = q.new_empty((*shape[:-1], 2), dtype=statistics_type(q)) if want_statistics else None
+    call.forward(output, lse, statistics)
+    return output, lse, statistics
+
+
+def backward(
+    q: Tensor, k: Tensor, v: Tensor | None, options: Options, rows: Tensor | None, upstream: Sequence[Tensor | None], wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    """`upstream` is the output, its statistics, and the gradients of the output and of the log-sum-exp."""
+    gradients = empty_gradients(q, k, v, options, wanted)
+    output, statistics, output_gradient, lse_gradient = upstream
+    _checked_call(q, k, v, options, rows).backward(output, statistics, output_gradient, lse_gradient, tuple(gradients))
+    return gradients
+
+
+def empty_gradients(q: Tensor, k: Tensor, v: Tensor | None, options: Options, wanted: Sequence[bool]) -> list[Tensor | None]:
+    """For q, k, v, the bias and the sinks."""
+    arguments = (q, k, v, options.bias, options.sinks)
+    return [
+        empty_in_layout_of(argument, argument.shape) if is_wanted and argument is not None else None
+        for argument, is_wanted in zip(arguments, wanted, strict=True)
+    ]

@@ -1,0 +1,143 @@
+"""The engine as `torch.library` operators, for autograd, compilation, export and tensor subclasses.
+
+Both operators begin with the same flat arguments: q, k, v, rows, and then the fields of `Options`. Without v
+the result is the attention weights.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._options import Options
+from . import _kernels
+
+SHARED_ARGUMENTS = 4 + len(Options._fields)
+#: Where q, k, v, the bias and the sinks stand among the arguments.
+DIFFERENTIABLE = (0, 1, 2, 4 + Options._fields.index("bias"), 4 + Options._fields.index("sinks"))
+TENSOR_ARGUMENTS = 4 + Options._fields.index("causal")
+
+_SHARED = (
+    "Tensor q, Tensor k, Tensor? v, Tensor? rows, Tensor? mask, Tensor? bias, Tensor? offsets, Tensor? key_lengths, "
+    "Tensor? segments, Tensor? alibi, Tensor? sinks, Tensor? seed, bool causal, SymInt? left, SymInt? right, "
+    "SymInt? offset, float? scale, float? softcap, float dropout"
+)
+_library = torch.library.Library("headwise", "DEF")
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+_library.define(f"attention({_SHARED}, bool want_lse, bool want_statistics) -> (Tensor, Tensor, Tensor)", tags=_TAGS)
+_library.define(
+    f"attention_backward({_SHARED}, Tensor output, Tensor statistics, Tensor output_gradient, Tensor? lse_gradient, "
+    "bool[] wanted) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    tags=_TAGS,
+)
+attention = torch.ops.headwise.attention.default
+attention_backward = torch.ops.headwise.attention_backward.default
+
+
+def _unflatten(arguments: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor | None, Options, Tensor | None]:
+    q, k, v, rows = arguments[:4]
+    return q, k, v, Options(*arguments[4:SHARED_ARGUMENTS]), rows
+
+
+def _filled(results: Sequence[Tensor | None], q: Tensor) -> tuple[Tensor, ...]:
+    """An operator cannot return None, so what was not asked for is empty."""
+    return tuple(q.new_empty(0) if result is None else result for result in results)
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, ...]:
+    return _filled(_kernels.forward(*_unflatten(arguments), *arguments[SHARED_ARGUMENTS:]), arguments[0])
+
+
+def _backward(*arguments: Any) -> tuple[Tensor, ...]:
+    return _filled(_kernels.backward(*_unflatten(arguments), arguments[SHARED_ARGUMENTS:-1], arguments[-1]), arguments[0])
+
+
+def output_shape(q: Tensor, k: Tensor, v: Tensor | None, rows: Tensor | None) -> list[int]:
+    """The engine's rule, on sizes that may be symbolic. The engine checks the arguments when it runs."""
+    inputs = [x for x in (q, k, v) if x is not None]
+    heads = [x.shape[-3] for x in inputs if x.dim() > 2]
+    while len(heads) > 1 and heads[0] == 1:
+        heads.pop(0)
+    batch = torch.broadcast_shapes(*(x.shape[:-3] for x in inputs))
+    return [*batch, *heads[:1], q.shape[-2] if rows is None else rows.shape[0], k.shape[-2] if v is None else v.shape[-1]]
+
+
+def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    q, k, v, _, rows = _unflatten(arguments)
+    want_lse, want_statistics = arguments[SHARED_ARGUMENTS:]
+    shape = output_shape(q, k, v, rows)
+    wide = _kernels.statistics_type(q)
+    lse = q.new_empty(shape[:-1], dtype=wide) if want_lse else None
+    statistics = q.new_empty([*shape[:-1], 2], dtype=wide) if want_statistics else None
+    return _filled((_kernels.empty_output(q, v, shape), lse, statistics), q)
+
+
+def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    q, k, v, options, _ = _unflatten(arguments)
+    return _filled(_kernels.empty_gradients(q, k, v, options, arguments[-1]), q)
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:TENSOR_ARGUMENTS], output[0], output[2])
+    ctx.scalars = tuple(inputs[TENSOR_ARGUMENTS:SHARED_ARGUMENTS])
+    ctx.has_lse, ctx.has_statistics = inputs[SHARED_ARGUMENTS:]
+    ctx.mark_non_differentiable(*output[2 if ctx.has_lse else 1 :])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, output_gradient: Tensor | None, lse_gradient: Tensor | None, _: Any) -> tuple[Any, ...]:
+    *tensors, output, statistics = ctx.saved_tensors
+    shared = (*tensors, *ctx.scalars)
+    if not ctx.has_statistics:  # A graph that was exported for inference, and is being trained after all.
+        with torch.no_grad():
+            statistics = attention(*shared, False, True)[2]
+    if output_gradient is None:
+        output_gradient = torch.zeros_like(output)
+    wanted = [ctx.needs_input_grad[index] for index in DIFFERENTIABLE]
+    upstream = (output, statistics, output_gradient, lse_gradient if ctx.has_lse else None)
+    if torch._C._are_functorch_transforms_active():
+        gradients = _TransformableBackward.apply(*shared, *upstream, *wanted)
+    else:
+        gradients = attention_backward(*shared, *upstream, wanted)
+    result: list[Tensor | None] = [None] * (SHARED_ARGUMENTS + 2)
+    for index, is_wanted, gradient in zip(DIFFERENTIABLE, wanted, gradients, strict=True):
+        result[index] = gradient if is_wanted else None
+    return tuple(result)
+
+
+def _refuse_second_derivative(*_: Any) -> None:
+    raise NotImplementedError(
+        "Headwise's attention has no second derivative. For a gradient penalty or a Hessian, use PyTorch's "
+        "scaled_dot_product_attention under sdpa_kernel(SDPBackend.MATH)"
+    )
+
+
+def refuse_forward_mode(*_: Any) -> None:
+    raise NotImplementedError("Headwise's attention has no forward-mode derivative; use reverse mode")
+
+
+class Transformable(torch.autograd.Function):
+    """`torch.func.grad` and its kin do not accept an operator's own autograd formula, but do accept this."""
+
+    generate_vmap_rule = True
+    forward = staticmethod(lambda *arguments: attention(*arguments))
+    setup_context = staticmethod(_save)
+    backward = staticmethod(_differentiate)  # type: ignore[assignment]
+    jvp = staticmethod(refuse_forward_mode)
+
+
+class _TransformableBackward(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda *arguments: attention_backward(*arguments[:-5], arguments[-5:]))
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(_refuse_second_derivative)
+    jvp = staticmethod(refuse_forward_mode)
+
+
+_library.impl("attention", _forward, "CPU")
+_library.impl("attention_backward", _backward, "CPU")
+torch.library.register_fake(attention, _fake_forward, lib=_library)
+torch.library.register_fake(attention_backward, _fake_backward, lib=_library)
+torch.library.register_autograd(attention, _differentiate, setup_context=_save, lib=_library)
+torch.library.register_autograd(attention_backward, _refuse_second_derivative, lib=_library)

@@ -1,0 +1,70 @@
+"""PyTorch's functional attention."""
+
+import torch
+from torch import Tensor
+
+from .._options import Options, as_flag, as_number
+from . import _tensors
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention`, fused for every mask, for dropout, and in training.
+
+    A boolean `attn_mask` attends where it is True, and a float one is added to the scores. It may be combined
+    with `is_causal`, which puts the first query at the first key.
+    """
+    if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
+        for name, tensor in (("query", query), ("key", key), ("value", value)):
+            _tensors.check_input(name, tensor)
+    reason = _tensors.unsupported_reason(query, value)
+    if reason is not None:
+        _tensors.fall_back(reason)
+        return torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    if not enable_gqa:
+        _refuse_grouped_heads(query, key, value)
+
+    causal = is_causal is True or (is_causal is not False and as_flag("is_causal", is_causal))
+    mask = bias = None
+    offset = 0
+    if type(attn_mask).__name__ == "CausalBias":  # Its module is slow to import.
+        if attn_mask.variant.name == "LOWER_RIGHT":  # type: ignore[union-attr]
+            offset = key.shape[-2] - query.shape[-2]
+        offset, causal = min(offset, 0) if causal else offset, True
+    elif attn_mask is not None:
+        if _tensors.check_input("attn_mask", attn_mask).dtype == torch.bool:
+            mask = attn_mask
+        elif attn_mask.is_floating_point():
+            bias = _tensors.autocast(attn_mask) if torch.is_autocast_enabled("cpu") else attn_mask
+        else:
+            raise TypeError(f"attn_mask has type {attn_mask.dtype}; expected bool or floating-point numbers")
+    dropout = as_number("dropout_p", dropout_p)
+    options = Options(
+        mask=mask,
+        bias=bias,
+        seed=_tensors.as_seed(None) if dropout > 0 else None,
+        causal=causal,
+        offset=offset,
+        scale=None if scale is None else as_number("scale", scale),
+        dropout=dropout,
+    )
+    output: Tensor = _tensors.attend(query, key, value, options, False)[0]
+    return output
+
+
+def _refuse_grouped_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
+    heads = query.shape[-3] if query.dim() > 2 else 1
+    for name, tensor in (("key", key), ("value", value)):
+        own = tensor.shape[-3] if tensor.dim() > 2 else 1
+        if own != heads and own != 1 and heads != 1:
+            raise ValueError(f"{name} has {own} heads and query has {heads}; pass enable_gqa=True to share them")

@@ -1,0 +1,130 @@
+"""The engine on PyTorch tensors: the `Framework` functions, and the choice of route for each call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .. import _core, _numpy
+from .._fallback import report_fallback
+from .._options import Options, signed_seed
+from . import _kernels, _ops, _stock, _vmap
+
+_vmap.register()
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_NARROW_INTEGERS = (torch.int8, torch.int16, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+
+
+def check_input(name: str, array: Any) -> Tensor:
+    if not isinstance(array, Tensor):
+        raise TypeError(f"{name} is a {type(array).__name__}; expected a PyTorch tensor, like the other inputs")
+    if array.is_nested or array.layout != torch.strided:
+        raise TypeError(f"{name} is a nested or sparse tensor; expected a dense one")
+    return array
+
+
+def as_array(name: str, value: Any, like: Tensor) -> Tensor:
+    if isinstance(value, Tensor):
+        if name == "alibi" and value.requires_grad and torch.is_grad_enabled():
+            raise ValueError("alibi requires a gradient, which it cannot get; detach it, or learn it as a bias")
+        return check_input(name, value).long() if value.dtype in _NARROW_INTEGERS else check_input(name, value)
+    if torch.compiler.is_dynamo_compiling():
+        return torch.as_tensor(value, device=like.device)
+    array = _numpy.as_array(name, value, None)
+    if not array.flags.writeable or any(stride < 0 for stride in array.strides):
+        array = array.copy()
+    tensor = torch.as_tensor(array, device=like.device)
+    return tensor.view(torch.bfloat16) if array.dtype == np.uint16 else tensor
+
+
+def is_scalar(value: Any) -> bool:
+    return isinstance(value, (int, torch.SymInt, np.integer)) and not isinstance(value, bool)
+
+
+def as_seed(seed: Any) -> Tensor:
+    if seed is None:
+        return torch.randint(2**62, (), device="cpu")
+    if isinstance(seed, Tensor) and seed.dim() == 0 and seed.dtype in (torch.int64, torch.int32):
+        return seed
+    return torch.tensor(signed_seed(seed), device="cpu")
+
+
+def empty(shape: Sequence[int], like: Tensor) -> Tensor:
+    return like.new_empty(shape)
+
+
+def autocast(tensor: Any) -> Any:
+    """Casts as PyTorch's attention does under autocast, which the caller has found to be on."""
+    if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dtype != torch.float64:
+        return tensor.to(torch.get_autocast_dtype("cpu"))
+    return tensor
+
+
+def unsupported_reason(q: Tensor, v: Tensor | None) -> str | None:
+    """Why a call that PyTorch itself accepts is beyond the engine."""
+    if not q.is_cpu:
+        return f"the tensors are on {q.device.type}, and this build has only CPU kernels"
+    if q.is_nested:
+        return "the tensors are nested"
+    if q.dim() > _core.MAX_RANK:
+        return f"the tensors have more than {_core.MAX_RANK} dimensions"
+    if any(isinstance(x, Tensor) and x.dim() > 0 and x.shape[-1] > _core.MAX_HEAD_SIZE for x in (q, v)):
+        return f"the head size is over {_core.MAX_HEAD_SIZE}"
+    return None
+
+
+def fall_back(reason: str) -> None:
+    """Report a fallback. A compiler runs this once, while it traces."""
+    report_fallback(reason)
+
+
+# What torch.compiler.assume_constant_result does, without the second that importing the compiler takes.
+fall_back._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def is_being_watched() -> bool:
+    """Whether a compiler, tracer or transform needs to see an operator."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state() is not None
+    )
+
+
+def attend(q: Any, k: Any, v: Any, options: Options, want_lse: bool, rows: Any = None) -> tuple[Any, Any]:
+    check_input("q", q)
+    check_input("k", k)
+    if v is not None:
+        check_input("v", v)
+    if not q.is_cpu:
+        fall_back(unsupported_reason(q, v) or "")
+        return _stock.attend(q, k, v, options, want_lse, rows)
+    if torch.is_autocast_enabled("cpu"):
+        q, k, v = autocast(q), autocast(k), autocast(v)
+
+    needs_gradient = False
+    all_plain = True
+    for tensor in (q, k, v, *options[:7]):
+        if tensor is not None:
+            needs_gradient = needs_gradient or tensor.requires_grad
+            all_plain = all_plain and type(tensor) in _PLAIN_TYPES
+            if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+                _ops.refuse_forward_mode()
+    needs_gradient = needs_gradient and torch.is_grad_enabled()
+    if all_plain and not needs_gradient and not is_being_watched():
+        # The dispatcher would cost more than a small call's arithmetic.
+        return _kernels.forward(q, k, v, options, rows, want_lse, False)[:2]
+
+    for name, tensor in zip(("k", "v", *Options._fields[:7]), (k, v, *options[:7]), strict=True):
+        if tensor is not None and not tensor.is_cpu:
+            raise ValueError(f"{name} is on {tensor.device}; expected the CPU, like q")
+    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+        output, lse, _ = _ops.Transformable.apply(q, k, v, rows, *options, want_lse, torch.is_grad_enabled())
+    else:
+        output, lse, _ = _ops.attention(q, k, v, rows, *options, want_lse, needs_gradient)
+    return output, lse if want_lse else None

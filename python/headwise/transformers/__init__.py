@@ -1,0 +1,12 @@
+"""Importing this enables `attn_implementation="headwise"` in transformers."""
+
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from ._attention import attention_forward as _attention_forward
+from ._masks import make_mask as _make_mask
+
+__all__: list[str] = []
+
+AttentionInterface.register("headwise", _attention_forward)
+# Without a mask function of the same name, transformers would drop the padding.
+AttentionMaskInterface.register("headwise", _make_mask)
