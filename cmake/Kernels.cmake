@@ -24,6 +24,8 @@ foreach(isa IN LISTS HEADWISE_ISAS)
   target_compile_definitions(headwise_${isa} PRIVATE HEADWISE_ISA=${isa} HEADWISE_ISA_${isa})
   # Optimised in every build type: unoptimised, they would emit shared inline functions with these instructions.
   target_compile_options(headwise_${isa} PRIVATE ${flags_${isa}} -O2)
+  # They are vectorised by hand. The compiler would only move address arithmetic into the busy vector units.
+  target_compile_options(headwise_${isa} PRIVATE -fno-tree-vectorize -fno-tree-slp-vectorize)
   target_sources(headwise PRIVATE $<TARGET_OBJECTS:headwise_${isa}>)
   set_property(SOURCE src/cpu/isa.cpp APPEND PROPERTY COMPILE_DEFINITIONS HEADWISE_HAS_${isa})
 endforeach()

@@ -11,9 +11,6 @@ namespace {
 /// PyTorch's dtype objects, in the order of DType, once headwise.torch has been imported.
 std::array<nb::handle, 7> torch_dtypes;
 
-/// Never released, since static destructors run after the interpreter has gone.
-nb::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
-
 DType buffer_dtype(const Py_buffer& buffer, std::string_view name) {
   std::string_view format = buffer.format != nullptr ? buffer.format : "B";
   if (format.starts_with('@') || format.starts_with('=')) format.remove_prefix(1);

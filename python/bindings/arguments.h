@@ -1,7 +1,7 @@
 // Python's arrays and options as the C++ API's, without a copy.
 #pragma once
 
-#include <deque>
+#include <list>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -35,9 +35,12 @@ class Arguments {
   MutableTensorView view_buffer(nb::handle array, std::string_view name, bool writable);
   MutableTensorView view_tensor(nb::handle given, std::string_view name);
 
-  std::deque<Py_buffer> buffers_;
+  std::list<Py_buffer> buffers_;
   std::vector<nb::object> tensors_;
 };
+
+/// An attribute's name. It is never released, since static destructors run after the interpreter has gone.
+[[nodiscard]] inline nb::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
 
 [[nodiscard]] nb::tuple to_tuple(const Dims& dims);
 

@@ -151,7 +151,7 @@ def collect(
             offset = _position(framework, "offset", offset)
         else:
             offsets, offset = convert("offset", offset, like), None
-    dropout = as_number("dropout", dropout)
+    dropout = dropout if type(dropout) is float else as_number("dropout", dropout)
     return Options(
         None if mask is None else convert("mask", mask, like),
         None if bias is None else convert("bias", bias, like),

@@ -58,16 +58,16 @@ class Backward {
   void run() {
     place_input_gradients();
     const Chains chains = place_bias_gradient();
-    lay_out_sums();
+    choose_sizes();
     Tensor deltas;
     if (gradients_.q || gradients_.k || gradients_.bias || gradients_.sinks) {
       deltas = Tensor(type_, {problem_.units(), problem_.unit_rows()});
       plan_.deltas = deltas.data();
     }
     const double unit_cost = scan_.unit_cost(6 * problem_.head_size + 4 * problem_.value_size);
-    BackwardSchedule schedule(problem_, chains, unit_cost, plan_.sums.size * size_of(type_), team_);
+    BackwardSchedule schedule(plan_, chains, unit_cost, plan_.sums.size * size_of(type_), team_);
     plan_.schedule = &schedule;
-    schedule.run(kernels_for(type_).backward, plan_);
+    schedule.run(kernels_for(type_).backward);
 
     for (const Target* target : {&dq_, &dk_, &dv_, &dbias_}) target->finish(team_);
     if (chains.copies > 1) sum_bias_copies();
@@ -128,11 +128,16 @@ class Backward {
     if (gradients_.bias) sum_to(*gradients_.bias, first_bias_copy(), team_);
   }
 
-  void lay_out_sums() {
+  void choose_sizes() {
     const Index width = kernels_for(type_).panel_width;
+    const Index lanes = kernels_for(type_).lanes;
+    // A block's rows are held in five forms, which must fit a level-2 cache beside a tile of keys.
+    const bool narrow_heads = (problem_.head_size + problem_.value_size) * size_of(type_) <= 512;
+    const Index blocks = ceil_div(problem_.unit_rows(), narrow_heads ? most_backward_rows : most_backward_rows / 2);
+    plan_.block_rows = round_up(ceil_div(problem_.unit_rows(), blocks), width);
     SumsLayout& sums = plan_.sums;
-    sums.key_stride = plan_.dk ? round_up(problem_.head_size, width / 2) : 0;
-    sums.value_stride = plan_.dv ? round_up(problem_.value_size, width / 2) : 0;
+    sums.key_stride = plan_.dk ? round_up(problem_.head_size, lanes) : 0;
+    sums.value_stride = plan_.dv ? round_up(problem_.value_size, lanes) : 0;
     sums.dv_start = problem_.keys * sums.key_stride;
     sums.dq_start = sums.dv_start + problem_.keys * sums.value_stride;
     const Index dq_size = plan_.dq ? round_up(problem_.unit_rows(), width) * problem_.head_size : 0;

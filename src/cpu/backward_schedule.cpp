@@ -34,12 +34,12 @@ Chains make_chains(const ScannedProblem& problem, const Operand& dbias, Index co
   return chains;
 }
 
-BackwardSchedule::BackwardSchedule(const ScannedProblem& problem, const Chains& chains, double unit_cost,
+BackwardSchedule::BackwardSchedule(const BackwardPlan& plan, const Chains& chains, double unit_cost,
                                    Index sums_bytes, Team& team)
-    : problem_(problem), chains_(chains), team_(team), unit_cost_(unit_cost), sums_bytes_(sums_bytes) {
-  const Index threads = team.threads_for(unit_cost * static_cast<double>(problem.units()));
-  const Index blocks = ceil_div(problem.unit_rows(), backward_block_rows);
-  const Index tiles = larger(ceil_div(problem.keys, backward_tile_keys), 1);
+    : plan_(plan), problem_(plan.problem), chains_(chains), team_(team), unit_cost_(unit_cost), sums_bytes_(sums_bytes) {
+  const Index threads = team.threads_for(unit_cost * static_cast<double>(problem_.units()));
+  const Index blocks = ceil_div(problem_.unit_rows(), plan.block_rows);
+  const Index tiles = larger(ceil_div(problem_.keys, backward_tile_keys), 1);
   const bool balanced = round_up(chains.count(), threads) * 8 <= chains.count() * 9 || smaller(blocks, tiles) < 3;
   const bool brief = unit_cost * static_cast<double>(chains.length()) <= most_task_cost;
   whole_chains_ = balanced && brief && threads * sums_bytes <= 2 * most_sums_bytes;
@@ -49,13 +49,13 @@ BackwardSchedule::BackwardSchedule(const ScannedProblem& problem, const Chains& 
   chains_in_flight_ = ceil_div(chains.count(), ceil_div(chains.count(), chains_in_flight_));
   const auto for_time = static_cast<Index>(std::sqrt(16 * unit_cost / most_task_cost)) + 1;
   const Index side = larger(for_time, ceil_div(16 * threads, chains_in_flight_));
-  cell_rows_ = ceil_div(blocks, side) * backward_block_rows;
+  cell_rows_ = ceil_div(blocks, side) * plan.block_rows;
   cell_keys_ = ceil_div(tiles, side) * backward_tile_keys;
   sums_ = Buffer(chains_in_flight_ * sums_bytes);
 }
 
-void BackwardSchedule::run(void (*kernel)(const BackwardPlan&, Worker&), const BackwardPlan& plan) {
-  const auto body = [&](Worker& worker) { kernel(plan, worker); };
+void BackwardSchedule::run(void (*kernel)(const BackwardPlan&, Worker&)) {
+  const auto body = [&](Worker& worker) { kernel(plan_, worker); };
   if (whole_chains_) {
     team_.run(chains_.count(), unit_cost_ * static_cast<double>(problem_.units()), body);
     return;

@@ -33,15 +33,16 @@ struct Chains {
 /// antidiagonal of the grid is a job: a cell needs only the one above it and the one to its left.
 class BackwardSchedule {
  public:
-  BackwardSchedule(const ScannedProblem& problem, const Chains& chains, double unit_cost, Index sums_bytes, Team& team);
+  BackwardSchedule(const BackwardPlan& plan, const Chains& chains, double unit_cost, Index sums_bytes, Team& team);
 
-  void run(void (*kernel)(const BackwardPlan&, Worker&), const BackwardPlan& plan);
+  void run(void (*kernel)(const BackwardPlan&, Worker&));
 
   bool find(Index task, Index step, Cell& cell) const;
 
  private:
   bool place(Index chain, Index link, Cell& cell) const;
 
+  const BackwardPlan& plan_;
   const ScannedProblem& problem_;
   const Chains& chains_;
   Team& team_;

@@ -11,6 +11,7 @@ namespace headwise::cpu {
 
 /// The kernels that compute in one type: float or double.
 struct Kernels {
+  Index lanes;
   /// The rows that go across the lanes of a register tile.
   Index panel_width;
   void (*prefill)(const ForwardPlan&, Worker&);

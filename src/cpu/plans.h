@@ -9,11 +9,11 @@
 namespace headwise::cpu {
 
 // These fix the order of every sum, and so the bits of a result. None may depend on the thread count.
-inline constexpr Index forward_tile_keys = 192;
+inline constexpr Index forward_tile_keys = 128;
 inline constexpr Index decode_tile_keys = 64;
 inline constexpr Index split_keys = 768;
 inline constexpr Index backward_tile_keys = 96;
-inline constexpr Index backward_block_rows = 128;
+inline constexpr Index most_backward_rows = 192;
 inline constexpr Index matmul_depth = 256;
 
 /// Up to this many rows in a unit, the head size goes across the SIMD lanes; past it, the rows do.
@@ -84,6 +84,7 @@ struct BackwardPlan {
   Operand dq = {}, dk = {}, dv = {}, dbias = {};
   /// [unit, row]: Σ output·output_gradient. Null when only dv is wanted.
   std::byte* deltas = nullptr;
+  Index block_rows = 0;
   SumsLayout sums = {};
   const BackwardSchedule* schedule = nullptr;
 };

@@ -22,6 +22,11 @@ struct RowSummary {
 
 [[nodiscard]] RowSummary summarize(const std::byte* row, const Operand& operand, Range keys);
 
+struct Unit {
+  Index entry;
+  Index first_head;
+};
+
 /// A problem, with one RowSummary for each row of its mask and of its bias.
 struct ScannedProblem : Problem {
   Operand mask_rows, bias_rows;
@@ -29,11 +34,12 @@ struct ScannedProblem : Problem {
   [[nodiscard]] HEADWISE_INLINE Index units_per_entry() const { return heads / group; }
   [[nodiscard]] HEADWISE_INLINE Index units() const { return batch * units_per_entry(); }
   [[nodiscard]] HEADWISE_INLINE Index unit_rows() const { return rows * group; }
-};
 
-struct Unit {
-  Index entry;
-  Index first_head;
+  /// Whether two units' rows are sure to see the same keys.
+  [[nodiscard]] HEADWISE_INLINE bool look_alike(Unit first, Unit second) const {
+    if (first.entry != second.entry && (offsets || key_lengths || segments || mask || bias)) return false;
+    return first.first_head == second.first_head || (mask.head_stride == 0 && bias.head_stride == 0);
+  }
 };
 
 HEADWISE_INLINE Unit unit_of(const ScannedProblem& problem, Index unit) {

@@ -69,7 +69,7 @@ class Generator {
 
   void choose_sizes() {
     const auto length = [&] {
-      return pick<Index>({0, 1, 1, 2, 3, 7, 8, 9, 16, 17, 33, 65, cpu::backward_tile_keys + 1, cpu::backward_block_rows + 1,
+      return pick<Index>({0, 1, 1, 2, 3, 7, 8, 9, 16, 17, 33, 65, cpu::backward_tile_keys + 1, 25,
                           cpu::forward_tile_keys + 1, 197, 300});
     };
     const auto size = [&] { return pick<Index>({0, 1, 3, 8, 8, 16, 16, 17, 32, 40, 64, 80, 128, max_head_size}); };

@@ -19,10 +19,6 @@ def _share_torch_threads() -> None:
     _core.use_torch_threads(*(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions))
 
 
-_core.register_torch_dtypes(torch)
-_share_torch_threads()
-
-
 def statistics_type(q: Tensor) -> torch.dtype:
     return torch.float64 if q.dtype == torch.float64 else torch.float32
 
@@ -81,3 +77,8 @@ def empty_gradients(q: Tensor, k: Tensor, v: Tensor | None, options: Options, wa
         empty_in_layout_of(argument, argument.shape) if is_wanted and argument is not None else None
         for argument, is_wanted in zip(arguments, wanted, strict=True)
     ]
+
+
+_core.register_torch_dtypes(torch)
+_core.prepare_direct_calls(torch, empty_in_layout_of)
+_share_torch_threads()

@@ -11,11 +11,10 @@ from torch.autograd import forward_ad
 from .. import _core, _numpy
 from .._fallback import report_fallback
 from .._options import Options, signed_seed
-from . import _kernels, _ops, _stock, _vmap
+from . import _ops, _stock, _vmap
 
 _vmap.register()
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _NARROW_INTEGERS = (torch.int8, torch.int16, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 
 
@@ -72,7 +71,7 @@ def unsupported_reason(q: Tensor, v: Tensor | None) -> str | None:
         return "the tensors are nested"
     if q.dim() > _core.MAX_RANK:
         return f"the tensors have more than {_core.MAX_RANK} dimensions"
-    if any(isinstance(x, Tensor) and x.dim() > 0 and x.shape[-1] > _core.MAX_HEAD_SIZE for x in (q, v)):
+    if q.dim() > 1 and v is not None and v.dim() > 1 and max(q.shape[-1], v.shape[-1]) > _core.MAX_HEAD_SIZE:
         return f"the head size is over {_core.MAX_HEAD_SIZE}"
     return None
 
@@ -97,6 +96,13 @@ def is_being_watched() -> bool:
 
 
 def attend(q: Any, k: Any, v: Any, options: Options, want_lse: bool, rows: Any = None) -> tuple[Any, Any]:
+    autocasts = torch.is_autocast_enabled("cpu")
+    has_tangents = forward_ad._current_level >= 0
+    if not (want_lse or autocasts or has_tangents or is_being_watched()) and options.seed is None:
+        output = _core.attend_directly(q, k, v, options)
+        if output is not None:
+            return output, None
+
     check_input("q", q)
     check_input("k", k)
     if v is not None:
@@ -104,22 +110,12 @@ def attend(q: Any, k: Any, v: Any, options: Options, want_lse: bool, rows: Any =
     if not q.is_cpu:
         fall_back(unsupported_reason(q, v) or "")
         return _stock.attend(q, k, v, options, want_lse, rows)
-    if torch.is_autocast_enabled("cpu"):
+    if autocasts:
         q, k, v = autocast(q), autocast(k), autocast(v)
-
-    needs_gradient = False
-    all_plain = True
-    for tensor in (q, k, v, *options[:7]):
-        if tensor is not None:
-            needs_gradient = needs_gradient or tensor.requires_grad
-            all_plain = all_plain and type(tensor) in _PLAIN_TYPES
-            if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
-                _ops.refuse_forward_mode()
-    needs_gradient = needs_gradient and torch.is_grad_enabled()
-    if all_plain and not needs_gradient and not is_being_watched():
-        # The dispatcher would cost more than a small call's arithmetic.
-        return _kernels.forward(q, k, v, options, rows, want_lse, False)[:2]
-
+    tensors = [tensor for tensor in (q, k, v, *options[:7]) if tensor is not None]
+    if has_tangents and any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+        _ops.refuse_forward_mode()
+    needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     for name, tensor in zip(("k", "v", *Options._fields[:7]), (k, v, *options[:7]), strict=True):
         if tensor is not None and not tensor.is_cpu:
             raise ValueError(f"{name} is on {tensor.device}; expected the CPU, like q")

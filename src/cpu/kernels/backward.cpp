@@ -20,7 +20,7 @@ class Backward {
       : plan_(plan),
         problem_(plan.problem),
         worker_(worker),
-        block_rows_(smaller(backward_block_rows, round_up(problem_.unit_rows(), width))),
+        block_rows_(plan.block_rows),
         tile_keys_(smaller(backward_tile_keys, problem_.keys)),
         needs_scores_gradient_(plan.dq || plan.dk || plan.dbias),
         block_(problem_, block_rows_, tile_keys_, worker),
@@ -52,10 +52,10 @@ class Backward {
       __builtin_memset(dk_.row(keys.begin), 0, keys.size() * dk_.stride * sizeof(T));
       __builtin_memset(dv_.row(keys.begin), 0, keys.size() * dv_.stride * sizeof(T));
     }
-    for (Index first = cell.rows.begin; first < cell.rows.end; first += backward_block_rows) {
+    for (Index first = cell.rows.begin; first < cell.rows.end; first += block_rows_) {
       if (first > cell.rows.begin && worker_.stopped()) return;
       dq_ = sums + layout.dq_start + (cell.sums != nullptr && plan_.dq ? first * problem_.head_size : 0);
-      run_block({first, smaller(first + backward_block_rows, cell.rows.end)});
+      run_block({first, smaller(first + block_rows_, cell.rows.end)});
     }
     if (cell.rows.end < problem_.unit_rows()) return;
     if (plan_.dk) {
@@ -66,6 +66,7 @@ class Backward {
 
  private:
   static constexpr Index width = panel_width<T>;
+  static_assert(most_backward_rows % width == 0);
   static constexpr Index max_panel_columns = 128;
 
   Tile<T> take_rows(Index rows, Index columns) {
@@ -162,7 +163,7 @@ class Backward {
   }
 
   void look_ahead_block(Unit unit, Range rows, Range keys) {
-    rows.end = smaller(rows.end, rows.begin + backward_block_rows);
+    rows.end = smaller(rows.end, rows.begin + block_rows_);
     block_.look_ahead(plan_.inputs.output_gradient, unit, rows, problem_.value_size, lookahead_);
     block_.look_ahead(plan_.inputs.output, unit, rows, problem_.value_size, lookahead_);
     block_.look_ahead(problem_.q, unit, rows, problem_.head_size, lookahead_);
@@ -381,7 +382,7 @@ class Backward {
   bool needs_scores_gradient_;
   QueryBlock<T> block_;
   Lookahead lookahead_;
-  Visible visible_[backward_block_rows / width];
+  Visible visible_[most_backward_rows / width];
   Tile<T> spare_keys_, spare_values_;
   /// The block's q and dO, by rows.
   Tile<T> queries_, output_gradients_;

@@ -21,10 +21,6 @@ struct Stream {
   Index ahead_stride;
 };
 
-HEADWISE_INLINE void prefetch(std::uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(performance-no-int-to-ptr)
-}
-
 /// scores[row][key] = q[row]·k[key]. It writes whole vectors of keys, repeating the last.
 template <class T, class S, int Rows>
 void dot_products(Tile<T> q, const Stream& k, Tile<T> scores) {

@@ -9,7 +9,10 @@ namespace headwise::cpu::HEADWISE_ISA {
 /// behind their arithmetic.
 class Lookahead {
  public:
-  HEADWISE_INLINE void clear() { count_ = current_ = lines_ = 0; }
+  HEADWISE_INLINE void clear() {
+    count_ = current_ = lines_ = 0;
+    countdown_ = never;
+  }
 
   /// Queues the rows, unless their elements lie apart or the queue is full.
   HEADWISE_INLINE void add(const Strided& matrix, Index rows, Index columns) {
@@ -21,46 +24,54 @@ class Lookahead {
     }
     // Counted from the start of a line, so that a misaligned row's last line is not missed.
     const auto lead = static_cast<Index>(reinterpret_cast<std::uintptr_t>(matrix.data) % line);
-    regions_[count_++] = {reinterpret_cast<std::uintptr_t>(matrix.data) - lead, 0, bytes + lead, matrix.row_stride, rows};
-    lines_ += rows * ceil_div(bytes + lead, line);
+    const Index row_lines = ceil_div(bytes + lead, line);
+    regions_[count_++] = {reinterpret_cast<std::uintptr_t>(matrix.data), row_lines, row_lines, matrix.row_stride - row_lines * line, rows};
+    lines_ += rows * row_lines;
   }
 
   /// Sets the pace so that the queue lasts for most of the next `operations` multiply-adds of vectors.
   HEADWISE_INLINE void spread_over(Index operations) {
-    pace_ = smaller(ceil_div(lines_ * unit * 5, 4 * larger(operations, 1)), unit / 12);
-    credit_ = 0;
+    interval_ = larger(operations * burst * 3 / (4 * larger(lines_, 1)), 12 * burst);
+    countdown_ = lines_ > 0 ? 0 : never;
   }
 
   HEADWISE_INLINE void advance(Index operations) {
-    if (current_ == count_) return;
-    credit_ += pace_ * operations;
-    Region region = regions_[current_];
-    for (; credit_ >= unit; credit_ -= unit) {
-      __builtin_prefetch(reinterpret_cast<const void*>(region.row + region.offset), 0, 2);  // NOLINT(performance-no-int-to-ptr)
-      region.offset += line;
-      if (region.offset < region.bytes) continue;
-      region.offset = 0;
-      region.row += region.stride;
-      if (--region.rows > 0) continue;
-      if (++current_ == count_) return;
-      region = regions_[current_];
-    }
-    regions_[current_] = region;
+    countdown_ -= operations;
+    if (countdown_ < 0) [[unlikely]] fetch();
   }
 
  private:
   static constexpr Index capacity = 12;
   static constexpr Index line = 64;
-  /// The pace and the credit count lines in fixed point.
-  static constexpr Index unit = 1 << 16;
+  static constexpr Index burst = 8;
+  static constexpr Index never = Index{1} << 62;
+
+  HEADWISE_INLINE void fetch() {
+    for (; countdown_ < 0; countdown_ += interval_) {
+      Region& region = regions_[current_];
+      if (region.lines_left > burst) {
+        HEADWISE_UNROLL for (Index index = 0; index < burst; ++index) prefetch(region.next + index * line);
+        region.next += burst * line;
+        region.lines_left -= burst;
+        continue;
+      }
+      for (Index fetched = 0; fetched < burst && region.lines_left <= burst && region.rows > 0; --region.rows) {
+        for (Index index = 0; index < region.lines_left; ++index) prefetch(region.next + index * line);
+        fetched += region.lines_left;
+        region.next += region.lines_left * line + region.gap;
+        region.lines_left = region.row_lines;
+      }
+      if (region.rows == 0 && ++current_ == count_) countdown_ = never;
+    }
+  }
 
   struct Region {
-    std::uintptr_t row;
-    Index offset, bytes, stride, rows;
+    std::uintptr_t next;
+    Index lines_left, row_lines, gap, rows;
   };
 
   Region regions_[capacity] = {};
-  Index count_ = 0, current_ = 0, lines_ = 0, pace_ = 0, credit_ = 0;
+  Index count_ = 0, current_ = 0, lines_ = 0, interval_ = 0, countdown_ = never;
 };
 
 }  // namespace headwise::cpu::HEADWISE_ISA

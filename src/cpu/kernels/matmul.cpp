@@ -33,7 +33,7 @@ void matmul(const MatmulPlan& plan, Worker& worker) {
           lookahead.add({reinterpret_cast<std::byte*>(panel + width * plan.depth), dtype_of<T>(), 0, sizeof(T)}, 1, depth * width);
         }
         lookahead.spread_over(rows.size() * depth * tile_vectors);
-        const Index used = round_up(smaller(width, columns.end - column), width / 2);
+        const Index used = round_up(smaller(width, columns.end - column), lanes<T>);
         Product<T>{a, {panel, width}, sums.from(0, column - columns.begin), rows.size(), depth, used, Update::add}.run(lookahead);
       }
     }

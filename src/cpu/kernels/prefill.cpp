@@ -146,7 +146,13 @@ class Prefill {
 
   void write_output(const Panel<T>& panel) {
     alignas(vector_bytes) T factors[width] = {};
-    for (Index lane = 0; lane < panel.count; ++lane) {
+    const bool only_output = !problem_.sinks && !plan_.results.lse && !plan_.results.statistics;
+    for (Index lane = 0; only_output && lane < panel.width; lane += lanes<T>) {
+      const Vec<T> sum = load(sums_ + panel.first + lane);
+      const Vec<T> share = splat(static_cast<T>(problem_.dropout.kept_scale));
+      store(factors + lane, ((sum == T{0}) | (share == T{0})) ? Vec<T>{} : share / sum);
+    }
+    for (Index lane = 0; !only_output && lane < panel.count; ++lane) {
       factors[lane] = close_softmax(plan_, block_.unit().entry, panel.rows[lane], largest_[panel.first + lane], sums_[panel.first + lane]);
     }
     if (plan_.value_size == 0) return;

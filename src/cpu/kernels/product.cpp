@@ -1,73 +1,124 @@
+// On a core shared with another thread, the inner loop is bound by the instructions that it issues, not by its
+// multiply-adds. So its addressing is spelled out: a pointer serves four rows, and moves once in four steps.
 #include "cpu/kernels/product.h"
 
 namespace headwise::cpu::HEADWISE_ISA {
 namespace {
 
+/// Hides a value's history. GCC otherwise keeps each offset of a loop in a register of its own, and runs out.
+template <class Value>
+HEADWISE_INLINE void obscure(Value& value) {
+  asm volatile("" : "+r"(value));
+}
+
+/// A distance between rows in bytes, and its triple, which x86 cannot form within an address.
+struct Step {
+  Index once, thrice;
+
+  /// `index` is a constant.
+  template <class T>
+  [[nodiscard]] HEADWISE_INLINE const T* row(const T* first, int index) const {
+    return reinterpret_cast<const T*>(reinterpret_cast<const std::byte*>(first) + (index == 3 ? thrice : index * once));
+  }
+};
+
+/// sum += a·b. AVX2's tile fills every register, and GCC spills unless it is told that a sum stays where it is.
+template <class V>
+HEADWISE_INLINE void accumulate(V& sum, V a, V b) {
+#if defined(HEADWISE_ISA_avx2)
+  if constexpr (sizeof(Scalar<V>) == 4) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  } else {
+    asm volatile("vfmadd231pd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  }
+#else
+  sum = multiply_add(a, b, sum);
+#endif
+}
+
 /// Rows × Vectors sums, held in registers for the whole depth.
 template <class T, bool Transposed, int Rows, int Vectors>
-HEADWISE_INLINE void register_tile(const Product<T>& product, const T* a, const T* b, T* c, const T* factors) {
-  const Index a_stride = product.a.stride;
-  const Index b_stride = product.b.stride;
+HEADWISE_INLINE void register_tile(const Product<T>& product, const T* a, Step& a_step, const T* b, Step& b_step, T* c, Index column) {
+  constexpr int pointers = Transposed ? 1 : (Rows + 3) / 4;
+  const T* a_rows[pointers];
+  HEADWISE_UNROLL for (int index = 0; index < pointers; ++index) a_rows[index] = a_step.row(a, 4 * index);
   Vec<T> sums[Rows][Vectors];
   HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) {
     HEADWISE_UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = Vec<T>{};
   }
-  const auto step = [&](Index ahead) HEADWISE_LAMBDA {
-    Vec<T> right[Vectors];
-    HEADWISE_UNROLL for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * lanes<T>);
-    HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) {
-      const Vec<T> left = splat(Transposed ? a[row] : a[row * a_stride + ahead]);
-      HEADWISE_UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = multiply_add(left, right[v], sums[row][v]);
+  const auto steps = [&]<int Count>(Constant<Count>) HEADWISE_LAMBDA {
+    HEADWISE_UNROLL for (int step = 0; step < Count; ++step) {
+      Vec<T> right[Vectors];
+      HEADWISE_UNROLL for (int v = 0; v < Vectors; ++v) {
+        obscure(b_step.once);
+        obscure(b_step.thrice);
+        right[v] = load(b_step.row(b, step) + v * lanes<T>);
+      }
+      HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) {
+        obscure(a_step.once);
+        obscure(a_step.thrice);
+        const Vec<T> left = splat(Transposed ? a_step.row(a_rows[0], step)[row] : a_step.row(a_rows[row / 4 % pointers], row % 4)[step]);
+        HEADWISE_UNROLL for (int v = 0; v < Vectors; ++v) accumulate(sums[row][v], left, right[v]);
+      }
     }
-    b += b_stride;
-    if (Transposed) a += a_stride;
+    b = b_step.row(b, Count);
+    obscure(b);
+    HEADWISE_UNROLL for (const T*& row : a_rows) {
+      row = Transposed ? a_step.row(row, Count) : row + Count;
+      obscure(row);
+    }
   };
-  Index left = product.depth;
-  for (; left >= 4; left -= 4, a += Transposed ? 0 : 4) {
-    HEADWISE_UNROLL for (Index ahead = 0; ahead < 4; ++ahead) step(ahead);
-  }
-  for (; left > 0; --left, a += Transposed ? 0 : 1) step(0);
+  for (Index left = product.depth >> 2; left > 0; --left) steps(Constant<4>{});
+  for (Index left = product.depth & 3; left > 0; --left) steps(Constant<1>{});
 
   const Index c_stride = product.c.stride;
   const auto finish = [&](const auto& combine) HEADWISE_LAMBDA {
     HEADWISE_UNROLL for (int row = 0; row < Rows; ++row, c += c_stride) {
+      obscure(c);
       HEADWISE_UNROLL for (int v = 0; v < Vectors; ++v) store(c + v * lanes<T>, combine(v * lanes<T>, sums[row][v]));
     }
   };
   if (product.update == Update::overwrite) {
     finish([](Index, Vec<T> sum) HEADWISE_LAMBDA { return sum; });
   } else if (product.update == Update::add) {
-    finish([&](Index column, Vec<T> sum) HEADWISE_LAMBDA { return load(c + column) + sum; });
+    finish([&](Index lane, Vec<T> sum) HEADWISE_LAMBDA { return load(c + lane) + sum; });
   } else {
-    finish([&](Index column, Vec<T> sum) HEADWISE_LAMBDA { return multiply_add(load(c + column), load(factors + column), sum); });
+    const T* factors = product.factors + column;
+    finish([&](Index lane, Vec<T> sum) HEADWISE_LAMBDA { return multiply_add(load(c + lane), load(factors + lane), sum); });
   }
 }
 
-/// Tiles of height Rows down one strip of columns, for as long as they leave a remainder that is not too short to
-/// hide the latency of a multiply-add. Shorter tiles take the rest.
+/// Tiles of height Rows down one strip of columns, for as long as they leave a remainder with enough sums to hide
+/// the latency of a multiply-add. Shorter tiles take the rest.
 template <class T, bool Transposed, int Rows, int Vectors>
 [[gnu::noinline]] void strip(const Product<T>& product, Index row, Index column, Lookahead& lookahead) {
-  constexpr int shortest_good = 4;
+  constexpr int shortest_good = (8 + Vectors - 1) / Vectors;
+  const T* a = Transposed ? product.a.data + row : product.a.row(row);
   const T* b = product.b.data + column;
-  const T* factors = product.factors != nullptr ? product.factors + column : nullptr;
-  for (Index left = product.rows - row; left >= Rows; left -= Rows, row += Rows) {
+  T* c = product.c.row(row) + column;
+  Step a_step{product.a.stride * Index{sizeof(T)}, product.a.stride * Index{3 * sizeof(T)}};
+  Step b_step{product.b.stride * Index{sizeof(T)}, product.b.stride * Index{3 * sizeof(T)}};
+  const Index operations = product.depth * Rows * Vectors;
+  Index left = product.rows - row;
+  for (; left >= Rows; left -= Rows, a = Transposed ? a + Rows : a_step.row(a, Rows), c += Rows * product.c.stride) {
     if (Rows > shortest_good && left > Rows && left < Rows + shortest_good) break;
-    lookahead.advance(product.depth * Rows * Vectors);
-    register_tile<T, Transposed, Rows, Vectors>(product, Transposed ? product.a.data + row : product.a.row(row), b,
-                                                product.c.row(row) + column, factors);
+    lookahead.advance(operations);
+    register_tile<T, Transposed, Rows, Vectors>(product, a, a_step, b, b_step, c, column);
   }
   if constexpr (Rows > 1) {
-    if (row < product.rows) strip<T, Transposed, Rows - 1, Vectors>(product, row, column, lookahead);
+    if (left > 0) strip<T, Transposed, Rows - 1, Vectors>(product, product.rows - left, column, lookahead);
   }
 }
 
-template <class T, bool Transposed>
-HEADWISE_INLINE void run_strips(const Product<T>& product, Lookahead& lookahead) {
-  Index column = 0;
-  for (; column + panel_width<T> <= product.width; column += panel_width<T>) {
-    strip<T, Transposed, tile_rows, tile_vectors>(product, 0, column, lookahead);
+template <class T, bool Transposed, int Vectors = tile_vectors>
+HEADWISE_INLINE void run_strips(const Product<T>& product, Lookahead& lookahead, Index column = 0) {
+  constexpr int rows = smaller(tile_rows * tile_vectors / Vectors, 8);
+  for (; product.width - column >= Vectors * lanes<T>; column += Vectors * lanes<T>) {
+    // A strip of one vector needs a load for each multiply-add, so the last two strips share their vectors out.
+    if (Vectors > 2 && product.width - column == (Vectors + 1) * lanes<T>) break;
+    strip<T, Transposed, rows, Vectors>(product, 0, column, lookahead);
   }
-  if (column < product.width) strip<T, Transposed, 8, tile_vectors / 2>(product, 0, column, lookahead);
+  if constexpr (Vectors > 1) run_strips<T, Transposed, Vectors - 1>(product, lookahead, column);
 }
 
 }  // namespace

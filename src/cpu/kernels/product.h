@@ -9,7 +9,7 @@ namespace headwise::cpu::HEADWISE_ISA {
 enum class Update : std::uint8_t { overwrite, add, rescale_and_add };
 
 /// c[rows × width] = a[rows × depth] · b[depth × width]. a's elements are broadcast where they lie, so it needs no
-/// packing and no padding; b and c go across the lanes, and `width` is a multiple of half a panel.
+/// packing and no padding; b and c go across the lanes, and `width` is a multiple of the lanes.
 ///
 /// Each sum starts from zero and runs in order of depth, whatever the other sizes are.
 template <class T>

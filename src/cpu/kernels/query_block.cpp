@@ -30,13 +30,21 @@ QueryBlock<T>::QueryBlock(const ScannedProblem& problem, Index most_rows, Index 
 
 template <class T>
 void QueryBlock<T>::describe(Unit unit, Range rows) {
+  // Short sequences make many small tasks, whose rows usually differ only in their heads.
+  const bool same_rows = rows.begin == first_row_ && rows.size() == row_count_ && problem_.look_alike(unit, unit_);
+  const Index heads_on = unit.first_head - unit_.first_head;
   unit_ = unit;
+  if (same_rows) {
+    for (Row* row = rows_; row != rows_ + rows.size(); ++row) row->head += heads_on;
+    return;
+  }
+  first_row_ = rows.begin;
   row_count_ = rows.size();
   describe_rows(problem_, unit, rows, rows_);
   keys_ = {};
   for (Index first = 0; first < row_count_; first += panel_width<T>) {
     const Index count = smaller(panel_width<T>, row_count_ - first);
-    Panel<T> panel{rows_ + first, first, count, round_up(count, panel_width<T> / 2), {}, {0, problem_.keys}, false, false};
+    Panel<T> panel{rows_ + first, first, count, round_up(count, lanes<T>), {}, {0, problem_.keys}, false, false};
     for (const Row* row = panel.rows; row != panel.rows + count; ++row) {
       panel.any = hull(panel.any, row->keys);
       panel.all = intersect(panel.all, row->keys);
@@ -73,10 +81,14 @@ Scattered<T> QueryBlock<T>::rows_of(const Operand& operand, const Panel<T>& pane
   std::byte* const base = problem_.address(operand, unit_.entry, 0, 0, column);
   const Index head_stride = operand.head_stride;
   const Index row_stride = operand.row_stride;
-  for (Index lane = 0; lane < panel.width; ++lane) {
-    const Row& row = panel.rows[smaller(lane, result.count - 1)];
-    result.rows[lane] = base + (row.head * head_stride + row.*index * row_stride);
+  const auto address = [&](const Row& row) HEADWISE_LAMBDA { return base + (row.head * head_stride + row.*index * row_stride); };
+  if (problem_.group == 1 && problem_.selected_queries == nullptr && panel.count == panel.width) {
+    std::byte* const first = address(panel.rows[0]);
+    HEADWISE_UNROLL for (Index lane = 0; lane < panel_width<T>; ++lane) result.rows[lane] = first + lane * row_stride;
+    return result;
   }
+  for (Index lane = 0; lane < result.count; ++lane) result.rows[lane] = address(panel.rows[lane]);
+  for (Index lane = result.count; lane < panel.width; ++lane) result.rows[lane] = result.rows[lane - 1];
   return result;
 }
 

@@ -16,7 +16,7 @@ struct Panel {
   /// Its first row, counted from the block's.
   Index first;
   Index count;
-  /// The lanes in use: a whole panel's or half. Those past `count` repeat the last row.
+  /// The lanes in use, in whole vectors. Those past `count` repeat the last row.
   Index width;
   /// The keys that any row may see, and those that every row may.
   Range any, all;
@@ -87,6 +87,7 @@ class QueryBlock {
 
   const ScannedProblem& problem_;
   Unit unit_{};
+  Index first_row_ = 0;
   Index row_count_ = 0;
   Range keys_;
   Row* rows_;

@@ -27,11 +27,11 @@ namespace headwise::cpu::HEADWISE_ISA {
 // The register tile is tile_rows × tile_vectors accumulators. "wide" is AVX-512's geometry without its
 // instructions, so that any machine can test it.
 #if defined(HEADWISE_ISA_avx512) || defined(HEADWISE_ISA_wide)
-inline constexpr int vector_bytes = 64, tile_rows = 8, tile_vectors = 2;
+inline constexpr int vector_bytes = 64, tile_rows = 8, tile_vectors = 3;
 #elif defined(HEADWISE_ISA_avx2)
-inline constexpr int vector_bytes = 32, tile_rows = 6, tile_vectors = 2;
+inline constexpr int vector_bytes = 32, tile_rows = 4, tile_vectors = 3;
 #elif defined(HEADWISE_ISA_neon)
-inline constexpr int vector_bytes = 16, tile_rows = 6, tile_vectors = 4;
+inline constexpr int vector_bytes = 16, tile_rows = 4, tile_vectors = 4;
 #else
 inline constexpr int vector_bytes = 16, tile_rows = 4, tile_vectors = 2;
 #endif
@@ -39,7 +39,7 @@ inline constexpr int vector_bytes = 16, tile_rows = 4, tile_vectors = 2;
 template <class T>
 inline constexpr Index lanes = vector_bytes / sizeof(T);
 
-/// A panel is this many rows side by side. The last of a block may be half as wide.
+/// A panel is this many rows side by side. The last of a block may have fewer vectors.
 template <class T>
 inline constexpr Index panel_width = tile_vectors * lanes<T>;
 
@@ -76,6 +76,11 @@ HEADWISE_INLINE void store(T* destination, Vec<T> value) {
   // Not memcpy, which may alias anything and so forces every member variable to be loaded again.
   typedef T Unaligned __attribute__((vector_size(vector_bytes), aligned(sizeof(T))));  // NOLINT(modernize-use-using)
   *reinterpret_cast<Unaligned*>(destination) = value;
+}
+
+/// Asks for a line in the level-2 cache. Any address will do, since it never faults.
+HEADWISE_INLINE void prefetch(std::uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(performance-no-int-to-ptr)
 }
 
 template <class To, class From>

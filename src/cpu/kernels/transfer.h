@@ -29,7 +29,7 @@ struct Scattered {
 template <class T>
 HEADWISE_INLINE constexpr Index padded_stride(Index columns) {
   constexpr Index line = 64 / sizeof(T);
-  const Index stride = round_up(columns, larger(line, panel_width<T> / 2));
+  const Index stride = round_up(columns, line);
   return stride % (4 * line) == 0 ? stride + line : stride;
 }
 

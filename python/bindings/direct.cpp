@@ -1,0 +1,68 @@
+// A plain eager call on PyTorch tensors, from its checks to its result. In Python, or through the dispatcher, the
+// same steps take longer than a small call's arithmetic.
+#include "arguments.h"
+#include "attention/run.h"
+#include "threads.h"
+
+namespace headwise::python {
+namespace {
+
+using namespace nb::literals;
+
+constexpr std::size_t tensor_options = 7;
+
+/// Set once, and never released.
+struct Torch {
+  nb::handle tensor, parameter, strided, is_grad_enabled, empty_like, empty_in_layout_of;
+  nb::handle is_cpu, is_nested, layout, requires_grad;
+} torch;
+
+bool is_true(nb::handle value) { return value.is(Py_True); }
+
+bool is_plain(nb::handle tensor) {
+  if (!tensor.type().is(torch.tensor) && !tensor.type().is(torch.parameter)) return false;
+  if (is_true(tensor.attr(torch.requires_grad)) && is_true(torch.is_grad_enabled())) return false;
+  return is_true(tensor.attr(torch.is_cpu)) && !is_true(tensor.attr(torch.is_nested)) && tensor.attr(torch.layout).is(torch.strided);
+}
+
+/// None if the call is not that plain.
+nb::object attend_directly(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& options) {
+  if (!is_plain(q) || !is_plain(k) || !is_plain(v) || options.size() < tensor_options) return nb::none();
+  for (std::size_t index = 0; index < tensor_options; ++index) {
+    if (!options[index].is_none() && !is_plain(options[index])) return nb::none();
+  }
+  Arguments arguments;
+  const TensorView queries = arguments.input(q, "q");
+  const TensorView keys = arguments.input(k, "k");
+  const TensorView values = arguments.input(v, "v");
+  const Call call(queries, keys, &values, arguments.options(options));
+
+  const Dims& shape = call.output_shape();
+  const bool like_q = shape == queries.shape && queries.strides == contiguous_strides(shape);
+  const nb::object output = like_q ? torch.empty_like(q) : torch.empty_in_layout_of(q, to_tuple(shape));
+  const MutableTensorView result = arguments.result(output, "output");
+  run_released(true, [&](const Context& context) { run_forward(backend_for(call.problem()), call, {.output = result}, context); });
+  ++call_counts().forward;
+  return output;
+}
+
+}  // namespace
+
+void bind_direct(nb::module_& module) {
+  module.def("prepare_direct_calls", [](nb::handle package, nb::object empty_in_layout_of) {
+    const auto kept = [](nb::object object) { return object.release(); };
+    torch = {.tensor = kept(package.attr("Tensor")),
+             .parameter = kept(package.attr("nn").attr("Parameter")),
+             .strided = kept(package.attr("strided")),
+             .is_grad_enabled = kept(package.attr("is_grad_enabled")),
+             .empty_like = kept(package.attr("empty_like")),
+             .empty_in_layout_of = empty_in_layout_of.release(),
+             .is_cpu = interned("is_cpu"),
+             .is_nested = interned("is_nested"),
+             .layout = interned("layout"),
+             .requires_grad = interned("requires_grad")};
+  });
+  module.def("attend_directly", attend_directly, "q"_a.none(), "k"_a.none(), "v"_a.none(), "options"_a);
+}
+
+}  // namespace headwise::python
