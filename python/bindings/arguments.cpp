@@ -1,6 +1,7 @@
 #include "arguments.h"
 
 #include <array>
+#include <bit>
 
 #include "core/fail.h"
 #include "core/integer.h"
@@ -13,7 +14,8 @@ std::array<nb::handle, 7> torch_dtypes;
 
 DType buffer_dtype(const Py_buffer& buffer, std::string_view name) {
   std::string_view format = buffer.format != nullptr ? buffer.format : "B";
-  if (format.starts_with('@') || format.starts_with('=')) format.remove_prefix(1);
+  constexpr char own_order = std::endian::native == std::endian::little ? '<' : '>';
+  if (format.starts_with('@') || format.starts_with('=') || format.starts_with(own_order)) format.remove_prefix(1);
   if (format == "f") return DType::float32;
   if (format == "d") return DType::float64;
   if (format == "e") return DType::float16;

@@ -6,6 +6,11 @@ headwise_configure(headwise_tests)
 target_compile_options(headwise_tests PRIVATE -O1)
 target_link_libraries(headwise_tests PRIVATE headwise GTest::gtest)
 
+add_executable(headwise_example ${PROJECT_SOURCE_DIR}/examples/cpp/main.cpp)
+headwise_configure(headwise_example)
+target_link_libraries(headwise_example PRIVATE headwise)
+add_test(NAME example COMMAND headwise_example)
+
 foreach(isa IN LISTS HEADWISE_ISAS)
   add_test(NAME ${isa} COMMAND headwise_tests --gtest_brief=1)
   set_tests_properties(${isa} PROPERTIES ENVIRONMENT HEADWISE_ISA=${isa} SKIP_RETURN_CODE 77)

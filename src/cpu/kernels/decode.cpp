@@ -19,13 +19,15 @@ struct Stream {
   Index columns;
   std::uintptr_t ahead;
   Index ahead_stride;
+  /// Adjacent rows are fetched front to back at an even pace, which memory likes, whatever order they are used in.
+  bool adjacent;
 };
 
 /// scores[row][key] = q[row]·k[key]. It writes whole vectors of keys, repeating the last.
 template <class T, class S, int Rows>
 void dot_products(Tile<T> q, const Stream& k, Tile<T> scores) {
   constexpr Index keys_at_once = smaller(Rows == 1 ? 8 : (Rows == 2 ? 4 : 2), lanes<T>);
-  constexpr Index vectors_per_line = larger(64 / (lanes<T> * Index{sizeof(S)}), 1);
+  constexpr Index step_bytes = keys_at_once * lanes<T> * sizeof(S);
   for (Index first = 0; first < k.count; first += lanes<T>) {
     Vec<T> pairs[Rows][lanes<T> / 2];
     for (Index part = 0; part < lanes<T>; part += keys_at_once) {
@@ -33,10 +35,13 @@ void dot_products(Tile<T> q, const Stream& k, Tile<T> scores) {
       Vec<T> sums[Rows][keys_at_once] = {};
       HEADWISE_UNROLL for (Index key = 0; key < keys_at_once; ++key) {
         keys[key] = k.rows.data + smaller(first + part + key, k.count - 1) * k.rows.row_stride;
-        const std::uintptr_t ahead = k.ahead + (first + part + key) * k.ahead_stride;
-        for (Index column = 0; column < k.columns; column += vectors_per_line * lanes<T>) prefetch(ahead + column * sizeof(S));
       }
-      for (Index column = 0; column < k.columns; column += lanes<T>) {
+      std::uintptr_t ahead = k.ahead + (first + part) * k.ahead_stride;
+      for (Index key = 0; !k.adjacent && key < keys_at_once; ++key) {
+        for (Index byte = 0; byte < k.columns * Index{sizeof(S)}; byte += 64) prefetch(ahead + key * k.ahead_stride + byte);
+      }
+      for (Index column = 0; column < k.columns; column += lanes<T>, ahead += k.adjacent ? step_bytes : 0) {
+        HEADWISE_UNROLL for (Index byte = 0; byte < step_bytes; byte += 64) prefetch(ahead + byte);
         HEADWISE_UNROLL for (Index key = 0; key < keys_at_once; ++key) {
           const Vec<T> element = load_as<T, S>(keys[key] + column * sizeof(S));
           HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) {
@@ -62,10 +67,8 @@ void weighted_sums(Tile<T> weights, const Stream& v, const T* rescale, Tile<T> o
   for (; column + Vectors * lanes<T> <= v.columns; column += Vectors * lanes<T>) {
     Vec<T> sums[Rows][Vectors] = {};
     const std::byte* value = v.rows.data + column * sizeof(S);
-    // Adjacent rows are fetched front to back, which memory likes, although they are used strip by strip.
-    const bool adjacent = v.ahead_stride == v.columns * Index{sizeof(S)};
-    std::uintptr_t ahead = v.ahead + column * sizeof(S) * (adjacent ? v.count : 1);
-    const Index ahead_step = adjacent ? strip_bytes : v.ahead_stride;
+    std::uintptr_t ahead = v.ahead + column * sizeof(S) * (v.adjacent ? v.count : 1);
+    const Index ahead_step = v.adjacent ? strip_bytes : v.ahead_stride;
     for (Index key = 0; key < v.count; ++key, value += stride, ahead += ahead_step) {
       HEADWISE_UNROLL for (Index byte = 0; byte < strip_bytes; byte += 64) prefetch(ahead + byte);
       HEADWISE_UNROLL for (int i = 0; i < Vectors; ++i) {
@@ -176,7 +179,7 @@ class Decode {
       Transfer<T>::load_rows(rows, count, columns, spare_);
       rows = {reinterpret_cast<std::byte*>(spare_.data), dtype_of<T>(), spare_.stride * Index{sizeof(T)}, sizeof(T)};
     }
-    return {rows, count, padded, reinterpret_cast<std::uintptr_t>(ahead.data), ahead.row_stride};
+    return {rows, count, padded, reinterpret_cast<std::uintptr_t>(ahead.data), ahead.row_stride, ahead.row_stride == padded * size_of(rows.dtype)};
   }
 
   void apply_options(const Row& row, Range tile, T* scores) const {

@@ -150,7 +150,7 @@ Tile<T> Transfer<T>::stage(const Strided& source, Index rows, Index columns, Til
   const bool native = source.dtype == dtype_of<T>() && source.column_stride == size &&
                       reinterpret_cast<std::uintptr_t>(source.data) % size == 0 && source.row_stride % size == 0;
   // Rows a large power of two apart fall into a few sets of the cache, and evict one another.
-  if (native && source.row_stride % 512 != 0) return {reinterpret_cast<T*>(source.data), source.row_stride / size};
+  if (native && source.row_stride % 1024 != 0) return {reinterpret_cast<T*>(source.data), source.row_stride / size};
   load_rows(source, rows, columns, spare);
   return spare;
 }

@@ -1,0 +1,35 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+import headwise
+
+os.environ["KERAS_BACKEND"] = "torch"
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def calls():
+    """A function that gives the kernel calls since it was last called, as (forward, backward, weights)."""
+    last = headwise.call_counts()
+
+    def since():
+        now = headwise.call_counts()
+        counts = tuple(now[name] - last[name] for name in ("forward", "backward", "weights"))
+        last.update(now)
+        return counts
+
+    return since
+
+
+@pytest.fixture
+def fresh_warnings(monkeypatch):
+    monkeypatch.setattr("headwise._fallback._reported", set())

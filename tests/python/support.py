@@ -1,0 +1,40 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import torch
+
+
+def error(actual, expected):
+    actual, expected = (torch.as_tensor(x).detach().double() for x in (actual, expected))
+    assert actual.shape == expected.shape
+    return float((actual - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def qkv(*shape, keys=None, kv_heads=None, dtype=torch.float32, grad=False):
+    *batch, heads, length, size = shape
+    shared = (*batch, kv_heads or heads, keys or length, size)
+    return [torch.randn(s, dtype=dtype, requires_grad=grad) for s in (shape, shared, shared)]
+
+
+def python(*arguments, **environment):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=280, env=os.environ | environment
+    )
+
+
+def run_script(code, **environment):
+    """What `code` prints in a new process, where `peak_mb(f)` is the memory that f() adds at its peak."""
+    prelude = """
+        import re, pathlib
+        def peak_mb(function):
+            read = lambda field: int(re.findall(field + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[0])
+            pathlib.Path("/proc/self/clear_refs").write_text("5")
+            before = read("VmRSS")
+            function()
+            return (read("VmHWM") - before) / 1024
+    """
+    result = python("-c", textwrap.dedent(prelude) + textwrap.dedent(code), **environment)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()

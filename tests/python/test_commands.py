@@ -1,0 +1,65 @@
+import json
+from pathlib import Path
+
+import pytest
+from support import python
+
+import headwise
+
+EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.py"))
+
+
+def command(*arguments, **environment):
+    return python("-m", "headwise", *arguments, **environment)
+
+
+def test_check_passes_on_every_instruction_set():
+    report = json.loads(command("check", "--json").stdout)
+    assert report["version"] == headwise.__version__
+    for isa in report["available_isas"]:
+        result = command("check", HEADWISE_ISA=isa)
+        assert result.returncode == 0
+        assert f"Instruction set: {isa}" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "environment", "message"),
+    [
+        (["check"], {"HEADWISE_ISA": "sse9"}, "HEADWISE_ISA is 'sse9'"),
+        (["bench", "--shape", "1,2,3"], {}, "--shape is '1,2,3'"),
+        (["bench", "--shape", "1,3/2,8,8"], {}, "key heads that divide"),
+        (["bench", "prefil"], {}, "no table 'prefil'"),
+        (["bench", "--causal"], {}, "describe a --shape"),
+        (["bench", "--plot", "no/such/folder.png"], {}, "there is no folder"),
+    ],
+)
+def test_bad_input_exits_with_2_and_names_the_cause(arguments, environment, message):
+    result = command(*arguments, **environment)
+    assert (result.returncode, "Traceback" in result.stderr) == (2, False)
+    assert message in result.stderr
+
+
+def test_bench_times_ones_own_shapes_against_every_peer(tmp_path):
+    result = command("bench", "--shape", "1,2,48,16", "--shape", "1,4/2,1x64,16", "--causal", "--rounds", 1, "--json", "--plot", tmp_path / "a.png")
+    rows = json.loads(result.stdout)["tables"]["custom"]["rows"]
+    assert set(rows[0]["seconds"]) == {"Headwise", "PyTorch", "ORT Attention", "ORT MultiHeadAttention", "ORT GroupQueryAttention"}
+    assert [row["difference"] < 1e-5 for row in rows] == [True, True]
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_prints_training_with_dropout():
+    result = command("bench", "--shape", "1,2,32,8", "--backward", "--dropout", 0.1, "--dtype", "bf16", "--rounds", 1)
+    assert "× the fastest peer" in result.stdout
+
+
+def test_the_demo_says_when_it_is_offline_and_still_compares(tmp_path):
+    result = command("demo", "--tokens", 2, "--rounds", 1, HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path))
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("Using random weights") == 2
+    assert "The outputs agree" in result.stdout
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+def test_examples_run(example):
+    result = python(example, HEADWISE_STRICT="1")
+    assert result.returncode == 0, result.stderr

@@ -1,0 +1,102 @@
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from support import error
+from transformers import LlamaConfig
+from transformers.models.gptj.modeling_gptj import apply_rotary_pos_emb, create_sinusoidal_positions
+from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotaryEmbedding
+
+import headwise
+from headwise import KVCache, MultiHeadAttention
+
+
+@pytest.mark.parametrize("arguments", [{}, {"bias": False}, {"kdim": 10, "vdim": 6}])
+def test_from_torch_matches_outputs_weights_and_gradients(arguments):
+    stock = torch.nn.MultiheadAttention(24, 4, batch_first=True, **arguments)
+    for parameter in stock.parameters():
+        torch.nn.init.normal_(parameter, std=0.2)
+    layer = MultiHeadAttention.from_torch(stock.state_dict(), 4)
+    inputs = [torch.randn(2, *shape, requires_grad=True) for shape in ((7, 24), (9, stock.kdim), (9, stock.vdim))]
+    expected = stock(*inputs, average_attn_weights=False)
+    output, weights = layer(*inputs, return_weights=True)
+    torch.testing.assert_close((output, weights), expected)
+
+    upstream = torch.randn_like(output)
+    expected[0].backward(upstream)
+    torch.testing.assert_close(torch.autograd.grad(output, inputs, upstream), [x.grad for x in inputs])
+    gradients = layer.vjp(*(x.detach().numpy() for x in inputs))[1](upstream.numpy())
+    as_weights = MultiHeadAttention.from_torch({name: x.grad for name, x in stock.named_parameters()}, 4).get_weights()
+    for name, gradient in as_weights.items():
+        np.testing.assert_allclose(gradients[name], gradient, atol=1e-5)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(32, 32, 80), (32, 8, 128), (48, 1, 128)])
+def test_granite_shaped_heads_with_rotary_positions_and_a_cache_match_transformers(heads, kv_heads, size):
+    config = LlamaConfig(hidden_size=96, num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=size, attn_implementation="sdpa")
+    stock = LlamaAttention(config, 0).requires_grad_(False)
+    x = torch.randn(2, 12, 96)
+    expected = stock(x, LlamaRotaryEmbedding(config)(x, torch.arange(12)[None]), None)[0]
+    layer = MultiHeadAttention.from_torch(stock.state_dict(), heads, rotary="halves")
+    assert (layer.kv_heads, layer.key_dim) == (kv_heads, size)
+    assert error(layer(x, causal=True), expected) < 5e-6
+    cache = KVCache()
+    assert error(torch.cat([layer(part, cache=cache, causal=True) for part in x.split([9, 1, 2], 1)], 1), expected) < 5e-6
+    cache.truncate(10)
+    assert error(layer(x[:, 10:], cache=cache, causal=True), expected[:, 10:]) < 5e-6
+    assert len(cache) == 12
+
+
+def test_adjacent_partial_rotary_positions_match_gptj():
+    layer = MultiHeadAttention(16, 2, rotary="adjacent", rotary_dim=4, use_bias=False, seed=0)
+    weights = {name: torch.from_numpy(array) for name, array in layer.get_weights().items()}
+    x = torch.randn(1, 9, 16)
+    q, k, v = ((x @ weights[f"{name}_weight"]).view(1, 9, 2, 8) for name in ("query", "key", "value"))
+    sin, cos = create_sinusoidal_positions(9, 4)[None].chunk(2, -1)
+    q, k = (torch.cat([apply_rotary_pos_emb(t[..., :4], sin, cos), t[..., 4:]], -1) for t in (q, k))
+    attended = headwise.attention(*(t.transpose(1, 2) for t in (q, k, v))).transpose(1, 2)
+    assert error(layer(x), attended.flatten(2) @ weights["output_weight"]) < 5e-6
+
+
+def test_results_follow_the_inputs_kind_type_and_rank():
+    layer = MultiHeadAttention(8, 2, key_dim=5, value_dim=3, output_dim=6, seed=0)
+    x = torch.randn(4, 3, 2, 8).transpose(0, 1)
+    expected = layer(x.contiguous())
+    assert torch.equal(layer(x), expected)
+    assert np.array_equal(layer(x[0, 0].numpy()), expected[0, 0])
+    assert layer(x.bfloat16()).dtype == torch.bfloat16
+    assert error(layer(x.double().numpy()), expected) < 1e-6
+    assert layer(x[:, :, :0]).shape == (3, 4, 0, 6)
+
+
+def test_dropout_applies_only_in_training_and_a_layer_pickles():
+    layer = MultiHeadAttention(8, 2, dropout=0.5, rotary="halves")
+    twin = pickle.loads(pickle.dumps(layer))
+    x = torch.randn(9, 8)
+    assert torch.equal(layer(x), twin(x))
+    assert torch.equal(layer(x, training=True, seed=1), twin(x, training=True, seed=1))
+    assert not torch.equal(layer(x, training=True), layer(x))
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        (lambda layer: MultiHeadAttention(10, 3), "num_heads is 3"),
+        (lambda layer: MultiHeadAttention(8, 0), "num_heads is 0"),
+        (lambda layer: MultiHeadAttention(8, 4, kv_heads=3), "kv_heads is 3"),
+        (lambda layer: MultiHeadAttention(8, 2, rotary="halves", rotary_dim=3), "rotary width is 3"),
+        (lambda layer: MultiHeadAttention(2**40, 2), "embed_dim"),
+        (lambda layer: layer(np.zeros((3, 7))), "x has shape"),
+        (lambda layer: layer(np.zeros((2, 3, 8)), np.zeros((3, 3, 8))), "context"),
+        (lambda layer: layer(np.zeros((3, 8)), casual=True), "casual is not an option"),
+        (lambda layer: layer(np.zeros((3, 8)), cache={}), "cache"),
+        (lambda layer: layer.set_weights({"query_weight": np.zeros((8, 7))}), "query_weight has shape"),
+        (lambda layer: MultiHeadAttention.from_torch({"weight": np.zeros(1)}, 2), "keys that are not"),
+        (lambda layer: MultiHeadAttention.from_torch(torch.nn.MultiheadAttention(8, 2).state_dict(), 3), "num_heads"),
+        (lambda layer: MultiHeadAttention.from_torch(torch.nn.MultiheadAttention(8, 2, add_bias_kv=True).state_dict(), 2), "add_bias_kv"),
+    ],
+)
+def test_a_wrong_argument_is_named(action, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        action(MultiHeadAttention(8, 2))
