@@ -90,8 +90,8 @@ void attention_backward(const TensorView& q, const TensorView& k, const TensorVi
                         const Gradients& gradients, const Options& options = {}, const Context& context = {});
 
 /// Writes the weights, after dropout, to `outputs.output`: [..., heads, rows, keys].
-void attention_weights(const TensorView& q, const TensorView& k, const Outputs& outputs,
-                       const Options& options = {}, const Rows& rows = {}, const Context& context = {});
+void attention_weights(const TensorView& q, const TensorView& k, const Outputs& outputs, const Options& options = {},
+                       const Rows& rows = {}, const Context& context = {});
 
 /// The backward pass of attention_weights: `upstream.output` is the weights. There is no gradient of v.
 void attention_weights_backward(const TensorView& q, const TensorView& k, const Upstream& upstream,

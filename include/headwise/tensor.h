@@ -30,11 +30,16 @@ struct BFloat16 {
 template <class T>
 [[nodiscard]] consteval DType dtype_of() {
   using Plain = std::remove_const_t<T>;
-  if constexpr (std::is_same_v<Plain, float>) return DType::float32;
-  else if constexpr (std::is_same_v<Plain, double>) return DType::float64;
-  else if constexpr (std::is_same_v<Plain, Float16>) return DType::float16;
-  else if constexpr (std::is_same_v<Plain, BFloat16>) return DType::bfloat16;
-  else if constexpr (std::is_same_v<Plain, bool>) return DType::boolean;
+  if constexpr (std::is_same_v<Plain, float>)
+    return DType::float32;
+  else if constexpr (std::is_same_v<Plain, double>)
+    return DType::float64;
+  else if constexpr (std::is_same_v<Plain, Float16>)
+    return DType::float16;
+  else if constexpr (std::is_same_v<Plain, BFloat16>)
+    return DType::bfloat16;
+  else if constexpr (std::is_same_v<Plain, bool>)
+    return DType::boolean;
   else {
     static_assert(std::is_integral_v<Plain> && std::is_signed_v<Plain> && sizeof(Plain) >= 4,
                   "this type cannot be a tensor's element");
@@ -61,9 +66,7 @@ class Dims {
   [[nodiscard]] bool operator==(const Dims&) const = default;
 
  private:
-  [[nodiscard]] std::size_t index(int axis) const {
-    return static_cast<std::size_t>(axis < 0 ? axis + rank_ : axis);
-  }
+  [[nodiscard]] std::size_t index(int axis) const { return static_cast<std::size_t>(axis < 0 ? axis + rank_ : axis); }
 
   std::array<std::int64_t, max_rank> values_{};
   int rank_ = 0;

@@ -61,7 +61,8 @@ MutableTensorView Arguments::view(nb::handle array, std::string_view name, bool 
 
 MutableTensorView Arguments::view_buffer(nb::handle array, std::string_view name, bool writable) {
   Py_buffer& buffer = buffers_.emplace_back();
-  if (PyObject_GetBuffer(array.ptr(), &buffer, writable ? PyBUF_RECORDS : PyBUF_RECORDS_RO) != 0) throw nb::python_error();
+  if (PyObject_GetBuffer(array.ptr(), &buffer, writable ? PyBUF_RECORDS : PyBUF_RECORDS_RO) != 0)
+    throw nb::python_error();
   check_rank(name, buffer.ndim);
   MutableTensorView result(buffer.buf, buffer_dtype(buffer, name), {}, {});
   for (int axis = 0; axis < buffer.ndim; ++axis) {
@@ -76,21 +77,23 @@ MutableTensorView Arguments::view_buffer(nb::handle array, std::string_view name
 
 MutableTensorView Arguments::view_tensor(nb::handle given, std::string_view name) {
   static const struct {
-    nb::handle dtype = interned("dtype"), is_cpu = interned("is_cpu"), is_neg = interned("is_neg"), shape = interned("shape"),
-               stride = interned("stride"), storage = interned("untyped_storage"), offset = interned("storage_offset"),
-               data = interned("data_ptr"), bytes = interned("nbytes");
+    nb::handle dtype = interned("dtype"), is_cpu = interned("is_cpu"), is_neg = interned("is_neg"),
+               shape = interned("shape"), stride = interned("stride"), storage = interned("untyped_storage"),
+               offset = interned("storage_offset"), data = interned("data_ptr"), bytes = interned("nbytes");
   } names;
   const DType dtype = tensor_dtype(given.attr(names.dtype), name);
   if (!nb::cast<bool>(given.attr(names.is_cpu))) {
     fail(name, " is on ", nb::str(given.attr("device")).c_str(), "; expected the CPU, like the other tensors");
   }
-  const nb::object tensor = nb::cast<bool>(given.attr(names.is_neg)()) ? given.attr("resolve_neg")() : nb::borrow(given);
+  const nb::object tensor =
+      nb::cast<bool>(given.attr(names.is_neg)()) ? given.attr("resolve_neg")() : nb::borrow(given);
   MutableTensorView result;
   Index first = 0;
   Index stored_bytes = 0;
   try {
     const nb::object& storage = tensors_.emplace_back(tensor.attr(names.storage)());
-    result = {reinterpret_cast<void*>(nb::cast<std::uintptr_t>(tensor.attr(names.data)())),  // NOLINT(performance-no-int-to-ptr)
+    result = {reinterpret_cast<void*>(
+                  nb::cast<std::uintptr_t>(tensor.attr(names.data)())),  // NOLINT(performance-no-int-to-ptr)
               dtype, to_dims(tensor.attr(names.shape), name), to_dims(tensor.attr(names.stride)(), name)};
     first = nb::cast<Index>(tensor.attr(names.offset)());
     stored_bytes = nb::cast<Index>(storage.attr(names.bytes)());

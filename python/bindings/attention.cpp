@@ -15,25 +15,32 @@ using namespace nb::literals;
 /// A checked call. Python asks for its shape, allocates results of its own kind, and runs it.
 class BoundCall {
  public:
-  BoundCall(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& options, std::optional<std::vector<Index>> rows, bool reference)
-      : rows_(std::move(rows)), call_(checked(q, k, v, options)), backend_(reference ? reference::backend : backend_for(call_.problem())) {}
+  BoundCall(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& options, std::optional<std::vector<Index>> rows,
+            bool reference)
+      : rows_(std::move(rows)),
+        call_(checked(q, k, v, options)),
+        backend_(reference ? reference::backend : backend_for(call_.problem())) {}
 
   [[nodiscard]] nb::tuple output_shape() const { return to_tuple(call_.output_shape()); }
 
   void forward(nb::handle output, nb::handle lse, nb::handle statistics) {
     const Outputs outputs{arguments_.result(output, "output"), arguments_.optional_result(lse, "lse"),
                           arguments_.optional_result(statistics, "statistics")};
-    run_released(arguments_.has_torch_tensors(), [&](const Context& context) { run_forward(backend_, call_, outputs, context); });
+    run_released(arguments_.has_torch_tensors(),
+                 [&](const Context& context) { run_forward(backend_, call_, outputs, context); });
     ++(call_.problem().v ? call_counts().forward : call_counts().weights);
   }
 
-  void backward(nb::handle output, nb::handle statistics, nb::handle output_gradient, nb::handle lse_gradient, const nb::tuple& wanted) {
+  void backward(nb::handle output, nb::handle statistics, nb::handle output_gradient, nb::handle lse_gradient,
+                const nb::tuple& wanted) {
     if (wanted.size() != 5) fail<InvalidType>("expected the gradients of q, k, v, bias and sinks");
     const Upstream upstream{arguments_.input(output, "output"), arguments_.input(statistics, "statistics"),
-                            arguments_.input(output_gradient, "output_gradient"), arguments_.optional_input(lse_gradient, "lse_gradient")};
+                            arguments_.input(output_gradient, "output_gradient"),
+                            arguments_.optional_input(lse_gradient, "lse_gradient")};
     const auto gradient = [&](std::size_t index) { return arguments_.optional_result(wanted[index], "a gradient"); };
     const Gradients gradients{gradient(0), gradient(1), gradient(2), gradient(3), gradient(4)};
-    run_released(arguments_.has_torch_tensors(), [&](const Context& context) { run_backward(backend_, call_, upstream, gradients, context); });
+    run_released(arguments_.has_torch_tensors(),
+                 [&](const Context& context) { run_backward(backend_, call_, upstream, gradients, context); });
     ++call_counts().backward;
   }
 
@@ -42,7 +49,8 @@ class BoundCall {
     const TensorView queries = arguments_.input(q, "q");
     const TensorView keys = arguments_.input(k, "k");
     const std::optional<TensorView> values = arguments_.optional_input(v, "v");
-    return {queries, keys, values ? &*values : nullptr, arguments_.options(options), rows_ ? Rows(*rows_) : std::nullopt};
+    return {queries, keys, values ? &*values : nullptr, arguments_.options(options),
+            rows_ ? Rows(*rows_) : std::nullopt};
   }
 
   Arguments arguments_;
@@ -60,11 +68,12 @@ CallCounts& call_counts() {
 
 void bind_attention(nb::module_& module) {
   nb::class_<BoundCall>(module, "Call")
-      .def(nb::init<nb::handle, nb::handle, nb::handle, const nb::tuple&, std::optional<std::vector<Index>>, bool>(), "q"_a, "k"_a,
-           "v"_a.none(), "options"_a, "rows"_a.none() = nb::none(), "reference"_a = false)
+      .def(nb::init<nb::handle, nb::handle, nb::handle, const nb::tuple&, std::optional<std::vector<Index>>, bool>(),
+           "q"_a, "k"_a, "v"_a.none(), "options"_a, "rows"_a.none() = nb::none(), "reference"_a = false)
       .def_prop_ro("output_shape", &BoundCall::output_shape)
       .def("forward", &BoundCall::forward, "output"_a, "lse"_a.none(), "statistics"_a.none())
-      .def("backward", &BoundCall::backward, "output"_a, "statistics"_a, "output_gradient"_a, "lse_gradient"_a.none(), "gradients"_a);
+      .def("backward", &BoundCall::backward, "output"_a, "statistics"_a, "output_gradient"_a, "lse_gradient"_a.none(),
+           "gradients"_a);
   module.def("call_counts", [] {
     const CallCounts& counts = call_counts();
     return nb::make_tuple(counts.forward.load(), counts.backward.load(), counts.weights.load());

@@ -22,7 +22,8 @@ bool is_true(nb::handle value) { return value.is(Py_True); }
 bool is_plain(nb::handle tensor) {
   if (!tensor.type().is(torch.tensor) && !tensor.type().is(torch.parameter)) return false;
   if (is_true(tensor.attr(torch.requires_grad)) && is_true(torch.is_grad_enabled())) return false;
-  return is_true(tensor.attr(torch.is_cpu)) && !is_true(tensor.attr(torch.is_nested)) && tensor.attr(torch.layout).is(torch.strided);
+  return is_true(tensor.attr(torch.is_cpu)) && !is_true(tensor.attr(torch.is_nested)) &&
+         tensor.attr(torch.layout).is(torch.strided);
 }
 
 /// None if the call is not that plain.
@@ -41,7 +42,9 @@ nb::object attend_directly(nb::handle q, nb::handle k, nb::handle v, const nb::t
   const bool like_q = shape == queries.shape && queries.strides == contiguous_strides(shape);
   const nb::object output = like_q ? torch.empty_like(q) : torch.empty_in_layout_of(q, to_tuple(shape));
   const MutableTensorView result = arguments.result(output, "output");
-  run_released(true, [&](const Context& context) { run_forward(backend_for(call.problem()), call, {.output = result}, context); });
+  run_released(true, [&](const Context& context) {
+    run_forward(backend_for(call.problem()), call, {.output = result}, context);
+  });
   ++call_counts().forward;
   return output;
 }

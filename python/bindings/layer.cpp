@@ -31,8 +31,8 @@ LayerConfig to_config(const nb::dict& fields) {
                      .use_bias = nb::cast<bool>(fields["use_bias"]),
                      .dtype = nb::cast<bool>(fields["float64"]) ? DType::float64 : DType::float32};
   if (nb::cast<bool>(fields["rotary"])) {
-    config.rotary = {nb::cast<bool>(fields["adjacent"]) ? RotaryPairing::adjacent : RotaryPairing::halves, size("rotary_dim"),
-                     nb::cast<double>(fields["rotary_base"])};
+    config.rotary = {nb::cast<bool>(fields["adjacent"]) ? RotaryPairing::adjacent : RotaryPairing::halves,
+                     size("rotary_dim"), nb::cast<double>(fields["rotary_base"])};
   }
   return config;
 }
@@ -40,16 +40,18 @@ LayerConfig to_config(const nb::dict& fields) {
 /// `inputs` is (x, context, value).
 LayerInputs to_inputs(Arguments& arguments, const nb::tuple& inputs, KVCache* cache) {
   if (inputs.size() != 3) fail<InvalidType>("expected x, context and value");
-  return {arguments.input(inputs[0], "x"), arguments.optional_input(inputs[1], "context"), arguments.optional_input(inputs[2], "value"), cache};
+  return {arguments.input(inputs[0], "x"), arguments.optional_input(inputs[1], "context"),
+          arguments.optional_input(inputs[2], "value"), cache};
 }
 
-void forward(const MultiHeadAttention& layer, const nb::tuple& given, KVCache* cache, const nb::tuple& options, nb::handle output,
-             nb::handle weights, LayerTape* tape) {
+void forward(const MultiHeadAttention& layer, const nb::tuple& given, KVCache* cache, const nb::tuple& options,
+             nb::handle output, nb::handle weights, LayerTape* tape) {
   Arguments arguments;
   const LayerInputs inputs = to_inputs(arguments, given, cache);
   const Options checked = arguments.options(options);
   const LayerOutputs outputs{arguments.result(output, "output"), arguments.optional_result(weights, "weights"), tape};
-  run_released(arguments.has_torch_tensors(), [&](const Context& context) { layer.forward(inputs, outputs, checked, context); });
+  run_released(arguments.has_torch_tensors(),
+               [&](const Context& context) { layer.forward(inputs, outputs, checked, context); });
   ++call_counts().forward;
   if (outputs.weights) ++call_counts().weights;
 }
@@ -61,13 +63,20 @@ void backward(const MultiHeadAttention& layer, const nb::tuple& given, const Lay
   const LayerInputs inputs = to_inputs(arguments, given, nullptr);
   const Options checked = arguments.options(options);
   const TensorView upstream = arguments.input(output_gradient, "output_gradient");
-  const auto gradient = [&](const std::string& name) { return arguments.optional_result(wanted.attr("get")(name.c_str()), name); };
-  LayerGradients gradients{.x = gradient("x"), .context = gradient("context"), .value = gradient("value"), .bias = gradient("bias"), .sinks = gradient("sinks")};
+  const auto gradient = [&](const std::string& name) {
+    return arguments.optional_result(wanted.attr("get")(name.c_str()), name);
+  };
+  LayerGradients gradients{.x = gradient("x"),
+                           .context = gradient("context"),
+                           .value = gradient("value"),
+                           .bias = gradient("bias"),
+                           .sinks = gradient("sinks")};
   for (std::size_t index = 0; index < projection_names.size(); ++index) {
     gradients.weights.at(index) = gradient(projection_names.at(index) + std::string("_weight"));
     gradients.biases.at(index) = gradient(projection_names.at(index) + std::string("_bias"));
   }
-  run_released(arguments.has_torch_tensors(), [&](const Context& context) { layer.backward(inputs, tape, upstream, gradients, checked, context); });
+  run_released(arguments.has_torch_tensors(),
+               [&](const Context& context) { layer.backward(inputs, tape, upstream, gradients, checked, context); });
   ++call_counts().backward;
 }
 
@@ -82,29 +91,37 @@ void with_parameter(MultiHeadAttention& layer, std::size_t index, nb::handle arr
       return arguments.input(array, "a parameter");
     }
   }();
-  run_released(arguments.has_torch_tensors(), [&](const Context& context) { (layer.*Method)(projection_at(index), view, context); });
+  run_released(arguments.has_torch_tensors(),
+               [&](const Context& context) { (layer.*Method)(projection_at(index), view, context); });
 }
 
 }  // namespace
 
 void bind_layer(nb::module_& module) {
   using Layer = MultiHeadAttention;
-  nb::class_<KVCache>(module, "KVCache").def(nb::init()).def("length", &KVCache::length).def("truncate", &KVCache::truncate);
+  nb::class_<KVCache>(module, "KVCache")
+      .def(nb::init())
+      .def("length", &KVCache::length)
+      .def("truncate", &KVCache::truncate);
   nb::class_<LayerTape>(module, "LayerTape").def(nb::init());
   nb::class_<Layer>(module, "Layer")
-      .def("__init__", [](Layer* self, const nb::dict& fields, Index seed) { new (self) Layer(to_config(fields), static_cast<std::uint64_t>(seed)); })
-      .def("weight_shape", [](const Layer& layer, std::size_t index) { return to_tuple(layer.weight_shape(projection_at(index))); })
+      .def("__init__", [](Layer* self, const nb::dict& fields,
+                          Index seed) { new (self) Layer(to_config(fields), static_cast<std::uint64_t>(seed)); })
+      .def("weight_shape",
+           [](const Layer& layer, std::size_t index) { return to_tuple(layer.weight_shape(projection_at(index))); })
       .def("set_weight", with_parameter<&Layer::set_weight, false>)
       .def("set_bias", with_parameter<&Layer::set_bias, false>)
       .def("read_weight", with_parameter<&Layer::read_weight, true>)
       .def("read_bias", with_parameter<&Layer::read_bias, true>)
-      .def("weights_shape",
-           [](const Layer& layer, const nb::tuple& inputs, KVCache* cache) {
-             Arguments arguments;
-             return to_tuple(layer.weights_shape(to_inputs(arguments, inputs, cache)));
-           },
-           "inputs"_a, "cache"_a.none())
-      .def("forward", forward, "inputs"_a, "cache"_a.none(), "options"_a, "output"_a, "weights"_a.none(), "tape"_a.none())
+      .def(
+          "weights_shape",
+          [](const Layer& layer, const nb::tuple& inputs, KVCache* cache) {
+            Arguments arguments;
+            return to_tuple(layer.weights_shape(to_inputs(arguments, inputs, cache)));
+          },
+          "inputs"_a, "cache"_a.none())
+      .def("forward", forward, "inputs"_a, "cache"_a.none(), "options"_a, "output"_a, "weights"_a.none(),
+           "tape"_a.none())
       .def("backward", backward);
 }
 

@@ -13,7 +13,8 @@ namespace {
 class TorchExecutor final : public Executor {
  public:
   using Body = void (*)(std::int64_t begin, std::int64_t end, void* argument);
-  using ParallelFor = std::int32_t (*)(std::int64_t begin, std::int64_t end, std::int64_t grain, Body body, void* argument);
+  using ParallelFor = std::int32_t (*)(std::int64_t begin, std::int64_t end, std::int64_t grain, Body body,
+                                       void* argument);
   using GetThreads = std::int32_t (*)(std::uint32_t* threads);
 
   void connect(ParallelFor parallel_for, GetThreads get_threads) {
@@ -72,7 +73,8 @@ void bind_threads(nb::module_& module) {
   });
   module.def("use_torch_threads", [](std::uintptr_t parallel_for, std::uintptr_t get_threads) {
     // NOLINTBEGIN(performance-no-int-to-ptr): ctypes gives addresses as integers
-    torch_executor.connect(reinterpret_cast<TorchExecutor::ParallelFor>(parallel_for), reinterpret_cast<TorchExecutor::GetThreads>(get_threads));
+    torch_executor.connect(reinterpret_cast<TorchExecutor::ParallelFor>(parallel_for),
+                           reinterpret_cast<TorchExecutor::GetThreads>(get_threads));
     // NOLINTEND(performance-no-int-to-ptr)
   });
   module.def("set_num_threads", [](int threads) {

@@ -12,9 +12,13 @@ Array = TypeVar("Array")
 
 
 @overload
-def attention(q: Array, k: Array, v: Array, *, return_lse: Literal[False] = False, **options: "Unpack[OptionArguments]") -> Array: ...
+def attention(
+    q: Array, k: Array, v: Array, *, return_lse: Literal[False] = False, **options: "Unpack[OptionArguments]"
+) -> Array: ...
 @overload
-def attention(q: Array, k: Array, v: Array, *, return_lse: Literal[True], **options: "Unpack[OptionArguments]") -> tuple[Array, Array]: ...
+def attention(
+    q: Array, k: Array, v: Array, *, return_lse: Literal[True], **options: "Unpack[OptionArguments]"
+) -> tuple[Array, Array]: ...
 def attention(
     q: Any,
     k: Any,
@@ -60,7 +64,8 @@ def attention(
     if v is None:
         raise TypeError("v is None; expected an array like q")
     options = collect(
-        framework, q, mask, bias, causal, window, offset, key_lengths, segments, scale, softcap, alibi, sinks, dropout, seed
+        framework, q, mask, bias, causal, window, offset, key_lengths, segments,
+        scale, softcap, alibi, sinks, dropout, seed,
     )  # fmt: skip
     if return_lse is False or not as_flag("return_lse", return_lse):
         return framework.attend(q, k, v, options, False)[0]
@@ -68,7 +73,12 @@ def attention(
 
 
 def attention_weights(
-    q: Array, k: Array, *, rows: ArrayLike | slice | None = None, return_lse: bool = False, **options: "Unpack[OptionArguments]"
+    q: Array,
+    k: Array,
+    *,
+    rows: ArrayLike | slice | None = None,
+    return_lse: bool = False,
+    **options: "Unpack[OptionArguments]",
 ) -> Any:
     """The weights that `attention` multiplies v by, after dropout: `[..., heads, len(rows), keys]`.
 

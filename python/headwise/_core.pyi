@@ -8,12 +8,20 @@ MAX_THREADS: int
 
 class Call:
     def __init__(
-        self, q: Any, k: Any, v: Any, options: tuple[Any, ...], rows: Sequence[int] | None = None, reference: bool = False
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        options: tuple[Any, ...],
+        rows: Sequence[int] | None = None,
+        reference: bool = False,
     ) -> None: ...
     @property
     def output_shape(self) -> tuple[int, ...]: ...
     def forward(self, output: Any, lse: Any, statistics: Any) -> None: ...
-    def backward(self, output: Any, statistics: Any, output_gradient: Any, lse_gradient: Any, gradients: tuple[Any, ...]) -> None: ...
+    def backward(
+        self, output: Any, statistics: Any, output_gradient: Any, lse_gradient: Any, gradients: tuple[Any, ...]
+    ) -> None: ...
 
 class KVCache:
     def length(self) -> int: ...
@@ -30,10 +38,22 @@ class Layer:
     def read_bias(self, projection: int, array: Any, /) -> None: ...
     def weights_shape(self, inputs: tuple[Any, ...], cache: KVCache | None) -> tuple[int, ...]: ...
     def forward(
-        self, inputs: tuple[Any, ...], cache: KVCache | None, options: tuple[Any, ...], output: Any, weights: Any, tape: LayerTape | None
+        self,
+        inputs: tuple[Any, ...],
+        cache: KVCache | None,
+        options: tuple[Any, ...],
+        output: Any,
+        weights: Any,
+        tape: LayerTape | None,
     ) -> None: ...
     def backward(
-        self, inputs: tuple[Any, ...], tape: LayerTape, options: tuple[Any, ...], output_gradient: Any, wanted: dict[str, Any], /
+        self,
+        inputs: tuple[Any, ...],
+        tape: LayerTape,
+        options: tuple[Any, ...],
+        output_gradient: Any,
+        wanted: dict[str, Any],
+        /,
     ) -> None: ...
 
 def attend_directly(q: Any, k: Any, v: Any, options: tuple[Any, ...]) -> Any: ...

@@ -69,13 +69,20 @@ def _generate(prompt: str, new_tokens: int, say: Callable[[str], None], rounds: 
     model, limit = gpt2.model, gpt2.model.config.n_positions
     tokens = torch.arange(8)[None] if gpt2.tokenizer is None else gpt2.tokenizer(prompt, return_tensors="pt").input_ids
     if not 0 < tokens.shape[1] <= limit - new_tokens:
-        raise ValueError(f"--prompt has {tokens.shape[1]} tokens; expected 1 to {limit - new_tokens} with {new_tokens} to generate")
+        raise ValueError(
+            f"--prompt has {tokens.shape[1]} tokens; expected 1 to {limit - new_tokens} with {new_tokens} to generate"
+        )
     texts = {}
 
     def generate() -> torch.Tensor:
         settings = {"do_sample": False, "no_repeat_ngram_size": 3, "pad_token_id": model.config.eos_token_id}
         result = model.generate(
-            tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=new_tokens, output_logits=True, return_dict_in_generate=True, **settings
+            tokens,
+            attention_mask=torch.ones_like(tokens),
+            max_new_tokens=new_tokens,
+            output_logits=True,
+            return_dict_in_generate=True,
+            **settings,
         )
         texts[model.config._attn_implementation] = result.sequences[0].tolist()
         return torch.cat(result.logits)
@@ -89,7 +96,9 @@ def _generate(prompt: str, new_tokens: int, say: Callable[[str], None], rounds: 
 
 
 def _embed(say: Callable[[str], None], rounds: int) -> Iterator[Comparison]:
-    shape = transformers.BertConfig(hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536)
+    shape = transformers.BertConfig(
+        hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536
+    )
     minilm = _load(EMBEDDER, transformers.AutoModel, shape, say)
 
     def embedder(texts: list[str]) -> Callable[[], torch.Tensor]:
@@ -112,7 +121,8 @@ def _embed(say: Callable[[str], None], rounds: int) -> Iterator[Comparison]:
             embeddings = embedder(list(_SENTENCES))()
         for index, sentence in enumerate(_SENTENCES[:2]):
             similarity, nearest = (embeddings[2:] @ embeddings[index]).max(0)
-            say(f"MiniLM through Headwise: {sentence!r} is nearest to {_SENTENCES[2 + int(nearest)]!r} ({similarity:.2f})")
+            match = _SENTENCES[2 + int(nearest)]
+            say(f"MiniLM through Headwise: {sentence!r} is nearest to {match!r} ({similarity:.2f})")
     passages = [" ".join(_SENTENCES * repeats) for repeats in range(6, 14)]
     yield _compare(f"MiniLM embeds {len(passages)} padded passages", minilm.model, embedder(passages), rounds)
 

@@ -177,7 +177,13 @@ class MultiHeadAttention:
         return call.forward(cache, return_weights)
 
     def vjp(
-        self, x: Any, context: Any = None, value: Any = None, *, training: bool = False, **options: "Unpack[OptionArguments]"
+        self,
+        x: Any,
+        context: Any = None,
+        value: Any = None,
+        *,
+        training: bool = False,
+        **options: "Unpack[OptionArguments]",
     ) -> tuple[Any, Callable[[Any], dict[str, Any]]]:
         """The output, and a function from its gradient to those of the weights, inputs, `bias` and `sinks`, by name."""
         call = _LayerCall(self, (x, context, value), training, options)
@@ -185,7 +191,10 @@ class MultiHeadAttention:
         return call.forward(None, False, record=True), lambda gradient: call.backward(gradient, names)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"config": self._config | {"dropout": self.dropout, "dtype": self.dtype.name}, "weights": self.get_weights()}
+        return {
+            "config": self._config | {"dropout": self.dropout, "dtype": self.dtype.name},
+            "weights": self.get_weights(),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         MultiHeadAttention.__init__(self, **state["config"])
@@ -199,12 +208,16 @@ class MultiHeadAttention:
 class _LayerCall:
     """One call's checked arguments, which its forward and backward passes share."""
 
-    def __init__(self, layer: MultiHeadAttention, inputs: tuple[Any, Any, Any], training: bool, options: OptionArguments) -> None:
+    def __init__(
+        self, layer: MultiHeadAttention, inputs: tuple[Any, Any, Any], training: bool, options: OptionArguments
+    ) -> None:
         self._layer = layer
         self._x = inputs[0]
         self._framework = framework = framework_of("x", self._x)
         given = dict(zip(_INPUTS, inputs, strict=True))
-        self._inputs = tuple(None if array is None else framework.check_input(name, array) for name, array in given.items())
+        self._inputs = tuple(
+            None if array is None else framework.check_input(name, array) for name, array in given.items()
+        )
         if as_flag("training", training):
             options = {"dropout": layer.dropout, **options}
         checked: Options = collect_keywords(framework, self._x, options)
@@ -220,7 +233,9 @@ class _LayerCall:
         output = framework.empty((*self._x.shape[:-1], native.weight_shape(3)[1]), self._x)
         weights = framework.empty(weights_shape, self._x) if as_flag("return_weights", return_weights) else None
         results = [None if array is None else framework.check_input("a result", array) for array in (output, weights)]
-        native.forward(self._inputs, native_cache, self._options, results[0], results[1], self._tape if record else None)
+        native.forward(
+            self._inputs, native_cache, self._options, results[0], results[1], self._tape if record else None
+        )
         return output if weights is None else (output, weights)
 
     def backward(self, output_gradient: Any, names: list[str]) -> dict[str, Any]:

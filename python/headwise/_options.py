@@ -88,7 +88,9 @@ def as_number(name: str, value: Any) -> float:
     if isinstance(value, float):
         return value
     is_array_scalar = getattr(value, "ndim", None) == 0 and isinstance(value.item(), numbers.Real)
-    if isinstance(value, bool) or not (isinstance(value, numbers.Real) or is_array_scalar or type(value).__name__ == "SymFloat"):
+    if isinstance(value, bool) or not (
+        isinstance(value, numbers.Real) or is_array_scalar or type(value).__name__ == "SymFloat"
+    ):
         raise TypeError(f"{name} is {value!r}; expected a number")
     if getattr(value, "requires_grad", False):
         raise ValueError(f"{name} requires a gradient, which it cannot get; expected a plain number")
@@ -99,7 +101,11 @@ def as_number(name: str, value: Any) -> float:
 
 
 def as_flag(name: str, value: Any) -> bool:
-    if isinstance(value, (bool, np.bool_)) or type(value).__name__ == "SymBool" or (isinstance(value, int) and value in (0, 1)):
+    if (
+        isinstance(value, (bool, np.bool_))
+        or type(value).__name__ == "SymBool"
+        or (isinstance(value, int) and value in (0, 1))
+    ):
         return bool(value)
     raise TypeError(f"{name} is {value!r}; expected True or False")
 

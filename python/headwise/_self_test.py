@@ -54,10 +54,15 @@ def self_test() -> Iterator[Outcome]:
         ("weights, float32", np.float32, 70, 90, every_option, 5e-6, 2e-5),
     ]
     for name, dtype, queries, keys, options, *allowed in cases:
-        inputs: list[Any] = [random.standard_normal((2, *sizes, 24)).astype(dtype) for sizes in ((4, queries), (2, keys), (2, keys))]
+        inputs: list[Any] = [
+            random.standard_normal((2, *sizes, 24)).astype(dtype) for sizes in ((4, queries), (2, keys), (2, keys))
+        ]
         if name.startswith("weights"):
             inputs[2] = None
         expected = _run([None if x is None else x.astype(np.float64) for x in inputs], options, reference=True)
-        errors = [np.linalg.norm(ours - exact) / np.linalg.norm(exact) for ours, exact in zip(_run(inputs, options, False), expected, strict=True)]
+        errors = [
+            np.linalg.norm(ours - exact) / np.linalg.norm(exact)
+            for ours, exact in zip(_run(inputs, options, False), expected, strict=True)
+        ]
         yield Outcome(name, float(errors[0]), allowed[0])
         yield Outcome(f"{name}, backward", float(np.max(errors[1:])), allowed[1])

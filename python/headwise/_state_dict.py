@@ -29,7 +29,9 @@ def _split_projections(remaining: dict[str, Any]) -> dict[str, Any]:
 
 def _quotient(name: str, total: int, divisor: int) -> int:
     if divisor < 1 or total % divisor:
-        raise ValueError(f"num_heads does not fit state_dict: the {name} projection's {total} outputs do not split by {divisor}")
+        raise ValueError(
+            f"num_heads does not fit state_dict: the {name} projection's {total} outputs do not split by {divisor}"
+        )
     return total // divisor
 
 
@@ -42,9 +44,13 @@ def read_state_dict(state_dict: Mapping[str, Any], num_heads: int) -> tuple[dict
     remaining = dict(state_dict)
     weights = _split_projections(remaining)
     if "bias_k" in remaining:
-        raise ValueError("state_dict has bias_k and bias_v, from add_bias_kv=True; use headwise.torch.MultiheadAttention")
+        raise ValueError(
+            "state_dict has bias_k and bias_v, from add_bias_kv=True; use headwise.torch.MultiheadAttention"
+        )
     if remaining:
-        raise ValueError(f"state_dict has keys that are not those of one attention layer: {', '.join(map(str, remaining))}")
+        raise ValueError(
+            f"state_dict has keys that are not those of one attention layer: {', '.join(map(str, remaining))}"
+        )
     use_bias = any(name.endswith("_bias") for name in weights)
     for projection in _SHORT_NAMES:
         weight = weights.get(f"{projection}_weight")

@@ -45,14 +45,19 @@ class MultiHeadAttention(keras.layers.MultiHeadAttention):  # type: ignore[misc]
         use_causal_mask: bool = False,
     ) -> Any:
         if not self._is_served() or len(query.shape) != 3 or self._attention_axes != (1,):
-            return super()._compute_attention_mask(query, value, query_mask, value_mask, key_mask, attention_mask, use_causal_mask)
+            return super()._compute_attention_mask(
+                query, value, query_mask, value_mask, key_mask, attention_mask, use_causal_mask
+            )
         query_mask, value_mask, key_mask, attention_mask = (
-            None if mask is None else keras.ops.cast(mask, "bool") for mask in (query_mask, value_mask, key_mask, attention_mask)
+            None if mask is None else keras.ops.cast(mask, "bool")
+            for mask in (query_mask, value_mask, key_mask, attention_mask)
         )
         if value_mask is not None:
             key_mask = value_mask if key_mask is None else key_mask & value_mask
         width = getattr(self, "_sliding_window", None)
-        return _Masks(query_mask, key_mask, attention_mask, use_causal_mask, None if width is None else (width - 1, width - 1))
+        return _Masks(
+            query_mask, key_mask, attention_mask, use_causal_mask, None if width is None else (width - 1, width - 1)
+        )
 
     def _compute_attention(
         self,
@@ -65,9 +70,15 @@ class MultiHeadAttention(keras.layers.MultiHeadAttention):  # type: ignore[misc]
         **kwargs: Any,
     ) -> tuple[Any, Any]:
         if not self._is_served():
-            stock: tuple[Any, Any] = super()._compute_attention(query, key, value, attention_mask, training, return_attention_scores, **kwargs)
+            stock: tuple[Any, Any] = super()._compute_attention(
+                query, key, value, attention_mask, training, return_attention_scores, **kwargs
+            )
             return stock
-        masks = attention_mask if isinstance(attention_mask, _Masks) else _Masks(pairs=attention_mask, causal=kwargs.get("use_causal_mask", False))
+        masks = (
+            attention_mask
+            if isinstance(attention_mask, _Masks)
+            else _Masks(pairs=attention_mask, causal=kwargs.get("use_causal_mask", False))
+        )
 
         # [batch axes..., heads, attention axes..., size], and then the attention axes as one.
         rank, axes = query.dim(), list(self._attention_axes)
@@ -76,9 +87,11 @@ class MultiHeadAttention(keras.layers.MultiHeadAttention):  # type: ignore[misc]
         query, key, value = (x.permute(order) for x in (query, key, value))
         query_shape, key_shape = query.shape[first:-1], key.shape[first:-1]
         q, k, v = (x.flatten(first, -2) for x in (query, key, value))
-        options = {
+        options: dict[str, Any] = {
             "mask": None if masks.pairs is None else _flat_mask(masks.pairs, first, query_shape, key_shape),
-            "bias": None if masks.key is None else q.new_zeros(masks.key.shape).masked_fill(~masks.key, -math.inf)[:, None, None],
+            "bias": None
+            if masks.key is None
+            else q.new_zeros(masks.key.shape).masked_fill(~masks.key, -math.inf)[:, None, None],
             "causal": bool(masks.causal),
             "window": masks.window,
             "offset": 0,
@@ -107,4 +120,6 @@ def _flat_mask(mask: Any, leading_axes: int, query_shape: tuple[int, ...], key_s
     if inner == 2:
         return mask
     leading = mask.shape[:leading_axes]
-    return mask.expand(*leading, *query_shape, *key_shape).reshape(*leading, math.prod(query_shape), math.prod(key_shape))
+    return mask.expand(*leading, *query_shape, *key_shape).reshape(
+        *leading, math.prod(query_shape), math.prod(key_shape)
+    )

@@ -72,7 +72,8 @@ Call::Call(const TensorView& q, const TensorView& k, const TensorView* v, const 
     fail("k has shape ", k.shape, ", so head size ", k.shape[-1], "; expected ", q.shape[-1], ", that of q ", q.shape);
   }
   if (values.shape[-2] != k.shape[-2]) {
-    fail("v has shape ", values.shape, ", so length ", values.shape[-2], "; expected ", k.shape[-2], ", that of k ", k.shape);
+    fail("v has shape ", values.shape, ", so length ", values.shape[-2], "; expected ", k.shape[-2], ", that of k ",
+         k.shape);
   }
 
   Problem& p = problem_;
@@ -143,7 +144,8 @@ BackwardInputs Call::checked(const Upstream& upstream) const {
       .output = operand("output", upstream.output, output_shape_, 3),
       .statistics = statistics_operand(upstream.statistics),
       .output_gradient = operand("output_gradient", upstream.output_gradient, output_shape_, 3),
-      .lse_gradient = upstream.lse_gradient ? operand("lse_gradient", *upstream.lse_gradient, lse_shape(), 2) : Operand{},
+      .lse_gradient =
+          upstream.lse_gradient ? operand("lse_gradient", *upstream.lse_gradient, lse_shape(), 2) : Operand{},
   };
 }
 

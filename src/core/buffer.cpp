@@ -14,8 +14,7 @@ std::byte* Buffer::data() const {
 }
 
 Tensor::Tensor(DType dtype, const Dims& shape)
-    : buffer_(element_count(shape) * size_of(dtype)),
-      view_(buffer_.data(), dtype, shape, contiguous_strides(shape)) {}
+    : buffer_(element_count(shape) * size_of(dtype)), view_(buffer_.data(), dtype, shape, contiguous_strides(shape)) {}
 
 Tensor Tensor::zeros(DType dtype, const Dims& shape) {
   Tensor tensor(dtype, shape);

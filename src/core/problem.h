@@ -71,8 +71,8 @@ struct Problem {
     return selected_queries != nullptr ? selected_queries[row] : row;
   }
 
-  [[nodiscard]] HEADWISE_INLINE std::byte* address(const Operand& operand, Index entry, Index head = 0,
-                                                   Index row = 0, Index column = 0) const {
+  [[nodiscard]] HEADWISE_INLINE std::byte* address(const Operand& operand, Index entry, Index head = 0, Index row = 0,
+                                                   Index column = 0) const {
     if (operand.head_group != 1) head /= operand.head_group;
     Index bytes = head * operand.head_stride + row * operand.row_stride + column * operand.column_stride;
     for (int axis = batch_rank - 1; axis > 0; --axis) {

@@ -56,7 +56,8 @@ class Job {
       : team_(team),
         tasks_(tasks),
         workers_(static_cast<int>(smaller(team.threads_for(cost), tasks))),
-        largest_claim_(static_cast<Index>(std::clamp(most_cost_of_a_claim * static_cast<double>(tasks) / (cost + 1), 1.0, 1e6))),
+        largest_claim_(
+            static_cast<Index>(std::clamp(most_cost_of_a_claim * static_cast<double>(tasks) / (cost + 1), 1.0, 1e6))),
         call_(call),
         body_(body) {}
 

@@ -20,8 +20,8 @@ class Team {
   /// Throws Cancelled, or the first exception of a body.
   template <class Body>
   void run(Index tasks, double cost, const Body& body) {
-    run_erased(tasks, cost, [](const void* erased, Worker& worker) { (*static_cast<const Body*>(erased))(worker); },
-               &body);
+    run_erased(
+        tasks, cost, [](const void* erased, Worker& worker) { (*static_cast<const Body*>(erased))(worker); }, &body);
   }
 
   /// Calls `body(task)` for every task.

@@ -114,7 +114,9 @@ class ThreadPool final : public Executor {
 
   void wake(std::condition_variable& event, const std::atomic<int>& sleepers) {
     if (sleepers == 0) return;
-    { const std::scoped_lock until_they_are_waiting(mutex_); }
+    {
+      const std::scoped_lock until_they_are_waiting(mutex_);
+    }
     event.notify_all();
   }
 

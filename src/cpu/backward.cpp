@@ -92,7 +92,9 @@ class Backward {
     }
   }
 
-  [[nodiscard]] bool bias_is_constant_in_rows() const { return gradients_.bias && extent(gradients_.bias->shape, 1) == 1; }
+  [[nodiscard]] bool bias_is_constant_in_rows() const {
+    return gradients_.bias && extent(gradients_.bias->shape, 1) == 1;
+  }
 
   Chains place_bias_gradient() {
     const ScannedProblem& p = problem_;

@@ -34,9 +34,14 @@ Chains make_chains(const ScannedProblem& problem, const Operand& dbias, Index co
   return chains;
 }
 
-BackwardSchedule::BackwardSchedule(const BackwardPlan& plan, const Chains& chains, double unit_cost,
-                                   Index sums_bytes, Team& team)
-    : plan_(plan), problem_(plan.problem), chains_(chains), team_(team), unit_cost_(unit_cost), sums_bytes_(sums_bytes) {
+BackwardSchedule::BackwardSchedule(const BackwardPlan& plan, const Chains& chains, double unit_cost, Index sums_bytes,
+                                   Team& team)
+    : plan_(plan),
+      problem_(plan.problem),
+      chains_(chains),
+      team_(team),
+      unit_cost_(unit_cost),
+      sums_bytes_(sums_bytes) {
   const Index threads = team.threads_for(unit_cost * static_cast<double>(problem_.units()));
   const Index blocks = ceil_div(problem_.unit_rows(), plan.block_rows);
   const Index tiles = larger(ceil_div(problem_.keys, backward_tile_keys), 1);

@@ -56,7 +56,8 @@ class Forward {
     }
     team_.run(units * plan.blocks * plan.splits, cost, [&](Worker& worker) { kernel(plan, worker); });
     if (plan.splits == 1) return;
-    team_.run(units * rows, 4 * static_cast<double>(partials.bytes()), [&](Worker& worker) { kernels_.merge(plan, worker); });
+    team_.run(units * rows, 4 * static_cast<double>(partials.bytes()),
+              [&](Worker& worker) { kernels_.merge(plan, worker); });
   }
 
   /// Large blocks read k and v less often. They stop at what a level-2 cache holds beside a tile of keys, and

@@ -69,6 +69,8 @@ const Isa& active_isa() {
   return isa;
 }
 
-const Kernels& kernels_for(DType dtype) { return dtype == DType::float64 ? active_isa().float64 : active_isa().float32; }
+const Kernels& kernels_for(DType dtype) {
+  return dtype == DType::float64 ? active_isa().float64 : active_isa().float32;
+}
 
 }  // namespace headwise::cpu

@@ -24,7 +24,8 @@ class PackedMatrix {
   [[nodiscard]] Index columns() const { return columns_; }
 
   /// c = a·this + addend, where a is [rows, depth] and c is [rows, columns]. The addend is one row, or c itself.
-  void multiply(const TensorView& a, const std::optional<TensorView>& addend, const MutableTensorView& c, Team& team) const;
+  void multiply(const TensorView& a, const std::optional<TensorView>& addend, const MutableTensorView& c,
+                Team& team) const;
 
  private:
   template <class Void, class Copy>

@@ -50,11 +50,16 @@ bool narrow(const ScannedProblem& problem, const Operand& summaries, Index entry
 RowSummary summarize(const std::byte* row, const Operand& operand, Range keys) {
   const Index stride = operand.column_stride;
   switch (operand.dtype) {  // A bias is hidden where it has the bits of −∞.
-    case DType::float32: return summarize_bits<std::uint32_t>(row, stride, keys, 0xff80'0000U, 0);
-    case DType::float64: return summarize_bits<std::uint64_t>(row, stride, keys, 0xfff0'0000'0000'0000U, 0);
-    case DType::float16: return summarize_bits<std::uint16_t>(row, stride, keys, 0xfc00U, 0);
-    case DType::bfloat16: return summarize_bits<std::uint16_t>(row, stride, keys, 0xff80U, 0);
-    default: return summarize_bits<std::uint8_t>(row, stride, keys, 0, 1);
+    case DType::float32:
+      return summarize_bits<std::uint32_t>(row, stride, keys, 0xff80'0000U, 0);
+    case DType::float64:
+      return summarize_bits<std::uint64_t>(row, stride, keys, 0xfff0'0000'0000'0000U, 0);
+    case DType::float16:
+      return summarize_bits<std::uint16_t>(row, stride, keys, 0xfc00U, 0);
+    case DType::bfloat16:
+      return summarize_bits<std::uint16_t>(row, stride, keys, 0xff80U, 0);
+    default:
+      return summarize_bits<std::uint8_t>(row, stride, keys, 0, 1);
   }
 }
 

@@ -50,7 +50,8 @@ void sum_rows(const MutableTensorView& destination, const TensorView& source, Te
     std::fill_n(total.begin(), chunk.size(), 0.0);
     const Strided staged{reinterpret_cast<std::byte*>(row.data()), dtype_of<T>(), 0, sizeof(T)};
     for (Index term = 0; term < term_count; ++term) {
-      kernels.copy(last_two_axes(source, slice_address(own_terms, outer, term)).from(0, chunk.begin), staged, 1, chunk.size());
+      kernels.copy(last_two_axes(source, slice_address(own_terms, outer, term)).from(0, chunk.begin), staged, 1,
+                   chunk.size());
       for (Index column = 0; column < chunk.size(); ++column) total[column] += row[column];
     }
     for (Index column = 0; column < chunk.size(); ++column) row[column] = static_cast<T>(total[column]);
@@ -63,7 +64,8 @@ void sum_rows(const MutableTensorView& destination, const TensorView& source, Te
 
 Strided last_two_axes(const TensorView& view, const void* data) {
   const Index size = size_of(view.dtype);
-  return {static_cast<std::byte*>(const_cast<void*>(data)), view.dtype, view.strides[-2] * size, view.strides[-1] * size};
+  return {static_cast<std::byte*>(const_cast<void*>(data)), view.dtype, view.strides[-2] * size,
+          view.strides[-1] * size};
 }
 
 void copy_to(const MutableTensorView& destination, const TensorView& source, Team& team) {
@@ -81,7 +83,8 @@ void copy_to(const MutableTensorView& destination, const TensorView& source, Tea
   team.for_each(count / (rows * columns) * blocks, element_cost * static_cast<double>(count), [&](Index task) {
     const Range block = piece(task % blocks, block_rows, rows);
     kernels.copy(last_two_axes(from, slice_address(from, rank - 2, task / blocks)).from(block.begin),
-                 last_two_axes(to, slice_address(to, rank - 2, task / blocks)).from(block.begin), block.size(), columns);
+                 last_two_axes(to, slice_address(to, rank - 2, task / blocks)).from(block.begin), block.size(),
+                 columns);
   });
 }
 

@@ -51,7 +51,8 @@ CacheClaim::~CacheClaim() {
 std::uint64_t fingerprint(const TensorView& tensor, Team& team) {
   const Tensor copy(tensor.dtype, tensor.shape);
   cpu::copy_to(copy.view(), tensor, team);
-  std::uint64_t hash = std::hash<std::string_view>{}({reinterpret_cast<const char*>(copy.data()), static_cast<std::size_t>(copy.bytes())});
+  std::uint64_t hash = std::hash<std::string_view>{}(
+      {reinterpret_cast<const char*>(copy.data()), static_cast<std::size_t>(copy.bytes())});
   for (const Index size : tensor.shape) hash = mix_bits(hash + static_cast<std::uint64_t>(size));
   return hash;
 }

@@ -33,9 +33,11 @@ void check_arguments(const MultiHeadAttention& layer, const LayerTape::State& ta
     const bool is_output = index == output_index;
     const TensorView& tokens = is_output ? output_gradient : *wiring.inputs.at(index);
     check_floating(names.at(index), tokens);
-    check_shape(names.at(index), tokens, joined(leading(projected.at(index)->view().shape, 1), {shape[is_output ? 1 : 0]}));
+    check_shape(names.at(index), tokens,
+                joined(leading(projected.at(index)->view().shape, 1), {shape[is_output ? 1 : 0]}));
     if (!is_output) {
-      if (const auto& gradient = *wiring.gradients.at(index)) check_result("the gradient of " + names.at(index), *gradient, tokens.shape);
+      if (const auto& gradient = *wiring.gradients.at(index))
+        check_result("the gradient of " + names.at(index), *gradient, tokens.shape);
     }
     if (const auto& gradient = gradients.weights.at(index)) check_result("a weight's gradient", *gradient, shape);
     if (const auto& gradient = gradients.biases.at(index)) {
@@ -48,7 +50,8 @@ void check_arguments(const MultiHeadAttention& layer, const LayerTape::State& ta
 }  // namespace
 
 void MultiHeadAttention::backward(const LayerInputs& inputs, const LayerTape& tape, const TensorView& output_gradient,
-                                  const LayerGradients& gradients, const Options& options, const Context& context) const {
+                                  const LayerGradients& gradients, const Options& options,
+                                  const Context& context) const {
   if (!tape.state_ || tape.state_->owner != state_->id) fail("tape was not written by this layer's forward pass");
   const LayerTape::State& pass = *tape.state_;
   const nn::LayerSizes& sizes = state_->sizes;
@@ -63,8 +66,11 @@ void MultiHeadAttention::backward(const LayerInputs& inputs, const LayerTape& ta
   Gradients inner{.bias = gradients.bias, .sinks = gradients.sinks};
   for (std::size_t index = 0; index < projected.size(); ++index) {
     const bool needed = *wiring.gradients.at(index) || gradients.weights.at(index) || gradients.biases.at(index);
-    projected.at(index) = Tensor(type, needed ? std::array{&pass.q, &pass.k, &pass.v}.at(index)->view().shape : Dims{0, 1});
-    if (needed) *std::array{&inner.q, &inner.k, &inner.v}.at(index) = nn::split_heads(projected.at(index), index == 0 ? sizes.heads : sizes.kv_heads);
+    projected.at(index) =
+        Tensor(type, needed ? std::array{&pass.q, &pass.k, &pass.v}.at(index)->view().shape : Dims{0, 1});
+    if (needed)
+      *std::array{&inner.q, &inner.k, &inner.v}.at(index) =
+          nn::split_heads(projected.at(index), index == 0 ? sizes.heads : sizes.kv_heads);
   }
   call.check(inner);
 

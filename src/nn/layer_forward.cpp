@@ -18,7 +18,9 @@ MutableTensorView split_heads(const Tensor& tokens, Index heads) {
 
 void rotate_queries_and_keys(const Problem& problem, const Rotary& rotary, const Tensor& q, const Tensor& k,
                              Index first_key, Turn turn, Team& team) {
-  rotate(q.view(), problem.head_size, rotary, [&](Index entry) { return KeyRanges(problem, entry).position(0); }, turn, team);
+  rotate(
+      q.view(), problem.head_size, rotary, [&](Index entry) { return KeyRanges(problem, entry).position(0); }, turn,
+      team);
   rotate(k.view(), problem.head_size, rotary, [&](Index) { return first_key; }, turn, team);
 }
 
@@ -29,7 +31,8 @@ namespace {
 void check_tokens(std::string_view name, const TensorView& tokens, Index width) {
   check_floating(name, tokens);
   if (tokens.shape.rank() < 2 || tokens.shape.rank() >= max_rank || tokens.shape[-1] != width) {
-    fail(name, " has shape ", tokens.shape, "; expected [..., length, ", width, "], with fewer than ", max_rank, " dimensions");
+    fail(name, " has shape ", tokens.shape, "; expected [..., length, ", width, "], with fewer than ", max_rank,
+         " dimensions");
   }
 }
 
@@ -43,9 +46,11 @@ struct Sources {
   [[nodiscard]] Index keys() const { return cached + context.shape[-2]; }
 };
 
-Sources find_sources(const nn::LayerSizes& sizes, std::uint64_t layer, const LayerInputs& inputs, const KVCache::State* cache) {
+Sources find_sources(const nn::LayerSizes& sizes, std::uint64_t layer, const LayerInputs& inputs,
+                     const KVCache::State* cache) {
   check_tokens("x", inputs.x, sizes.embed_dim);
-  Sources sources{inputs.context.value_or(inputs.x), {}, cache != nullptr ? cache->length.load() : 0, inputs.context.has_value()};
+  Sources sources{
+      inputs.context.value_or(inputs.x), {}, cache != nullptr ? cache->length.load() : 0, inputs.context.has_value()};
   sources.value = inputs.value.value_or(sources.context);
   if (sources.cached > 0 && cache->owner != layer) fail("cache was filled by another layer; each needs its own");
   if (sources.cached > 0 && cache->fingerprint) {
@@ -56,13 +61,16 @@ Sources find_sources(const nn::LayerSizes& sizes, std::uint64_t layer, const Lay
     return {nothing(sizes.context_dim), nothing(sizes.value_input_dim), sources.cached, true};
   }
   check_tokens(inputs.context ? "context" : "x, which stands in for the context,", sources.context, sizes.context_dim);
-  check_tokens(inputs.value ? "value" : "the context, which stands in for value,", sources.value, sizes.value_input_dim);
+  check_tokens(inputs.value ? "value" : "the context, which stands in for value,", sources.value,
+               sizes.value_input_dim);
   if (leading(sources.value.shape, 1) != leading(sources.context.shape, 1)) {
-    fail("value has shape ", sources.value.shape, "; expected the batch and length of the context ", sources.context.shape);
+    fail("value has shape ", sources.value.shape, "; expected the batch and length of the context ",
+         sources.context.shape);
   }
   if (sources.cached > 0 && inputs.context) fail("context was given, but cache holds the tokens of self-attention");
   if (sources.cached > 0 && leading(cache->keys.view().shape, 3) != leading(inputs.x.shape, 2)) {
-    fail("x has shape ", inputs.x.shape, "; expected the batch that cache holds, ", leading(cache->keys.view().shape, 3));
+    fail("x has shape ", inputs.x.shape, "; expected the batch that cache holds, ",
+         leading(cache->keys.view().shape, 3));
   }
   return sources;
 }
@@ -70,7 +78,8 @@ Sources find_sources(const nn::LayerSizes& sizes, std::uint64_t layer, const Lay
 void check_batches(const TensorView& x, const TensorView& context) {
   for (int axis = -context.shape.rank(); axis < -2; ++axis) {
     if (-axis > x.shape.rank() || (context.shape[axis] != 1 && context.shape[axis] != x.shape[axis])) {
-      fail("context has the batch ", leading(context.shape, 2), "; expected one that broadcasts to x's, ", leading(x.shape, 2));
+      fail("context has the batch ", leading(context.shape, 2), "; expected one that broadcasts to x's, ",
+           leading(x.shape, 2));
     }
   }
 }
@@ -81,7 +90,8 @@ std::optional<std::uint64_t> checked_fingerprint(const LayerInputs& inputs, cons
   if (!inputs.context) return filled ? cache.fingerprint : std::nullopt;
   check_floating("context", *inputs.context);
   if (inputs.value) check_floating("value", *inputs.value);
-  const std::uint64_t hash = nn::fingerprint(*inputs.context, team) + 3 * (inputs.value ? nn::fingerprint(*inputs.value, team) : 0);
+  const std::uint64_t hash =
+      nn::fingerprint(*inputs.context, team) + 3 * (inputs.value ? nn::fingerprint(*inputs.value, team) : 0);
   if (filled && cache.fingerprint != hash) fail("context is not the one that filled cache; use a new cache for it");
   return hash;
 }
@@ -132,7 +142,8 @@ void MultiHeadAttention::forward(const LayerInputs& inputs, const LayerOutputs& 
   const TensorView values = v;
   const Call call(q, k, &values, placed);
   if (config().rotary && !placed.offset && !placed.offsets && sources.keys() != inputs.x.shape[-2]) {
-    fail("rotary positions need an offset when there are ", inputs.x.shape[-2], " queries and ", sources.keys(), " keys");
+    fail("rotary positions need an offset when there are ", inputs.x.shape[-2], " queries and ", sources.keys(),
+         " keys");
   }
   if (outputs.weights) check_result("weights", *outputs.weights, joined(call.lse_shape(), {sources.keys()}));
 

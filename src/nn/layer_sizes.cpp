@@ -58,10 +58,14 @@ LayerConfig LayerSizes::filled(LayerConfig config) const {
 
 Dims LayerSizes::weight_shape(Projection projection) const {
   switch (projection) {
-    case Projection::query: return {embed_dim, heads * key_dim};
-    case Projection::key: return {context_dim, kv_heads * key_dim};
-    case Projection::value: return {value_input_dim, kv_heads * value_dim};
-    default: return {heads * value_dim, output_dim};
+    case Projection::query:
+      return {embed_dim, heads * key_dim};
+    case Projection::key:
+      return {context_dim, kv_heads * key_dim};
+    case Projection::value:
+      return {value_input_dim, kv_heads * value_dim};
+    default:
+      return {heads * value_dim, output_dim};
   }
 }
 

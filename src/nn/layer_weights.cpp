@@ -32,7 +32,8 @@ MultiHeadAttention::MultiHeadAttention(const LayerConfig& config, std::uint64_t 
     nn::fill_glorot_uniform(weight.view(), random);
     set_weight(projection, weight.view());
     if (!config.use_bias) continue;
-    state_->projections[projection].bias = std::make_shared<Tensor>(Tensor::zeros(config.dtype, {weight.view().shape[1]}));
+    state_->projections[projection].bias =
+        std::make_shared<Tensor>(Tensor::zeros(config.dtype, {weight.view().shape[1]}));
   }
 }
 
@@ -66,7 +67,8 @@ void MultiHeadAttention::set_bias(Projection projection, const TensorView& bias,
   state_->projections[projection].bias = std::move(copy);
 }
 
-void MultiHeadAttention::read_weight(Projection projection, const MutableTensorView& weight, const Context& context) const {
+void MultiHeadAttention::read_weight(Projection projection, const MutableTensorView& weight,
+                                     const Context& context) const {
   check_result(name_of(projection, "weight"), weight, weight_shape(projection));
   Team team(context);
   state_->snapshot()[projection].weight->unpack(weight, team);

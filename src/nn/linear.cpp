@@ -49,7 +49,8 @@ void Linear::forward(const TensorView& input, const MutableTensorView& output, T
   cpu::copy_to(output, result.view(), team);
 }
 
-void Linear::add_input_gradient(const TensorView& output_gradient, const MutableTensorView& input_gradient, Team& team) const {
+void Linear::add_input_gradient(const TensorView& output_gradient, const MutableTensorView& input_gradient,
+                                Team& team) const {
   const Tensor plain(input_gradient.dtype, {weight->depth(), weight->columns()});
   weight->unpack(plain.view(), team);
   cpu::PackedMatrix transpose(input_gradient.dtype, weight->columns(), weight->depth());

@@ -28,7 +28,8 @@ class Random {
 /// Fills contiguous float32 `values` from [−limit, limit).
 inline void fill_uniform(const MutableTensorView& values, double limit, Random& random) {
   auto* value = static_cast<float*>(values.data);
-  for (Index left = element_count(values.shape); left > 0; --left) *value++ = static_cast<float>((2 * random.uniform() - 1) * limit);
+  for (Index left = element_count(values.shape); left > 0; --left)
+    *value++ = static_cast<float>((2 * random.uniform() - 1) * limit);
 }
 
 inline void fill_glorot_uniform(const MutableTensorView& matrix, Random& random) {

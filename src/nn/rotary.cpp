@@ -22,7 +22,8 @@ void turn_head(T* head, Index pairs, Index gap, const T* cosines, const T* sines
 }
 
 template <class T>
-void turn_token(T* token, Index width, Index head_size, const Rotary& rotary, const PerPair& frequencies, double position) {
+void turn_token(T* token, Index width, Index head_size, const Rotary& rotary, const PerPair& frequencies,
+                double position) {
   const Index pairs = rotary.width.value_or(head_size) / 2;
   std::array<T, max_head_size / 2> cosines;
   std::array<T, max_head_size / 2> sines;

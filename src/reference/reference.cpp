@@ -105,7 +105,8 @@ class Sum {
   Operand operand_;
 };
 
-void backward(const Problem& problem, const BackwardInputs& inputs, const Gradients& gradients, const Context& /*context*/) {
+void backward(const Problem& problem, const BackwardInputs& inputs, const Gradients& gradients,
+              const Context& /*context*/) {
   const Sum dq(problem, gradients.q, problem.q, 3);
   const Sum dk(problem, gradients.k, problem.k, 3);
   const Sum dv(problem, gradients.v, problem.v, 3);
@@ -150,7 +151,11 @@ Row compute_row(const Problem& problem, Index entry, Index head, Index query) {
   const double sink = problem.sinks ? at.get(problem.sinks) : hidden;
   const double slope = problem.alibi ? at.get(problem.alibi) : 0;
   const std::vector<double> zeros(problem.keys);
-  Row row{.capped = zeros, .scores = std::vector(zeros.size(), hidden), .maximum = sink, .softmax = zeros, .dropout = zeros};
+  Row row{.capped = zeros,
+          .scores = std::vector(zeros.size(), hidden),
+          .maximum = sink,
+          .softmax = zeros,
+          .dropout = zeros};
 
   for (Index key = 0; key < problem.keys; ++key) {
     if (!at.sees(query, key)) continue;

@@ -16,7 +16,8 @@ double normal(Random& random) {
 }
 
 MutableTensorView Arrays::filled(DType dtype, const Dims& shape, const Values& values) {
-  const MutableTensorView view(memory_.emplace_back(element_count(shape) * size_of(dtype)).data(), dtype, shape, contiguous_strides(shape));
+  const MutableTensorView view(memory_.emplace_back(element_count(shape) * size_of(dtype)).data(), dtype, shape,
+                               contiguous_strides(shape));
   fill(view, [&](Index index) { return values[index % values.size()]; });
   return view;
 }

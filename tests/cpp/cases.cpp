@@ -18,9 +18,11 @@ class Generator {
     const DType dtype = any_floating();
     const Index value_heads = one_in(8) ? pick({Index{1}, sizes_.heads}) : sizes_.kv_heads;
     case_.q = tensor("q", dtype, joined(sizes_.batch, {sizes_.heads, sizes_.queries, sizes_.head_size}), gaussian());
-    case_.k = tensor("k", dtype, joined(thinned(sizes_.batch, 6), {sizes_.kv_heads, sizes_.keys, sizes_.head_size}), gaussian());
+    case_.k = tensor("k", dtype, joined(thinned(sizes_.batch, 6), {sizes_.kv_heads, sizes_.keys, sizes_.head_size}),
+                     gaussian());
     if (!weights) {
-      case_.v = tensor("v", dtype, joined(thinned(sizes_.batch, 6), {value_heads, sizes_.keys, sizes_.value_size}), gaussian());
+      case_.v = tensor("v", dtype, joined(thinned(sizes_.batch, 6), {value_heads, sizes_.keys, sizes_.value_size}),
+                       gaussian());
     } else if (one_in(2) && sizes_.queries > 0) {
       case_.rows.emplace(pick({0, 1, 5, 40, 140}));
       for (Index& row : *case_.rows) row = random_.below(sizes_.queries);
@@ -41,7 +43,9 @@ class Generator {
     return choices.begin()[random_.below(std::ssize(choices))];
   }
 
-  DType any_floating() { return pick({DType::float32, DType::float32, DType::bfloat16, DType::float16, DType::float64}); }
+  DType any_floating() {
+    return pick({DType::float32, DType::float32, DType::bfloat16, DType::float16, DType::float64});
+  }
 
   std::function<double(Index)> gaussian() {
     return [this](Index) { return normal(random_); };
@@ -59,7 +63,8 @@ class Generator {
     return result;
   }
 
-  MutableTensorView tensor(const std::string& name, DType dtype, const Dims& shape, const std::function<double(Index)>& value) {
+  MutableTensorView tensor(const std::string& name, DType dtype, const Dims& shape,
+                           const std::function<double(Index)>& value) {
     MutableTensorView view = case_.arrays.scrambled(dtype, shape, random_);
     fill(view, value);
     if (shape.rank() > 1 && one_in(12)) view.strides[static_cast<int>(random_.below(shape.rank() - 1))] = 0;
@@ -83,7 +88,8 @@ class Generator {
       sizes_.head_size = size();
       sizes_.value_size = one_in(3) ? size() : sizes_.head_size;
     } while (element_count(sizes_.batch) * sizes_.heads * (sizes_.queries + 1) * (sizes_.keys + 1) *
-                 (sizes_.head_size + sizes_.value_size + 16) > 3'000'000);
+                 (sizes_.head_size + sizes_.value_size + 16) >
+             3'000'000);
   }
 
   void choose_positions() {
@@ -99,7 +105,8 @@ class Generator {
       options.offset = pick<Index>({0, sizes_.keys - sizes_.queries, static_cast<Index>(any_offset(0))});
     }
     note("causal " + std::to_string(static_cast<int>(options.causal)) + " window " +
-         to_string(Dims{options.window.left.value_or(-1), options.window.right.value_or(-1)}) + " offset " + std::to_string(options.offset.value_or(0)));
+         to_string(Dims{options.window.left.value_or(-1), options.window.right.value_or(-1)}) + " offset " +
+         std::to_string(options.offset.value_or(0)));
     if (one_in(4)) {
       options.key_lengths = tensor("key_lengths", integer, thinned(sizes_.batch, 5),
                                    [&](Index) { return static_cast<double>(random_.below(sizes_.keys + 1)); });
@@ -130,27 +137,32 @@ class Generator {
     const Dims scores = joined(sizes_.batch, {sizes_.heads, sizes_.queries, sizes_.keys});
     if (one_in(3)) {
       const Dims shape = thinned(scores, 3);
-      options.mask = tensor("mask", DType::boolean, shape, [visible = pattern(shape)](Index index) { return visible(index) ? 1 : 0; });
+      options.mask = tensor("mask", DType::boolean, shape,
+                            [visible = pattern(shape)](Index index) { return visible(index) ? 1 : 0; });
     }
     if (one_in(3)) {
       const Dims shape = thinned(scores, 3);
       const double deviation = pick({0, 1, 1});
-      options.bias = tensor("bias", one_in(2) ? case_.q.dtype : any_floating(), shape, [&, visible = pattern(shape)](Index index) {
-        return visible(index) ? deviation * normal(random_) + 0.0 : -infinity;
-      });
+      options.bias =
+          tensor("bias", one_in(2) ? case_.q.dtype : any_floating(), shape, [&, visible = pattern(shape)](Index index) {
+            return visible(index) ? deviation * normal(random_) + 0.0 : -infinity;
+          });
     }
     if (one_in(5)) {
       // Gentle enough that no row's bias passes ±30, past which float32 absorbs the scores.
       const auto steepest = 10 / static_cast<double>(sizes_.queries + sizes_.keys + 8);
-      options.alibi = tensor("alibi", any_floating(), {sizes_.heads}, [&](Index) { return steepest * random_.uniform(); });
+      options.alibi =
+          tensor("alibi", any_floating(), {sizes_.heads}, [&](Index) { return steepest * random_.uniform(); });
     }
-    if (one_in(4)) options.sinks = tensor("sinks", any_floating(), one_in(4) ? thinned(leading(scores, 2), 3) : Dims{sizes_.heads}, gaussian());
+    if (one_in(4))
+      options.sinks =
+          tensor("sinks", any_floating(), one_in(4) ? thinned(leading(scores, 2), 3) : Dims{sizes_.heads}, gaussian());
     if (one_in(4)) options.scale = pick({0.0, -1.0, 0.5, 1.5}) / std::sqrt(larger(sizes_.head_size, 1));
     if (one_in(5)) options.softcap = pick({0.5, 2.0, 50.0});
     if (one_in(4)) options.dropout = pick({0.1, 0.1, 0.5, 0.5, 1.0});
     options.seed = random_.bits();
-    note("scale " + std::to_string(options.scale.value_or(not_a_number)) + " softcap " + std::to_string(options.softcap.value_or(0)) +
-         " dropout " + std::to_string(options.dropout));
+    note("scale " + std::to_string(options.scale.value_or(not_a_number)) + " softcap " +
+         std::to_string(options.softcap.value_or(0)) + " dropout " + std::to_string(options.dropout));
   }
 
   Random random_;
@@ -173,7 +185,8 @@ Case random_case(std::uint64_t seed, bool weights) { return Generator(seed).make
 
 Results run(const Case& input, const Backend& backend, const Context& context) {
   const TensorView v = input.v.value_or(MutableTensorView());
-  const Call call(input.q, input.k, input.v ? &v : nullptr, input.options, input.rows ? Rows(*input.rows) : std::nullopt);
+  const Call call(input.q, input.k, input.v ? &v : nullptr, input.options,
+                  input.rows ? Rows(*input.rows) : std::nullopt);
   const DType wide = compute_type(input.q.dtype);
   Arrays arrays;
   Random layouts(input.seed);
@@ -190,13 +203,14 @@ Results run(const Case& input, const Backend& backend, const Context& context) {
   fill(output_gradient, [&](Index) { return input.output_gradient.value_or(normal(values)); });
   Upstream upstream{output, statistics, output_gradient};
   if (input.lse_gradient) upstream.lse_gradient = arrays.normal(wide, call.lse_shape(), values);
-  const auto gradient = [&](const std::string& name, const std::optional<TensorView>& argument) -> std::optional<MutableTensorView> {
+  const auto gradient = [&](const std::string& name,
+                            const std::optional<TensorView>& argument) -> std::optional<MutableTensorView> {
     if (!argument || (!input.all_gradients && values.below(2) == 0)) return std::nullopt;
     return result(name, argument->dtype, argument->shape);
   };
   run_backward(backend, call, upstream,
-               {gradient("dq", input.q), gradient("dk", input.k), gradient("dv", input.v), gradient("dbias", input.options.bias),
-                gradient("dsinks", input.options.sinks)},
+               {gradient("dq", input.q), gradient("dk", input.k), gradient("dv", input.v),
+                gradient("dbias", input.options.bias), gradient("dsinks", input.options.sinks)},
                context);
 
   Results results;

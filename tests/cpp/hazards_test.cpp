@@ -135,14 +135,16 @@ TEST_P(Hazard, ARowThatSeesNothingGivesZerosAndTheSinksLogit) {
   Case input = single_head(6, 4);
   input.options.mask = input.arrays.filled(DType::boolean, {6}, {0});
   input.lse_gradient = true;
-  for (const auto& [name, values] : run(input, cpu::backend)) EXPECT_TRUE(all_equal(values, name == "lse" ? -infinity : 0)) << name;
+  for (const auto& [name, values] : run(input, cpu::backend))
+    EXPECT_TRUE(all_equal(values, name == "lse" ? -infinity : 0)) << name;
   input.options.sinks = input.arrays.filled(DType::float32, {1}, {2.5});
   EXPECT_TRUE(all_equal(run(input, cpu::backend).at("lse"), 2.5));
 }
 
 TEST_P(Hazard, KeysPastTheirLengthAreNeverRead) {
   const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
-  auto* memory = static_cast<std::byte*>(mmap(nullptr, 2 * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  auto* memory =
+      static_cast<std::byte*>(mmap(nullptr, 2 * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
   ASSERT_EQ(mprotect(memory + page, page, PROT_NONE), 0);
   for (const Index size : {3, 16}) {
     Case input = single_head(40, size);
@@ -194,7 +196,8 @@ TEST(Conversions, EverySixteenBitNumberSurvivesARoundTrip) {
     const Values actual = values_of(output);
     for (std::size_t index = 0; index < bits.size(); ++index) {
       if (std::abs(expected[index]) < FLT_MIN) continue;  // float32's denormals are flushed
-      ASSERT_TRUE(actual[index] == expected[index] || (std::isnan(actual[index]) && std::isnan(expected[index]))) << index;
+      ASSERT_TRUE(actual[index] == expected[index] || (std::isnan(actual[index]) && std::isnan(expected[index])))
+          << index;
     }
   }
 }

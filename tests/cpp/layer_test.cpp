@@ -21,13 +21,15 @@ class Layer : public testing::Test {
   MultiHeadAttention build(LayerConfig config) {
     config.dtype = DType::float64;
     MultiHeadAttention layer(config, 3);
-    for (const Projection projection : projections) layer.set_bias(projection, draw({layer.weight_shape(projection)[1]}));
+    for (const Projection projection : projections)
+      layer.set_bias(projection, draw({layer.weight_shape(projection)[1]}));
     return layer;
   }
 
   MutableTensorView output_of(const MultiHeadAttention& layer, const LayerInputs& inputs, const Options& options = {},
                               LayerTape* tape = nullptr) {
-    const MutableTensorView output = draw(joined(leading(inputs.x.shape, 1), {layer.weight_shape(Projection::output)[1]}));
+    const MutableTensorView output =
+        draw(joined(leading(inputs.x.shape, 1), {layer.weight_shape(Projection::output)[1]}));
     layer.forward(inputs, {.output = output, .tape = tape}, options);
     return output;
   }
@@ -44,11 +46,13 @@ class Layer : public testing::Test {
     const MutableTensorView bias = draw({shape[1]});
     layer.read_bias(projection, bias);
     const MutableTensorView result = arrays_.filled(DType::float64, {tokens.shape[0], shape[1]});
-    fill(result, [&, x = values_of(tokens), w = values_of(weight_of(layer, projection)), b = values_of(bias)](Index index) {
-      double sum = b[index % shape[1]];
-      for (Index inner = 0; inner < shape[0]; ++inner) sum += x[index / shape[1] * shape[0] + inner] * w[inner * shape[1] + index % shape[1]];
-      return sum;
-    });
+    fill(result,
+         [&, x = values_of(tokens), w = values_of(weight_of(layer, projection)), b = values_of(bias)](Index index) {
+           double sum = b[index % shape[1]];
+           for (Index inner = 0; inner < shape[0]; ++inner)
+             sum += x[index / shape[1] * shape[0] + inner] * w[inner * shape[1] + index % shape[1]];
+           return sum;
+         });
     return result;
   }
 
@@ -63,8 +67,14 @@ double dot(const TensorView& first, const TensorView& second) {
 }
 
 TEST_F(Layer, EqualsProjectionsAroundAttention) {
-  const MultiHeadAttention layer = build({.embed_dim = 300, .num_heads = 6, .key_dim = 7, .value_dim = 5, .kv_heads = 2,
-                                          .context_dim = 19, .value_input_dim = 4, .output_dim = 270});
+  const MultiHeadAttention layer = build({.embed_dim = 300,
+                                          .num_heads = 6,
+                                          .key_dim = 7,
+                                          .value_dim = 5,
+                                          .kv_heads = 2,
+                                          .context_dim = 19,
+                                          .value_input_dim = 4,
+                                          .output_dim = 270});
   const LayerInputs inputs{draw({150, 300}), draw({9, 19}), draw({9, 4})};
   const auto heads = [](const MutableTensorView& tokens, Index count) {
     const Index size = tokens.shape[1] / count;
@@ -72,14 +82,19 @@ TEST_F(Layer, EqualsProjectionsAroundAttention) {
   };
   Arrays arrays;
   const MutableTensorView attended = arrays.filled(DType::float64, {150, 30});
-  attention(heads(project(layer, Projection::query, inputs.x), 6), heads(project(layer, Projection::key, inputs.context.value_or(inputs.x)), 2),
-            heads(project(layer, Projection::value, inputs.value.value_or(inputs.x)), 2), {.output = heads(attended, 6)});
-  EXPECT_LE(relative_error(values_of(output_of(layer, inputs)), values_of(project(layer, Projection::output, attended))), 1e-13);
+  attention(heads(project(layer, Projection::query, inputs.x), 6),
+            heads(project(layer, Projection::key, inputs.context.value_or(inputs.x)), 2),
+            heads(project(layer, Projection::value, inputs.value.value_or(inputs.x)), 2),
+            {.output = heads(attended, 6)});
+  EXPECT_LE(
+      relative_error(values_of(output_of(layer, inputs)), values_of(project(layer, Projection::output, attended))),
+      1e-13);
 }
 
 TEST_F(Layer, GeneratesWithACacheWhatItComputesAtOnce) {
   for (const RotaryPairing pairing : {RotaryPairing::halves, RotaryPairing::adjacent}) {
-    const MultiHeadAttention layer = build({.embed_dim = 24, .num_heads = 4, .kv_heads = 2, .rotary = Rotary{pairing, 4}});
+    const MultiHeadAttention layer =
+        build({.embed_dim = 24, .num_heads = 4, .kv_heads = 2, .rotary = Rotary{pairing, 4}});
     const MutableTensorView x = draw({2, 60, 24});
     const MutableTensorView whole = output_of(layer, {x}, {.causal = true});
     KVCache cache;
@@ -106,7 +121,8 @@ TEST_F(Layer, KeepsItsCacheWhenACallFails) {
 
 TEST_F(Layer, HasTheGradientsOfFiniteDifferences) {
   for (const bool crosses : {false, true}) {
-    MultiHeadAttention layer = build({.embed_dim = 10, .num_heads = 4, .key_dim = 6, .kv_heads = 2, .rotary = Rotary{.width = 4}});
+    MultiHeadAttention layer =
+        build({.embed_dim = 10, .num_heads = 4, .key_dim = 6, .kv_heads = 2, .rotary = Rotary{.width = 4}});
     const MutableTensorView x = draw({2, 11, 10});
     const MutableTensorView context = draw({1, 13, 10});
     const LayerInputs inputs{x, crosses ? std::optional<TensorView>(context) : std::nullopt};
@@ -115,7 +131,8 @@ TEST_F(Layer, HasTheGradientsOfFiniteDifferences) {
     LayerTape tape;
     output_of(layer, inputs, options, &tape);
 
-    const auto expect_slope = [&](const MutableTensorView& point, const std::function<void(LayerGradients&, const MutableTensorView&)>& ask,
+    const auto expect_slope = [&](const MutableTensorView& point,
+                                  const std::function<void(LayerGradients&, const MutableTensorView&)>& ask,
                                   const std::function<void()>& apply) {
       const MutableTensorView gradient = draw(point.shape);
       LayerGradients gradients;
@@ -132,16 +149,20 @@ TEST_F(Layer, HasTheGradientsOfFiniteDifferences) {
       loss_at(0);
     };
     expect_slope(x, [](LayerGradients& wanted, const MutableTensorView& view) { wanted.x = view; }, [] {});
-    if (crosses) expect_slope(context, [](LayerGradients& wanted, const MutableTensorView& view) { wanted.context = view; }, [] {});
+    if (crosses)
+      expect_slope(
+          context, [](LayerGradients& wanted, const MutableTensorView& view) { wanted.context = view; }, [] {});
     for (std::size_t index = 0; index < projections.size(); ++index) {
       const Projection projection = projections.at(index);
       const MutableTensorView weight = weight_of(layer, projection);
       const MutableTensorView bias = draw({weight.shape[1]});
       layer.read_bias(projection, bias);
-      expect_slope(weight, [&](LayerGradients& wanted, const MutableTensorView& view) { wanted.weights.at(index) = view; },
-                   [&] { layer.set_weight(projection, weight); });
-      expect_slope(bias, [&](LayerGradients& wanted, const MutableTensorView& view) { wanted.biases.at(index) = view; },
-                   [&] { layer.set_bias(projection, bias); });
+      expect_slope(
+          weight, [&](LayerGradients& wanted, const MutableTensorView& view) { wanted.weights.at(index) = view; },
+          [&] { layer.set_weight(projection, weight); });
+      expect_slope(
+          bias, [&](LayerGradients& wanted, const MutableTensorView& view) { wanted.biases.at(index) = view; },
+          [&] { layer.set_bias(projection, bias); });
     }
   }
 }

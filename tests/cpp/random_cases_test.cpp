@@ -21,10 +21,14 @@ std::uint64_t case_count() {
 /// The contract's accuracy.
 double tolerance(DType dtype, bool gradient) {
   switch (dtype) {
-    case DType::float64: return gradient ? 1e-12 : 1e-13;
-    case DType::float16: return gradient ? 3e-3 : 1e-3;
-    case DType::bfloat16: return gradient ? 2e-2 : 8e-3;
-    default: return gradient ? 2e-5 : 5e-6;
+    case DType::float64:
+      return gradient ? 1e-12 : 1e-13;
+    case DType::float16:
+      return gradient ? 3e-3 : 1e-3;
+    case DType::bfloat16:
+      return gradient ? 2e-2 : 8e-3;
+    default:
+      return gradient ? 2e-5 : 5e-6;
   }
 }
 
@@ -55,7 +59,8 @@ void expect_same_bits_on_any_threads(const Case& input) {
   const Results alone = run(input, cpu::backend, {.threads = 1});
   for (const int threads : {2, 7}) {
     for (const auto& [name, values] : run(input, cpu::backend, {.threads = threads})) {
-      EXPECT_TRUE(same_bits(values, alone.at(name))) << name << " on " << threads << " threads, case " << input.seed << ": " << input.description;
+      EXPECT_TRUE(same_bits(values, alone.at(name)))
+          << name << " on " << threads << " threads, case " << input.seed << ": " << input.description;
     }
   }
 }
@@ -65,11 +70,13 @@ TEST(RandomCases, AttentionMatchesTheReference) {
 }
 
 TEST(RandomCases, WeightsMatchTheReference) {
-  for (std::uint64_t seed = 0; seed < case_count() / 3; ++seed) expect_matches_reference(random_case(1'000'000 + seed, true));
+  for (std::uint64_t seed = 0; seed < case_count() / 3; ++seed)
+    expect_matches_reference(random_case(1'000'000 + seed, true));
 }
 
 TEST(RandomCases, BitsDoNotDependOnThreads) {
-  for (std::uint64_t seed = 0; seed < case_count() / 4; ++seed) expect_same_bits_on_any_threads(random_case(2'000'000 + seed, seed % 4 == 0));
+  for (std::uint64_t seed = 0; seed < case_count() / 4; ++seed)
+    expect_same_bits_on_any_threads(random_case(2'000'000 + seed, seed % 4 == 0));
 }
 
 // Few long units take the backward pass's grid of cells on several threads, and whole chains on one.
@@ -77,7 +84,11 @@ TEST(LongUnits, MatchTheReferenceWithTheSameBitsOnAnyThreads) {
   for (const Dims& bias_shape : {Dims{290, 400}, Dims{2, 290, 400}, Dims{3, 1, 1, 400}, Dims{290, 1}}) {
     Case input = plain_case({{3}, 2, 1, 290, 400, 8, 5});
     Random random(5);
-    input.options = {.bias = input.arrays.normal(DType::float32, bias_shape, random), .causal = true, .offset = 60, .dropout = 0.2, .seed = 9};
+    input.options = {.bias = input.arrays.normal(DType::float32, bias_shape, random),
+                     .causal = true,
+                     .offset = 60,
+                     .dropout = 0.2,
+                     .seed = 9};
     input.description = "bias " + to_string(bias_shape);
     expect_matches_reference(input);
     expect_same_bits_on_any_threads(input);

@@ -10,14 +10,17 @@ using testing::IsSubstring;
 class Validation : public testing::Test {
  protected:
   MutableTensorView zeros(const Dims& shape, DType dtype = DType::float32) { return arrays_.filled(dtype, shape, {0}); }
-  MutableTensorView integers(const Dims& shape, const Values& values) { return arrays_.filled(DType::int64, shape, values); }
+  MutableTensorView integers(const Dims& shape, const Values& values) {
+    return arrays_.filled(DType::int64, shape, values);
+  }
 
   static std::string with_inputs(const TensorView& q, const TensorView& k, const TensorView& v) {
     return error_of([&] { (void)attention_shape(q, k, v); });
   }
 
   std::string with_options(const Options& options) {
-    return error_of([&] { (void)attention_shape(zeros({2, 4, 3, 8}), zeros({2, 2, 5, 8}), zeros({2, 2, 5, 8}), options); });
+    return error_of(
+        [&] { (void)attention_shape(zeros({2, 4, 3, 8}), zeros({2, 2, 5, 8}), zeros({2, 2, 5, 8}), options); });
   }
 
  private:
@@ -65,7 +68,8 @@ TEST_F(Validation, NamesTheWrongOption) {
 TEST_F(Validation, RefusesAnOutputOfTheWrongShapeOrWithSharedElements) {
   const MutableTensorView x = zeros({5, 8});
   MutableTensorView output = zeros({5, 7});
-  EXPECT_PRED_FORMAT2(IsSubstring, "output has shape [5, 7]; expected [5, 8]", error_of([&] { attention(x, x, x, {.output = output}); }));
+  EXPECT_PRED_FORMAT2(IsSubstring, "output has shape [5, 7]; expected [5, 8]",
+                      error_of([&] { attention(x, x, x, {.output = output}); }));
   output = {output.data, output.dtype, {5, 8}, {0, 1}};
   EXPECT_PRED_FORMAT2(IsSubstring, "cannot be broadcast", error_of([&] { attention(x, x, x, {.output = output}); }));
 }

@@ -23,7 +23,10 @@ def random_twins(model_class, config):
 
 def padded_tokens(side, length=20):
     mask = torch.arange(length) < torch.tensor([[length], [length // 2], [length - 3]])
-    return {"input_ids": torch.randint(5, 90, (3, length)), "attention_mask": (mask if side == "right" else mask.flip(1)).long()}
+    return {
+        "input_ids": torch.randint(5, 90, (3, length)),
+        "attention_mask": (mask if side == "right" else mask.flip(1)).long(),
+    }
 
 
 def assert_close(ours, eager, tolerance=2e-5):
@@ -40,7 +43,13 @@ def assert_same_outputs(models, inputs, kernel_calls, keep=None):
 
 def assert_same_generation(models, inputs, **settings):
     before = headwise.call_counts()["forward"]
-    settings |= {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    settings |= {
+        "max_new_tokens": 8,
+        "min_new_tokens": 8,
+        "do_sample": False,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
     ours, eager = (model.generate(**inputs, **settings) for model in models)
     assert headwise.call_counts()["forward"] - before >= 8
     assert torch.equal(ours["sequences"], eager["sequences"])

@@ -20,7 +20,11 @@ def qkv(*shape, keys=None, kv_heads=None, dtype=torch.float32, grad=False):
 
 def python(*arguments, **environment):
     return subprocess.run(
-        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=280, env=os.environ | environment
+        [sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=280,
+        env=os.environ | environment,
     )
 
 

@@ -40,9 +40,27 @@ def test_bad_input_exits_with_2_and_names_the_cause(arguments, environment, mess
 
 
 def test_bench_times_ones_own_shapes_against_every_peer(tmp_path):
-    result = command("bench", "--shape", "1,2,48,16", "--shape", "1,4/2,1x64,16", "--causal", "--rounds", 1, "--json", "--plot", tmp_path / "a.png")
+    result = command(
+        "bench",
+        "--shape",
+        "1,2,48,16",
+        "--shape",
+        "1,4/2,1x64,16",
+        "--causal",
+        "--rounds",
+        1,
+        "--json",
+        "--plot",
+        tmp_path / "a.png",
+    )
     rows = json.loads(result.stdout)["tables"]["custom"]["rows"]
-    assert set(rows[0]["seconds"]) == {"Headwise", "PyTorch", "ORT Attention", "ORT MultiHeadAttention", "ORT GroupQueryAttention"}
+    assert set(rows[0]["seconds"]) == {
+        "Headwise",
+        "PyTorch",
+        "ORT Attention",
+        "ORT MultiHeadAttention",
+        "ORT GroupQueryAttention",
+    }
     assert [row["difference"] < 1e-5 for row in rows] == [True, True]
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 

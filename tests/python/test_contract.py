@@ -23,7 +23,9 @@ def problems(draw):
     batch, kv_heads, group = (draw(st.integers(1, 3)) for _ in range(3))
     heads = kv_heads * group
     queries, keys = (draw(st.sampled_from([1, 2, 9, 17, 30])) for _ in range(2))
-    q, k, v = qkv(batch, heads, queries, draw(st.sampled_from([1, 5, 16])), keys=keys, kv_heads=kv_heads, dtype=torch.float64)
+    q, k, v = qkv(
+        batch, heads, queries, draw(st.sampled_from([1, 5, 16])), keys=keys, kv_heads=kv_heads, dtype=torch.float64
+    )
     scores = [size if draw(st.booleans()) else 1 for size in (batch, heads, queries, keys)]
     side = st.none() | st.integers(0, 6)
     choices = {
@@ -77,7 +79,9 @@ def math_attention(q, k, v, options):
         mask = torch.cat([mask, options["sinks"][:, None, None].expand(*mask.shape[:3], 1)], -1)
         k, v = (torch.nn.functional.pad(x, (0, 0, 0, 1)) for x in (k, v))
     with sdpa_kernel(SDPBackend.MATH):
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=options.get("scale"), enable_gqa=True)
+        return torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, mask, scale=options.get("scale"), enable_gqa=True
+        )
 
 
 @given(problems())
@@ -104,7 +108,8 @@ def test_every_path_matches_pytorch_math(problem):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "forward", "backward"), [(torch.float32, 5e-6, 2e-5), (torch.float16, 1e-3, 3e-3), (torch.bfloat16, 8e-3, 2e-2)]
+    ("dtype", "forward", "backward"),
+    [(torch.float32, 5e-6, 2e-5), (torch.float16, 1e-3, 3e-3), (torch.bfloat16, 8e-3, 2e-2)],
 )
 @pytest.mark.parametrize(("queries", "keys"), [(1, 20000), (1500, 1500)])
 def test_accuracy_on_long_inputs(dtype, forward, backward, queries, keys):
@@ -116,7 +121,11 @@ def test_accuracy_on_long_inputs(dtype, forward, backward, queries, keys):
     upstream = torch.randn_like(output)
     assert output.dtype == dtype
     assert error(output, expected) < forward
-    for ours, theirs in zip(torch.autograd.grad(output, inputs, upstream), torch.autograd.grad(expected, exact, upstream.double()), strict=True):
+    for ours, theirs in zip(
+        torch.autograd.grad(output, inputs, upstream),
+        torch.autograd.grad(expected, exact, upstream.double()),
+        strict=True,
+    ):
         assert error(ours, theirs) < backward
 
 
@@ -128,7 +137,14 @@ def test_numpy_arrays_of_every_layout_give_the_same_result():
     record = np.zeros(q.shape, [("flag", "u1"), ("value", "f4")])
     record["value"] = q
     frozen = np.frombuffer(q.tobytes(), np.float32).reshape(q.shape)
-    for same in (np.asfortranarray(q), q[..., ::-1].copy()[..., ::-1], q.astype(">f4"), unaligned, record["value"], frozen):
+    for same in (
+        np.asfortranarray(q),
+        q[..., ::-1].copy()[..., ::-1],
+        q.astype(">f4"),
+        unaligned,
+        record["value"],
+        frozen,
+    ):
         assert np.array_equal(headwise.attention(same, k, v), expected)
 
 
@@ -144,7 +160,11 @@ def test_options_may_be_lists_or_arrays_of_either_kind(convert):
     q, k, v = qkv(2, 2, 5, 4)
     lists = {"key_lengths": [5, 3], "alibi": [1, 0], "offset": [0, 1], "mask": [True, False, True, True, True]}
     expected = headwise.attention(q, k, v, **lists)
-    typed = {"key_lengths": np.array([5, 3], np.uint16), "alibi": torch.tensor([1.0, 0]), "offset": torch.tensor([0, 1], dtype=torch.int8)}
+    typed = {
+        "key_lengths": np.array([5, 3], np.uint16),
+        "alibi": torch.tensor([1.0, 0]),
+        "offset": torch.tensor([0, 1], dtype=torch.int8),
+    }
     assert np.array_equal(headwise.attention(*map(convert, (q, k, v)), **(lists | typed)), expected)
 
 

@@ -19,21 +19,32 @@ def visible(*shape):
 @pytest.mark.parametrize(
     ("built", "shapes", "called"),
     [
-        ({}, [(2, 5, 8), (2, 7, 6), (2, 7, 3)], lambda: {}),
-        ({"value_dim": 3, "output_shape": (2, 4), "use_bias": False}, [(2, 5, 8)] * 2, lambda: {"use_causal_mask": True}),
-        ({"use_gate": True, "sliding_window": 3}, [(2, 9, 8)] * 2, lambda: {}),
+        ({}, [(2, 5, 8), (2, 7, 6), (2, 7, 3)], dict),
+        (
+            {"value_dim": 3, "output_shape": (2, 4), "use_bias": False},
+            [(2, 5, 8)] * 2,
+            lambda: {"use_causal_mask": True},
+        ),
+        ({"use_gate": True, "sliding_window": 3}, [(2, 9, 8)] * 2, dict),
         ({"sliding_window": 2}, [(2, 5, 8), (2, 7, 8)], lambda: {"use_causal_mask": True}),
         ({}, [(3, 5, 8), (3, 7, 8)], lambda: {"attention_mask": visible(3, 5, 7).float(), "value_mask": visible(3, 7)}),
         ({}, [(3, 5, 8), (3, 7, 8)], lambda: {"attention_mask": visible(5, 7)}),
         ({}, [(2, 3, 4, 8), (2, 2, 5, 8)], lambda: {"attention_mask": visible(2, 3, 4, 2, 5)}),
-        ({"attention_axes": 2}, [(2, 3, 4, 8), (2, 3, 5, 8)], lambda: {"attention_mask": visible(2, 3, 4, 5)[..., :1] | True}),
-        ({"attention_axes": (1,)}, [(2, 3, 4, 8), (2, 5, 4, 8)], lambda: {}),
-        ({"attention_axes": (1, 3)}, [(2, 3, 2, 4, 8), (2, 5, 2, 2, 8)], lambda: {}),
+        (
+            {"attention_axes": 2},
+            [(2, 3, 4, 8), (2, 3, 5, 8)],
+            lambda: {"attention_mask": visible(2, 3, 4, 5)[..., :1] | True},
+        ),
+        ({"attention_axes": (1,)}, [(2, 3, 4, 8), (2, 5, 4, 8)], dict),
+        ({"attention_axes": (1, 3)}, [(2, 3, 2, 4, 8), (2, 5, 2, 2, 8)], dict),
     ],
 )
 def test_it_matches_the_stock_layer(built, shapes, called, calls):
     inputs, arguments = [torch.randn(shape, requires_grad=True) for shape in shapes], called()
-    stock, ours = (kind(3, 4, bias_initializer="normal", **built) for kind in (keras.layers.MultiHeadAttention, headwise.keras.MultiHeadAttention))
+    stock, ours = (
+        kind(3, 4, bias_initializer="normal", **built)
+        for kind in (keras.layers.MultiHeadAttention, headwise.keras.MultiHeadAttention)
+    )
     for layer in (stock, ours):
         layer.build(*shapes)
     ours.set_weights(stock.get_weights())

@@ -34,7 +34,13 @@ def test_from_torch_matches_outputs_weights_and_gradients(arguments):
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(32, 32, 80), (32, 8, 128), (48, 1, 128)])
 def test_granite_shaped_heads_with_rotary_positions_and_a_cache_match_transformers(heads, kv_heads, size):
-    config = LlamaConfig(hidden_size=96, num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=size, attn_implementation="sdpa")
+    config = LlamaConfig(
+        hidden_size=96,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        head_dim=size,
+        attn_implementation="sdpa",
+    )
     stock = LlamaAttention(config, 0).requires_grad_(False)
     x = torch.randn(2, 12, 96)
     expected = stock(x, LlamaRotaryEmbedding(config)(x, torch.arange(12)[None]), None)[0]
@@ -42,7 +48,9 @@ def test_granite_shaped_heads_with_rotary_positions_and_a_cache_match_transforme
     assert (layer.kv_heads, layer.key_dim) == (kv_heads, size)
     assert error(layer(x, causal=True), expected) < 5e-6
     cache = KVCache()
-    assert error(torch.cat([layer(part, cache=cache, causal=True) for part in x.split([9, 1, 2], 1)], 1), expected) < 5e-6
+    assert (
+        error(torch.cat([layer(part, cache=cache, causal=True) for part in x.split([9, 1, 2], 1)], 1), expected) < 5e-6
+    )
     cache.truncate(10)
     assert error(layer(x[:, 10:], cache=cache, causal=True), expected[:, 10:]) < 5e-6
     assert len(cache) == 12
@@ -94,7 +102,12 @@ def test_dropout_applies_only_in_training_and_a_layer_pickles():
         (lambda layer: layer.set_weights({"query_weight": np.zeros((8, 7))}), "query_weight has shape"),
         (lambda layer: MultiHeadAttention.from_torch({"weight": np.zeros(1)}, 2), "keys that are not"),
         (lambda layer: MultiHeadAttention.from_torch(torch.nn.MultiheadAttention(8, 2).state_dict(), 3), "num_heads"),
-        (lambda layer: MultiHeadAttention.from_torch(torch.nn.MultiheadAttention(8, 2, add_bias_kv=True).state_dict(), 2), "add_bias_kv"),
+        (
+            lambda layer: MultiHeadAttention.from_torch(
+                torch.nn.MultiheadAttention(8, 2, add_bias_kv=True).state_dict(), 2
+            ),
+            "add_bias_kv",
+        ),
     ],
 )
 def test_a_wrong_argument_is_named(action, message):

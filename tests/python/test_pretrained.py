@@ -7,7 +7,11 @@ import torch
 import transformers as hf
 from model_checks import assert_same_fine_tuning, assert_same_generation, assert_same_outputs, twins
 
-TEXTS = ["Attention lets every token look at all the others, however far apart they stand.", "Short one.", "The rain in Spain falls on"]
+TEXTS = [
+    "Attention lets every token look at all the others, however far apart they stand.",
+    "Short one.",
+    "The rain in Spain falls on",
+]
 
 
 def load(model_class, name):
@@ -24,7 +28,11 @@ def tokenized(name, side="right"):
 
 
 @pytest.mark.parametrize(
-    ("name", "layers"), [("sentence-transformers/all-MiniLM-L6-v2", 6), pytest.param("google-bert/bert-base-uncased", 12, marks=pytest.mark.pretrained)]
+    ("name", "layers"),
+    [
+        ("sentence-transformers/all-MiniLM-L6-v2", 6),
+        pytest.param("google-bert/bert-base-uncased", 12, marks=pytest.mark.pretrained),
+    ],
 )
 def test_encoders(name, layers):
     models, inputs = load(hf.AutoModel, name), tokenized(name)
@@ -33,7 +41,10 @@ def test_encoders(name, layers):
 
 @pytest.mark.pretrained
 def test_gpt2():
-    models, inputs = load(hf.AutoModelForCausalLM, "openai-community/gpt2"), tokenized("openai-community/gpt2", "left")
+    models, inputs = (
+        load(hf.AutoModelForCausalLM, "openai-community/gpt2"),
+        tokenized("openai-community/gpt2", "left"),
+    )
     assert_same_outputs(models, inputs, 12, inputs["attention_mask"])
     assert_same_generation(models, inputs, pad_token_id=50256)
 
@@ -47,20 +58,31 @@ def test_t5():
 
 @pytest.mark.pretrained
 def test_vit():
-    assert_same_outputs(load(hf.AutoModelForImageClassification, "google/vit-base-patch16-224"), {"pixel_values": torch.rand(2, 3, 224, 224)}, 12)
+    assert_same_outputs(
+        load(hf.AutoModelForImageClassification, "google/vit-base-patch16-224"),
+        {"pixel_values": torch.rand(2, 3, 224, 224)},
+        12,
+    )
 
 
 @pytest.mark.pretrained
 def test_whisper():
     models = load(hf.AutoModelForSpeechSeq2Seq, "openai/whisper-tiny")
     tones = [torch.sin(torch.arange(16000 * seconds) * 0.05 * seconds).numpy() for seconds in (1, 3)]
-    audio = dict(hf.AutoFeatureExtractor.from_pretrained("openai/whisper-tiny")(tones, sampling_rate=16000, return_tensors="pt"))
+    audio = dict(
+        hf.AutoFeatureExtractor.from_pretrained("openai/whisper-tiny")(tones, sampling_rate=16000, return_tensors="pt")
+    )
     assert_same_outputs(models, audio | {"decoder_input_ids": torch.tensor([[50258, 50259, 50359, 50363]] * 2)}, 12)
     assert_same_generation(models, audio, language="en")
 
 
 @pytest.mark.pretrained
-@pytest.mark.parametrize(("model_class", "name"), [(hf.AutoModelForCausalLM, "distilbert/distilgpt2"), (hf.AutoModelForSeq2SeqLM, "google-t5/t5-small")])
+@pytest.mark.parametrize(
+    ("model_class", "name"),
+    [(hf.AutoModelForCausalLM, "distilbert/distilgpt2"), (hf.AutoModelForSeq2SeqLM, "google-t5/t5-small")],
+)
 def test_fine_tuning(model_class, name):
     models, inputs = load(model_class, name), tokenized(name)
-    assert_same_fine_tuning(models, inputs | {"labels": inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)}, 2e-5)
+    assert_same_fine_tuning(
+        models, inputs | {"labels": inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)}, 2e-5
+    )

@@ -80,7 +80,9 @@ def test_calls_from_several_threads_agree():
     inputs = qkv(4, 200, 32)
     expected = headwise.attention(*inputs)
     with ThreadPoolExecutor(6) as pool:
-        outputs = pool.map(lambda index: headwise.attention(*(x.numpy() if index % 2 else x for x in inputs)), range(60))
+        outputs = pool.map(
+            lambda index: headwise.attention(*(x.numpy() if index % 2 else x for x in inputs)), range(60)
+        )
         assert all(np.array_equal(output, expected) for output in outputs)
 
 

@@ -126,7 +126,9 @@ class Cached(torch.nn.Module):
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_runs_saves_and_trains_on_other_lengths(strict):
     free = {2: torch.export.Dim.DYNAMIC}
-    program = torch.export.export(Cached(), tuple(qkv(2, 3, 5, 8, keys=9)[:2]), dynamic_shapes=(free, free), strict=strict)
+    program = torch.export.export(
+        Cached(), tuple(qkv(2, 3, 5, 8, keys=9)[:2]), dynamic_shapes=(free, free), strict=strict
+    )
     file = io.BytesIO()
     torch.export.save(program, file)
     inputs = qkv(2, 3, 11, 8, keys=30, grad=True)[:2]
@@ -135,18 +137,31 @@ def test_an_exported_program_runs_saves_and_trains_on_other_lengths(strict):
     torch.testing.assert_close(*(torch.autograd.grad(result.square().sum(), inputs) for result in results))
 
 
-@pytest.mark.parametrize("mapped", [(0, 0, 0, 0, 0), (1, None, None, None, None), (None, None, 2, 0, None), (None,) * 4 + (1,)])
+@pytest.mark.parametrize(
+    "mapped", [(0, 0, 0, 0, 0), (1, None, None, None, None), (None, None, 2, 0, None), (None,) * 4 + (1,)]
+)
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
 def test_vmap_and_per_sample_gradients_equal_a_loop(mapped, dropout):
     def loss(q, k, v, bias, sinks):
-        output, lse = headwise.attention(q, k, v, bias=bias, sinks=sinks, return_lse=True, **(OPTIONS | {"dropout": dropout}))
+        output, lse = headwise.attention(
+            q, k, v, bias=bias, sinks=sinks, return_lse=True, **(OPTIONS | {"dropout": dropout})
+        )
         return output.square().sum() + lse.sum()
 
     samples = [leaves() for _ in range(3)]
-    samples = [[x if axis is not None else first for x, first, axis in zip(sample, samples[0], mapped, strict=True)] for sample in samples]
-    stacked = [parts[0] if axis is None else torch.stack(parts, axis) for parts, axis in zip(zip(*samples, strict=True), mapped, strict=True)]
+    samples = [
+        [x if axis is not None else first for x, first, axis in zip(sample, samples[0], mapped, strict=True)]
+        for sample in samples
+    ]
+    stacked = [
+        parts[0] if axis is None else torch.stack(parts, axis)
+        for parts, axis in zip(zip(*samples, strict=True), mapped, strict=True)
+    ]
     losses = torch.stack([loss(*sample) for sample in samples])
-    each = [torch.stack(parts) for parts in zip(*(torch.autograd.grad(loss(*sample), sample) for sample in samples), strict=True)]
+    each = [
+        torch.stack(parts)
+        for parts in zip(*(torch.autograd.grad(loss(*sample), sample) for sample in samples), strict=True)
+    ]
     mapped_losses = torch.vmap(loss, mapped)(*stacked)
     torch.testing.assert_close(mapped_losses, losses)
     torch.testing.assert_close(*(torch.autograd.grad(x.sum(), samples[0]) for x in (mapped_losses, losses)))
@@ -156,7 +171,9 @@ def test_vmap_and_per_sample_gradients_equal_a_loop(mapped, dropout):
 def test_vmap_over_matrices_and_with_each_kind_of_randomness():
     q = torch.randn(1, 9, 4).expand(3, 9, 4)
     torch.testing.assert_close(torch.vmap(headwise.attention)(q, q, q), headwise.attention(q, q, q))
-    same, different = (torch.vmap(partial(headwise.attention, dropout=0.5), randomness=kind)(q, q, q) for kind in ("same", "different"))
+    same, different = (
+        torch.vmap(partial(headwise.attention, dropout=0.5), randomness=kind)(q, q, q) for kind in ("same", "different")
+    )
     assert torch.equal(same[0], same[1])
     assert not torch.equal(different[0], different[1])
 

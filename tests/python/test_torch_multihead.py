@@ -27,7 +27,14 @@ def random_mask(kind, *shape):
 @pytest.mark.filterwarnings("ignore:Support for mismatched")
 @given(
     st.fixed_dictionaries(
-        {"bias": flags, "add_bias_kv": flags, "add_zero_attn": flags, "batch_first": flags, "kdim": st.sampled_from([None, 5]), "vdim": st.sampled_from([None, 7])}
+        {
+            "bias": flags,
+            "add_bias_kv": flags,
+            "add_zero_attn": flags,
+            "batch_first": flags,
+            "kdim": st.sampled_from([None, 5]),
+            "vdim": st.sampled_from([None, 7]),
+        }
     ),
     st.fixed_dictionaries({"need_weights": flags, "average_attn_weights": flags}),
     st.sampled_from([None, 1, 3]),
@@ -43,7 +50,9 @@ def test_it_matches_pytorch(built, called, batch, pairs, padding, mask_per_head)
     ours = MultiheadAttention(12, 3, **built, dtype=torch.float64)
     ours.load_state_dict(stock.state_dict())
     leading = () if batch is None else (batch,)
-    inputs = [torch.randn(*leading, *shape, dtype=torch.float64) for shape in ((4, 12), (6, stock.kdim), (6, stock.vdim))]
+    inputs = [
+        torch.randn(*leading, *shape, dtype=torch.float64) for shape in ((4, 12), (6, stock.kdim), (6, stock.vdim))
+    ]
     inputs = [x.transpose(0, 1) if leading and not stock.batch_first else x for x in inputs]
     masks = {
         "attn_mask": random_mask(pairs, *([3 * (batch or 1)] if mask_per_head else []), 4, 6),
@@ -80,7 +89,9 @@ def test_a_fully_hidden_row_gives_the_output_bias():
 def test_is_causal_needs_no_mask(extra_keys):
     layer = MultiheadAttention(8, 2, add_bias_kv=extra_keys, add_zero_attn=extra_keys)
     x = torch.randn(5, 2, 8)
-    torch.testing.assert_close(layer(x, x, x, is_causal=True), layer(x, x, x, attn_mask=torch.ones(5, 5).triu(1).bool()))
+    torch.testing.assert_close(
+        layer(x, x, x, is_causal=True), layer(x, x, x, attn_mask=torch.ones(5, 5).triu(1).bool())
+    )
 
 
 def test_weights_are_after_dropout_and_do_not_change_the_output():
@@ -104,14 +115,21 @@ def test_a_converted_transformer_matches_the_original(mode, batch_first, calls):
     ours = convert(copy.deepcopy(stock))
     source, target = (x if batch_first else x.transpose(0, 1) for x in (torch.randn(3, 9, 16), torch.randn(3, 7, 16)))
     padding = torch.arange(9) >= torch.tensor([[9], [4], [6]])
-    masks = {"tgt_mask": stock.generate_square_subsequent_mask(7), "src_key_padding_mask": padding, "memory_key_padding_mask": padding}
+    masks = {
+        "tgt_mask": stock.generate_square_subsequent_mask(7),
+        "src_key_padding_mask": padding,
+        "memory_key_padding_mask": padding,
+    }
     with torch.inference_mode(mode == "inference"):
         outputs = [model(source, target, **masks) for model in (ours, stock)]
     torch.testing.assert_close(*outputs)
     assert calls() == (6, 0, 0)
     if mode == "train":
         upstream = torch.randn_like(outputs[0])
-        gradients = [torch.autograd.grad(x, list(model.parameters()), upstream) for x, model in zip(outputs, (ours, stock), strict=True)]
+        gradients = [
+            torch.autograd.grad(x, list(model.parameters()), upstream)
+            for x, model in zip(outputs, (ours, stock), strict=True)
+        ]
         torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
         assert calls() == (0, 6, 0)
 
@@ -128,7 +146,12 @@ def test_convert_keeps_parameters_and_survives_copying_saving_and_compiling(call
     x = torch.randn(2, 5, 8)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     with torch.no_grad():
-        for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), torch.load(file, weights_only=False), compiled):
+        for twin in (
+            copy.deepcopy(model),
+            pickle.loads(pickle.dumps(model)),
+            torch.load(file, weights_only=False),
+            compiled,
+        ):
             torch.testing.assert_close(twin(x), model(x))
             assert calls() == (2, 0, 0)
 

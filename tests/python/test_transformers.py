@@ -3,13 +3,26 @@ import sys
 import pytest
 import torch
 import transformers as hf
-from model_checks import assert_close, assert_same_fine_tuning, assert_same_generation, assert_same_outputs, padded_tokens, random_twins
+from model_checks import (
+    assert_close,
+    assert_same_fine_tuning,
+    assert_same_generation,
+    assert_same_outputs,
+    padded_tokens,
+    random_twins,
+)
 from support import qkv, run_script
 from transformers import masking_utils
 
 import headwise
 
-SMALL = {"vocab_size": 100, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.2}
+SMALL = {
+    "vocab_size": 100,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "initializer_range": 0.2,
+}
 TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 GROUPED = SMALL | TOKENS | {"num_key_value_heads": 2, "intermediate_size": 48}
 DECODERS = {
@@ -23,7 +36,9 @@ DECODERS = {
 }
 ENCODERS = {
     "bert": hf.BertConfig(**SMALL, intermediate_size=48),
-    "modernbert": hf.ModernBertConfig(**SMALL, **TOKENS, intermediate_size=48, local_attention=6, cls_token_id=1, sep_token_id=2),
+    "modernbert": hf.ModernBertConfig(
+        **SMALL, **TOKENS, intermediate_size=48, local_attention=6, cls_token_id=1, sep_token_id=2
+    ),
 }
 T5 = hf.T5Config(vocab_size=100, d_model=32, d_kv=8, d_ff=48, num_layers=2, num_heads=4, decoder_start_token_id=0)
 
@@ -46,7 +61,9 @@ def test_decoders_match_eager(name):
 def test_several_new_tokens_on_a_cache_match_eager(name):
     tokens = torch.randint(5, 90, (2, 20))
     models = random_twins(hf.AutoModelForCausalLM, DECODERS[name])
-    assert_close(*(model(tokens[:, 13:], past_key_values=model(tokens[:, :13]).past_key_values).logits for model in models))
+    assert_close(
+        *(model(tokens[:, 13:], past_key_values=model(tokens[:, :13]).past_key_values).logits for model in models)
+    )
 
 
 @pytest.mark.parametrize("name", ENCODERS)
@@ -67,8 +84,20 @@ def test_t5_matches_eager():
 def test_vit_and_whisper_match_eager():
     vit = hf.ViTConfig(**SMALL, intermediate_size=48, image_size=32, patch_size=8)
     assert_same_outputs(random_twins(hf.AutoModel, vit), {"pixel_values": torch.randn(2, 3, 32, 32)}, 2)
-    sizes = {f"{part}_{name}": size for part in ("encoder", "decoder") for name, size in (("layers", 2), ("attention_heads", 4), ("ffn_dim", 48))}
-    whisper = hf.WhisperConfig(**sizes, **TOKENS, vocab_size=100, d_model=32, max_source_positions=25, decoder_start_token_id=1, begin_suppress_tokens=None)
+    sizes = {
+        f"{part}_{name}": size
+        for part in ("encoder", "decoder")
+        for name, size in (("layers", 2), ("attention_heads", 4), ("ffn_dim", 48))
+    }
+    whisper = hf.WhisperConfig(
+        **sizes,
+        **TOKENS,
+        vocab_size=100,
+        d_model=32,
+        max_source_positions=25,
+        decoder_start_token_id=1,
+        begin_suppress_tokens=None,
+    )
     models = random_twins(hf.AutoModelForSpeechSeq2Seq, whisper)
     audio = {"input_features": torch.randn(2, 80, 50)}
     assert_same_outputs(models, audio | {"decoder_input_ids": torch.randint(5, 90, (2, 6))}, 6)
@@ -79,7 +108,7 @@ def test_vit_and_whisper_match_eager():
 def test_output_attentions_returns_eagers_maps(name, calls):
     inputs = padded_tokens("right")
     if name == "t5":
-        models, inputs["decoder_input_ids"] = random_twins(hf.AutoModelForSeq2SeqLM, T5), inputs["input_ids"][:, :7]
+        models, inputs["decoder_input_ids"] = (random_twins(hf.AutoModelForSeq2SeqLM, T5), inputs["input_ids"][:, :7])
     else:
         models = random_twins(hf.AutoModelForCausalLM, DECODERS[name])
     models[0](**inputs)
@@ -94,13 +123,21 @@ def test_output_attentions_returns_eagers_maps(name, calls):
 
 @pytest.mark.parametrize("name", ["gpt2", "gpt_oss", "t5"])
 def test_fine_tuning_follows_eagers_loss(name):
-    models = random_twins(hf.AutoModelForSeq2SeqLM, T5) if name == "t5" else random_twins(hf.AutoModelForCausalLM, DECODERS[name])
+    models = (
+        random_twins(hf.AutoModelForSeq2SeqLM, T5)
+        if name == "t5"
+        else random_twins(hf.AutoModelForCausalLM, DECODERS[name])
+    )
     inputs = padded_tokens("right")
-    assert_same_fine_tuning(models, inputs | {"labels": inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)}, 3e-3)
+    assert_same_fine_tuning(
+        models, inputs | {"labels": inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)}, 3e-3
+    )
 
 
 def test_checkpointed_training_replays_attention_dropout():
-    model = random_twins(hf.AutoModelForCausalLM, hf.LlamaConfig(**GROUPED, attention_dropout=0.5, use_cache=False))[0].train()
+    model = random_twins(hf.AutoModelForCausalLM, hf.LlamaConfig(**GROUPED, attention_dropout=0.5, use_cache=False))[
+        0
+    ].train()
     inputs = padded_tokens("left")
     gradients = []
     for seed in (1, 2, 1):
@@ -114,12 +151,16 @@ def test_checkpointed_training_replays_attention_dropout():
 def test_a_model_compiles_whole():
     ours, eager = random_twins(hf.AutoModelForCausalLM, DECODERS["gemma2"])
     inputs = padded_tokens("left")
-    assert_same_outputs([torch.compile(ours, fullgraph=True, backend="aot_eager"), eager], inputs, 2, inputs["attention_mask"])
+    assert_same_outputs(
+        [torch.compile(ours, fullgraph=True, backend="aot_eager"), eager], inputs, 2, inputs["attention_mask"]
+    )
 
 
 def test_a_users_dense_mask_is_honoured():
     mask = torch.zeros(3, 1, 20, 20).masked_fill(torch.rand(3, 1, 20, 20) < 0.3, torch.finfo().min)
-    assert_same_outputs(random_twins(hf.AutoModelForCausalLM, DECODERS["llama"]), padded_tokens("left") | {"attention_mask": mask}, 2)
+    assert_same_outputs(
+        random_twins(hf.AutoModelForCausalLM, DECODERS["llama"]), padded_tokens("left") | {"attention_mask": mask}, 2
+    )
 
 
 @pytest.mark.parametrize(
@@ -142,11 +183,17 @@ def test_any_pattern_is_kept_and_looks_like_eagers_mask(pattern):
 
 @pytest.mark.parametrize(
     ("queries", "causal", "expected"),
-    [(4, True, {"causal": True, "window": (2, 0), "offset": 0}), (1, True, {"window": (2, 0), "offset": 8}), (9, False, {"window": (2, 2)})],
+    [
+        (4, True, {"causal": True, "window": (2, 0), "offset": 0}),
+        (1, True, {"window": (2, 0), "offset": 8}),
+        (9, False, {"window": (2, 2)}),
+    ],
 )
 def test_without_a_mask_the_flags_decide(queries, causal, expected):
     inputs = qkv(1, 2, queries, 8, keys=9)
-    output = hf.AttentionInterface()["headwise"](torch.nn.Module(), *inputs, None, is_causal=causal, sliding_window=3)[0]
+    output = hf.AttentionInterface()["headwise"](torch.nn.Module(), *inputs, None, is_causal=causal, sliding_window=3)[
+        0
+    ]
     assert torch.equal(output, headwise.attention(*inputs, **expected).transpose(1, 2))
 
 

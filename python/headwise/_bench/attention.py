@@ -60,7 +60,9 @@ def _torch_peers(shape: Shape, inputs: list[Any], mask: Any) -> tuple[Callable[[
     stock = partial(sdpa, q, k, v, mask, shape.dropout, shape.causal and mask is None, enable_gqa=grouped)
     if not grouped or shape.queries > 1 or mask is not None or shape.backward:
         return stock, {}
-    return stock, {"PyTorch, heads folded": lambda: sdpa(q.view(shape.batch, shape.kv_heads, -1, shape.size), k, v).view(q.shape)}
+    return stock, {
+        "PyTorch, heads folded": lambda: sdpa(q.view(shape.batch, shape.kv_heads, -1, shape.size), k, v).view(q.shape)
+    }
 
 
 def contenders(shape: Shape) -> tuple[dict[str, Callable[[], Any]], dict[str, Callable[[], Any]]]:
@@ -75,7 +77,11 @@ def contenders(shape: Shape) -> tuple[dict[str, Callable[[], Any]], dict[str, Ca
     if shape.dense_mask:
         options["mask"] = mask
     elif shape.causal:
-        options |= {"causal": True, "offset": shape.keys - shape.queries, "window": shape.window and (shape.window - 1, 0)}
+        options |= {
+            "causal": True,
+            "offset": shape.keys - shape.queries,
+            "window": shape.window and (shape.window - 1, 0),
+        }
     functions: dict[str, Callable[[], Any]] = {OURS: partial(attention, *inputs, **options)}
     asides: dict[str, Callable[[], Any]] = {}
     if is_installed("torch"):
@@ -91,7 +97,11 @@ def needs_torch(shape: Shape) -> bool:
 
 def attention_workload(shape: Shape, threads: int) -> Workload:
     functions, asides = contenders(shape)
-    if is_installed("onnx", "onnxruntime") and shape.dtype in ("float32", "float16") and not (shape.backward or shape.dropout):
+    if (
+        is_installed("onnx", "onnxruntime")
+        and shape.dtype in ("float32", "float16")
+        and not (shape.backward or shape.dropout)
+    ):
         from .onnx_peers import onnx_peers
 
         functions |= onnx_peers(shape, [np.ascontiguousarray(x) for x in _inputs(shape)], _dense_mask(shape), threads)

@@ -48,7 +48,9 @@ def model_workloads() -> Iterator[Workload]:
     @torch.inference_mode()
     def run(implementation: str, length: int, cached: bool = False) -> Any:
         model.config._attn_implementation = implementation
-        return model(tokens[:, :length], past_key_values=cache if cached else None, use_cache=cached, logits_to_keep=1).logits
+        return model(
+            tokens[:, :length], past_key_values=cache if cached else None, use_cache=cached, logits_to_keep=1
+        ).logits
 
     def generate_one(implementation: str) -> Any:
         logits = run(implementation, 1, cached=True)

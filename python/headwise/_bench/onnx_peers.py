@@ -13,13 +13,20 @@ from .shapes import Shape
 Arrays = dict[str, NDArray[Any]]
 
 
-def _runner(operator: str, inputs: list[str], feeds: Arrays, results: Arrays, threads: int, **attributes: Any) -> Callable[[], Any] | None:
+def _runner(
+    operator: str, inputs: list[str], feeds: Arrays, results: Arrays, threads: int, **attributes: Any
+) -> Callable[[], Any] | None:
     """None if this ONNX Runtime has no such kernel for these types."""
 
     def described(arrays: Arrays) -> list[Any]:
-        return [helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for name, x in arrays.items()]
+        return [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for name, x in arrays.items()
+        ]
 
-    node = helper.make_node(operator, inputs, list(results), domain="" if operator == "Attention" else "com.microsoft", **attributes)
+    node = helper.make_node(
+        operator, inputs, list(results), domain="" if operator == "Attention" else "com.microsoft", **attributes
+    )
     graph = helper.make_graph([node], operator, described(feeds), described(results))
     opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
     settings = onnxruntime.SessionOptions()
@@ -43,7 +50,9 @@ def _runner(operator: str, inputs: list[str], feeds: Arrays, results: Arrays, th
     return run
 
 
-def onnx_peers(shape: Shape, inputs: list[NDArray[Any]], mask: NDArray[np.bool_] | None, threads: int) -> dict[str, Callable[[], Any]]:
+def onnx_peers(
+    shape: Shape, inputs: list[NDArray[Any]], mask: NDArray[np.bool_] | None, threads: int
+) -> dict[str, Callable[[], Any]]:
     q, k, v = inputs
 
     def tokens(x: NDArray[Any]) -> NDArray[Any]:
@@ -54,11 +63,28 @@ def onnx_peers(shape: Shape, inputs: list[NDArray[Any]], mask: NDArray[np.bool_]
         return None if run is None else lambda: (run(), view)[1]
 
     feeds = {"q": q, "k": k, "v": v} | ({} if mask is None else {"mask": mask})
-    peers = {"Attention": _runner("Attention", list(feeds), feeds, {"y": np.empty_like(q)}, threads, is_causal=int(shape.causal and mask is None))}
+    peers = {
+        "Attention": _runner(
+            "Attention",
+            list(feeds),
+            feeds,
+            {"y": np.empty_like(q)},
+            threads,
+            is_causal=int(shape.causal and mask is None),
+        )
+    }
     if shape.heads == shape.kv_heads and mask is None:
         output = np.empty_like(tokens(q))
         feeds = {"q": tokens(q), "k": k, "v": v}
-        run = _runner("MultiHeadAttention", list(feeds), feeds, {"y": output}, threads, num_heads=shape.heads, unidirectional=int(shape.causal))
+        run = _runner(
+            "MultiHeadAttention",
+            list(feeds),
+            feeds,
+            {"y": output},
+            threads,
+            num_heads=shape.heads,
+            unidirectional=int(shape.causal),
+        )
         peers["MultiHeadAttention"] = by_heads(run, output)
     if shape.queries == 1 or (shape.causal and shape.queries == shape.keys):
         # The cache is shared between past and present, so it is not copied.
@@ -75,5 +101,7 @@ def onnx_peers(shape: Shape, inputs: list[NDArray[Any]], mask: NDArray[np.bool_]
         }
         results = {"y": output, "present_k": past_k, "present_v": past_v}
         sizes = {"num_heads": shape.heads, "kv_num_heads": shape.kv_heads, "local_window_size": shape.window or -1}
-        peers["GroupQueryAttention"] = by_heads(_runner("GroupQueryAttention", list(feeds), feeds, results, threads, **sizes), output)
+        peers["GroupQueryAttention"] = by_heads(
+            _runner("GroupQueryAttention", list(feeds), feeds, results, threads, **sizes), output
+        )
     return {f"ORT {name}": run for name, run in peers.items() if run is not None}

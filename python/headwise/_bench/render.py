@@ -26,17 +26,39 @@ def as_table(name: str, table: dict[str, Any]) -> Table | str:
         return f"{name}: skipped, since it {table['skipped']}"
     if name == "memory":
         title = "memory: peak MB beyond inputs, output and gradients"
-        result = Table("", "Shape", OURS, "PyTorch", title=title, title_justify="left", box=box.SIMPLE_HEAD, min_width=len(title))
+        result = Table(
+            "", "Shape", OURS, "PyTorch", title=title, title_justify="left", box=box.SIMPLE_HEAD, min_width=len(title)
+        )
         for row in table["rows"]:
             result.add_row(row["name"], row["shape"], *(f"{size:.0f}" for size in row["extra_megabytes"].values()))
         return result
     mean = table["geometric_mean"]
     title = name if mean is None else f"{name}: {mean:.2f}× the fastest peer, as a geometric mean"
-    result = Table("", "Shape", OURS, "GFLOP/s", "Of limit", "Fastest peer", "Its time", "Speed-up", title=title, title_justify="left", box=box.SIMPLE_HEAD)
+    result = Table(
+        "",
+        "Shape",
+        OURS,
+        "GFLOP/s",
+        "Of limit",
+        "Fastest peer",
+        "Its time",
+        "Speed-up",
+        title=title,
+        title_justify="left",
+        box=box.SIMPLE_HEAD,
+    )
     for row in table["rows"]:
         seconds, peer = row["seconds"], row["fastest_peer"]
-        ours = [row["name"], row["shape"], _duration(seconds[OURS]), f"{row['gflops']:.0f}" if row["gflops"] else "", _limit(row)]
-        result.add_row(*ours, *([peer, _duration(seconds[peer]), f"{row['speedup']:.2f}×"] if peer else ["none installed"]))
+        ours = [
+            row["name"],
+            row["shape"],
+            _duration(seconds[OURS]),
+            f"{row['gflops']:.0f}" if row["gflops"] else "",
+            _limit(row),
+        ]
+        result.add_row(
+            *ours, *([peer, _duration(seconds[peer]), f"{row['speedup']:.2f}×"] if peer else ["none installed"])
+        )
         for aside, speedup in row["aside_speedups"].items():
             result.add_row(*[""] * len(ours), aside, _duration(seconds[aside]), f"{speedup:.2f}×", style="dim")
     return result

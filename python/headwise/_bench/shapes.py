@@ -32,7 +32,9 @@ class Shape:
 
     @property
     def operations(self) -> float:
-        seen = np.arange(self.queries) + self.keys - self.queries + 1 if self.causal else np.full(self.queries, self.keys)
+        seen = (
+            np.arange(self.queries) + self.keys - self.queries + 1 if self.causal else np.full(self.queries, self.keys)
+        )
         pairs = int(seen.clip(0, self.window or self.keys).sum())
         return 4.0 * self.batch * self.heads * pairs * self.size * (3.5 if self.backward else 1)
 
@@ -50,7 +52,9 @@ def parse_shape(text: str) -> Shape:
         queries, _, keys = length.partition("x")
         sizes = [int(part) for part in (batch, query_heads, kv_heads or query_heads, queries, keys or queries, size)]
     except ValueError:
-        raise ValueError(f"--shape is {text!r}; expected BATCH,HEADS[/KV_HEADS],[QUERIESx]KEYS,SIZE, such as 1,32/8,2048,128") from None
+        raise ValueError(
+            f"--shape is {text!r}; expected BATCH,HEADS[/KV_HEADS],[QUERIESx]KEYS,SIZE, such as 1,32/8,2048,128"
+        ) from None
     if min(sizes) < 1 or sizes[1] % sizes[2]:
         raise ValueError(f"--shape is {text!r}; expected positive sizes, with key heads that divide the heads")
     return Shape("Your shape", sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], sizes[5])

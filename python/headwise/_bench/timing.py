@@ -16,7 +16,9 @@ def _one_call(function: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def median_seconds(contenders: Mapping[str, Callable[[], object]], rounds: int, budget: float = 20.0) -> dict[str, float]:
+def median_seconds(
+    contenders: Mapping[str, Callable[[], object]], rounds: int, budget: float = 20.0
+) -> dict[str, float]:
     """In each round every contender runs a short burst. Slow ones get fewer rounds, to stay near `budget` seconds."""
     first = {name: _one_call(function) for name, function in contenders.items()}
     rounds = min(rounds, max(_FEWEST_ROUNDS, int(budget / sum(first.values()))))

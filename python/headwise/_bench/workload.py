@@ -72,7 +72,10 @@ class Limits:
 
     def measure(self, rounds: int) -> dict[str, float]:
         seconds = median_seconds({"fma": self.multiply_add, "read": self.read}, rounds)
-        return {"fma_gflops": self.operations / seconds["fma"] / 1e9, "read_gb_per_second": self.read() / seconds["read"] / 1e9}
+        return {
+            "fma_gflops": self.operations / seconds["fma"] / 1e9,
+            "read_gb_per_second": self.read() / seconds["read"] / 1e9,
+        }
 
 
 def measure(workload: Workload, limits: Limits, rounds: int) -> Row:
@@ -85,7 +88,9 @@ def measure(workload: Workload, limits: Limits, rounds: int) -> Row:
         result = workload.contenders[OURS]()
         difference = max(relative_difference(result, function()) for function in others.values())
     if difference is not None and not difference <= workload.tolerance:
-        raise RuntimeError(f"{workload.name}: Headwise and a peer differ by {difference:.1e}; expected {workload.tolerance:.0e}")
+        raise RuntimeError(
+            f"{workload.name}: Headwise and a peer differ by {difference:.1e}; expected {workload.tolerance:.0e}"
+        )
 
     loops: dict[str, Callable[[], Any]] = {}
     if workload.operations:

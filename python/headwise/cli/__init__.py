@@ -10,7 +10,9 @@ from . import _bench, _check, _demo
 
 __all__ = ["main"]
 
-_app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]})
+_app = typer.Typer(
+    no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+)
 for _command in (_demo.demo, _check.check, _bench.bench):
     _app.command()(_command)
 
@@ -22,7 +24,9 @@ def _print_version(wanted: bool) -> None:
 
 
 @_app.callback()
-def _options(version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False) -> None:
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
     """Exact multi-head attention."""
 
 

@@ -12,9 +12,12 @@ _OWN = "Your own shape"
 
 
 def bench(
-    tables: Annotated[list[str] | None, typer.Argument(help="Tables to run, such as prefill or decode. All by default.")] = None,
+    tables: Annotated[
+        list[str] | None, typer.Argument(help="Tables to run, such as prefill or decode. All by default.")
+    ] = None,
     shape: Annotated[
-        list[str] | None, typer.Option(help="BATCH,HEADS,LENGTH,SIZE, such as 1,32/8,2048,128 or 1,12,1x4096,64.", rich_help_panel=_OWN)
+        list[str] | None,
+        typer.Option(help="BATCH,HEADS,LENGTH,SIZE, such as 1,32/8,2048,128 or 1,12,1x4096,64.", rich_help_panel=_OWN),
     ] = None,
     causal: Annotated[bool, typer.Option("--causal", help="Hide later keys.", rich_help_panel=_OWN)] = False,
     window: Annotated[int | None, typer.Option(min=1, help="Causal, on this many keys.", rich_help_panel=_OWN)] = None,
@@ -41,7 +44,14 @@ def bench(
         if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise ValueError(f"--plot is {plot}; expected a .png, .svg or .pdf file")
     own = [
-        replace(shapes.parse_shape(text), causal=causal or bool(window), window=window, dtype=_TYPES.get(dtype, dtype), backward=backward, dropout=dropout)
+        replace(
+            shapes.parse_shape(text),
+            causal=causal or bool(window),
+            window=window,
+            dtype=_TYPES.get(dtype, dtype),
+            backward=backward,
+            dropout=dropout,
+        )
         for text in shape or []
     ]
     out, progress = console(), console(stderr=True)
@@ -52,12 +62,17 @@ def bench(
 
     # Plain lines: a spinner's thread would disturb the timings.
     chosen = tables or ([] if own else suite.TABLE_NAMES)
-    report = suite.run_suite(chosen, own, threads, rounds, lambda row: progress.print(f"timing {row}", style="dim"), show)
+    report = suite.run_suite(
+        chosen, own, threads, rounds, lambda row: progress.print(f"timing {row}", style="dim"), show
+    )
     if as_json:
         print_json(report)
     else:
         summary = "{processor}, {isa}, {threads} threads: FMA peak {fma_gflops:.0f} GFLOP/s, read {read_gb_per_second:.0f} GB/s"
         out.print(summary.format(**report["machine"]))
-        out.print("Peers: " + (", ".join(f"{name} {version}" for name, version in report["peers"].items()) or "none installed"))
+        out.print(
+            "Peers: "
+            + (", ".join(f"{name} {version}" for name, version in report["peers"].items()) or "none installed")
+        )
     if plot is not None:
         render.write_plot(report, plot)

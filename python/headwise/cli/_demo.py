@@ -10,7 +10,9 @@ _MOST_DIFFERENCE = 1e-4
 
 
 def demo(
-    prompt: Annotated[str, typer.Option(help="The text that GPT-2 continues.")] = "The best way to learn mathematics is",
+    prompt: Annotated[
+        str, typer.Option(help="The text that GPT-2 continues.")
+    ] = "The best way to learn mathematics is",
     tokens: Annotated[int, typer.Option(min=1, max=512, help="How many tokens to generate.")] = 24,
     rounds: Annotated[int, typer.Option(min=1, help="Timings to take the median of.")] = 7,
 ) -> None:
@@ -21,10 +23,18 @@ def demo(
     from .._demo import run_demo
 
     comparisons = run_demo(prompt, tokens, rounds, out.print)
-    table = Table("Whole model", "Headwise", "Stock (sdpa)", "Speed-up", "Difference", "Kernel calls", box=box.SIMPLE_HEAD)
+    table = Table(
+        "Whole model", "Headwise", "Stock (sdpa)", "Speed-up", "Difference", "Kernel calls", box=box.SIMPLE_HEAD
+    )
     for row in comparisons:
         times = (f"{seconds * 1e3:,.0f} ms" for seconds in (row.headwise_seconds, row.stock_seconds))
-        table.add_row(row.task, *times, f"{row.stock_seconds / row.headwise_seconds:.2f}×", f"{row.difference:.0e}", str(row.kernel_calls))
+        table.add_row(
+            row.task,
+            *times,
+            f"{row.stock_seconds / row.headwise_seconds:.2f}×",
+            f"{row.difference:.0e}",
+            str(row.kernel_calls),
+        )
     out.print(table)
     if not all(row.difference <= _MOST_DIFFERENCE and row.kernel_calls for row in comparisons):
         raise RuntimeError("Headwise does not agree with the stock attention; please report this with `headwise check`")

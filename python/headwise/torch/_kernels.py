@@ -61,7 +61,13 @@ def forward(
 
 
 def backward(
-    q: Tensor, k: Tensor, v: Tensor | None, options: Options, rows: Tensor | None, upstream: Sequence[Tensor | None], wanted: Sequence[bool]
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None,
+    options: Options,
+    rows: Tensor | None,
+    upstream: Sequence[Tensor | None],
+    wanted: Sequence[bool],
 ) -> list[Tensor | None]:
     """`upstream` is the output, its statistics, and the gradients of the output and of the log-sum-exp."""
     gradients = empty_gradients(q, k, v, options, wanted)
@@ -70,7 +76,9 @@ def backward(
     return gradients
 
 
-def empty_gradients(q: Tensor, k: Tensor, v: Tensor | None, options: Options, wanted: Sequence[bool]) -> list[Tensor | None]:
+def empty_gradients(
+    q: Tensor, k: Tensor, v: Tensor | None, options: Options, wanted: Sequence[bool]
+) -> list[Tensor | None]:
     """For q, k, v, the bias and the sinks."""
     arguments = (q, k, v, options.bias, options.sinks)
     return [

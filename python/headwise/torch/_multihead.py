@@ -44,7 +44,9 @@ class MultiheadAttention(nn.MultiheadAttention):
     ) -> tuple[Tensor, Tensor | None]:
         if not query.is_cpu or self.head_dim > _core.MAX_HEAD_SIZE:
             _tensors.fall_back(_tensors.unsupported_reason(query, None) or "the head size is too large")
-            return super().forward(query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal)
+            return super().forward(
+                query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
+            )
         nested = query if query.is_nested else None
         if nested is not None:
             query, key_padding_mask = _padded(query, key, value, key_padding_mask, attn_mask)
@@ -53,14 +55,18 @@ class MultiheadAttention(nn.MultiheadAttention):
         batch_first = self.batch_first or nested is not None
 
         q, k, v = (self._split_heads(x, batched, batch_first) for x in self._project(query, key, value))
-        mask, bias = _merge_masks(attn_mask, key_padding_mask, (q.shape[0], self.num_heads, q.shape[2], k.shape[2]), batched)
+        mask, bias = _merge_masks(
+            attn_mask, key_padding_mask, (q.shape[0], self.num_heads, q.shape[2], k.shape[2]), batched
+        )
         k, v, added = self._prepend_constant_keys(k, v)
         if added:
             mask = None if mask is None else functional.pad(mask, (added, 0), value=True)
             bias = None if bias is None else functional.pad(bias, (added, 0))
         dropout = float(self.dropout) if self.training else 0.0
         seed = _tensors.as_seed(None) if dropout > 0 else None
-        options = Options(mask, bias, seed=seed, causal=bool(is_causal) and attn_mask is None, offset=added, dropout=dropout)
+        options = Options(
+            mask, bias, seed=seed, causal=bool(is_causal) and attn_mask is None, offset=added, dropout=dropout
+        )
 
         attended = _tensors.attend(q, k, v, options, False)[0]
         attended = attended.transpose(1, 2) if batch_first or not batched else attended.permute(2, 0, 1, 3)
@@ -80,11 +86,15 @@ class MultiheadAttention(nn.MultiheadAttention):
         rank = query.dim()
         for name, x, width in (("query", query, self.embed_dim), ("key", key, self.kdim), ("value", value, self.vdim)):
             if rank not in (2, 3) or _tensors.check_input(name, x).dim() != rank or x.shape[-1] != width:
-                raise ValueError(f"{name} has shape {list(x.shape)}; expected width {width}, in 2 or 3 dimensions like query")
+                raise ValueError(
+                    f"{name} has shape {list(x.shape)}; expected width {width}, in 2 or 3 dimensions like query"
+                )
         batch_axis = 0 if self.batch_first else 1
         if key.shape[:-1] != value.shape[:-1] or (rank == 3 and key.shape[batch_axis] != query.shape[batch_axis]):
             shapes = ", ".join(str(list(x.shape)) for x in (query, key, value))
-            raise ValueError(f"query, key and value have shapes {shapes}; expected one batch size, and as many values as keys")
+            raise ValueError(
+                f"query, key and value have shapes {shapes}; expected one batch size, and as many values as keys"
+            )
         return rank == 3
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
@@ -140,9 +150,13 @@ def _merge_masks(
         ("key_padding_mask", padding, [(batch, keys) if batched else (keys,)]),
     ):
         if given is not None and not any(tuple(given.shape) == shape for shape in shapes):
-            raise ValueError(f"{name} has shape {list(given.shape)}; expected {' or '.join(str(list(shape)) for shape in shapes)}")
+            raise ValueError(
+                f"{name} has shape {list(given.shape)}; expected {' or '.join(str(list(shape)) for shape in shapes)}"
+            )
         if given is not None and given.dtype != torch.bool and not given.is_floating_point():
-            raise TypeError(f"{name} has type {given.dtype}; expected bool, where True hides, or floating-point numbers")
+            raise TypeError(
+                f"{name} has type {given.dtype}; expected bool, where True hides, or floating-point numbers"
+            )
     mask = bias = None
     if attn_mask is not None:
         attn_mask = attn_mask.reshape(scores_shape) if attn_mask.dim() == 3 else attn_mask
@@ -168,7 +182,9 @@ def convert(model: Model) -> Model:
     others = [x for x in layers if type(x) is not nn.MultiheadAttention and not isinstance(x, MultiheadAttention)]
     custom = sorted({type(layer).__name__ for layer in others})
     if len(others) == len(layers):
-        raise ValueError(f"{type(model).__name__} has no torch.nn.MultiheadAttention to convert. {_right_switch(model, custom)}")
+        raise ValueError(
+            f"{type(model).__name__} has no torch.nn.MultiheadAttention to convert. {_right_switch(model, custom)}"
+        )
     if custom:
         report_fallback(f"convert() leaves subclasses of nn.MultiheadAttention as they are: {', '.join(custom)}")
     for layer in layers:
@@ -181,7 +197,9 @@ def convert(model: Model) -> Model:
 def _right_switch(model: nn.Module, subclasses: list[str]) -> str:
     packages = {base.__module__.partition(".")[0] for module in model.modules() for base in type(module).__mro__}
     if "transformers" in packages:
-        return 'For a transformers model, `import headwise.transformers` and load it with attn_implementation="headwise".'
+        return (
+            'For a transformers model, `import headwise.transformers` and load it with attn_implementation="headwise".'
+        )
     if "keras" in packages:
         return "For a Keras model, build it with headwise.keras.MultiHeadAttention."
     if subclasses:

@@ -5,7 +5,7 @@ the result is the attention weights.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -50,7 +50,9 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
-    return _filled(_kernels.backward(*_unflatten(arguments), arguments[SHARED_ARGUMENTS:-1], arguments[-1]), arguments[0])
+    return _filled(
+        _kernels.backward(*_unflatten(arguments), arguments[SHARED_ARGUMENTS:-1], arguments[-1]), arguments[0]
+    )
 
 
 def output_shape(q: Tensor, k: Tensor, v: Tensor | None, rows: Tensor | None) -> list[int]:
@@ -60,7 +62,12 @@ def output_shape(q: Tensor, k: Tensor, v: Tensor | None, rows: Tensor | None) ->
     while len(heads) > 1 and heads[0] == 1:
         heads.pop(0)
     batch = torch.broadcast_shapes(*(x.shape[:-3] for x in inputs))
-    return [*batch, *heads[:1], q.shape[-2] if rows is None else rows.shape[0], k.shape[-2] if v is None else v.shape[-1]]
+    return [
+        *batch,
+        *heads[:1],
+        q.shape[-2] if rows is None else rows.shape[0],
+        k.shape[-2] if v is None else v.shape[-1],
+    ]
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -106,14 +113,14 @@ def _differentiate(ctx: Any, output_gradient: Tensor | None, lse_gradient: Tenso
     return tuple(result)
 
 
-def _refuse_second_derivative(*_: Any) -> None:
+def _refuse_second_derivative(*_: Any, **__: Any) -> NoReturn:
     raise NotImplementedError(
         "Headwise's attention has no second derivative. For a gradient penalty or a Hessian, use PyTorch's "
         "scaled_dot_product_attention under sdpa_kernel(SDPBackend.MATH)"
     )
 
 
-def refuse_forward_mode(*_: Any) -> None:
+def refuse_forward_mode(*_: Any, **__: Any) -> NoReturn:
     raise NotImplementedError("Headwise's attention has no forward-mode derivative; use reverse mode")
 
 
@@ -123,7 +130,7 @@ class Transformable(torch.autograd.Function):
     generate_vmap_rule = True
     forward = staticmethod(lambda *arguments: attention(*arguments))
     setup_context = staticmethod(_save)
-    backward = staticmethod(_differentiate)  # type: ignore[assignment]
+    backward = staticmethod(_differentiate)
     jvp = staticmethod(refuse_forward_mode)
 
 

@@ -37,11 +37,17 @@ def _with_heads_of(q: Tensor, x: Tensor) -> Tensor:
     return x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) if grouped else x
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor | None, options: Options, want_lse: bool, rows: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor | None, options: Options, want_lse: bool, rows: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
     queries, keys = q.shape[-2], k.shape[-2]
-    uses_positions = options.causal or any(x is not None for x in (options.left, options.right, options.segments, options.alibi))
+    uses_positions = options.causal or any(
+        x is not None for x in (options.left, options.right, options.segments, options.alibi)
+    )
     if uses_positions and queries != keys and options.offset is None and options.offsets is None:
-        raise ValueError(f"an offset is needed when there are {queries} queries and {keys} keys: 0, or {keys - queries}")
+        raise ValueError(
+            f"an offset is needed when there are {queries} queries and {keys} keys: 0, or {keys - queries}"
+        )
     key = torch.arange(keys, device=q.device)
     position = torch.arange(queries, device=q.device)[:, None]
     position = position + (options.offset or 0 if options.offsets is None else _per_entry(options.offsets))

@@ -26,7 +26,9 @@ def _example(argument: Any, axis: Any) -> Any:
 
 def _one_by_one(operator: Callable[..., Any], size: int, axes: Sequence[Any], arguments: Sequence[Any]) -> Results:
     results = [
-        operator(*(x.select(axis, index) if isinstance(axis, int) else x for x, axis in zip(arguments, axes, strict=True)))
+        operator(
+            *(x.select(axis, index) if isinstance(axis, int) else x for x, axis in zip(arguments, axes, strict=True))
+        )
         for index in range(size)
     ]
     return tuple(torch.stack(parts) for parts in zip(*results, strict=True)), (0,) * len(results[0])
@@ -61,7 +63,9 @@ def _map_forward(info: Any, axes: Sequence[Any], *arguments: Any) -> Results:
     has_heads = any(x is not None and _example(x, axis).dim() > 2 for x, axis in zip(arguments[:3], axes, strict=False))
     present = (True, *arguments[_ops.SHARED_ARGUMENTS :])
     results = zip(_ops.attention(*folded), present, strict=True)
-    return tuple(x.squeeze(1) if kept and not has_heads else x for x, kept in results), tuple(0 if kept else None for kept in present)
+    return tuple(x.squeeze(1) if kept and not has_heads else x for x, kept in results), tuple(
+        0 if kept else None for kept in present
+    )
 
 
 def _map_backward(info: Any, axes: Sequence[Any], *arguments: Any) -> Results:
@@ -71,7 +75,9 @@ def _map_backward(info: Any, axes: Sequence[Any], *arguments: Any) -> Results:
     if folded is None:
         return _one_by_one(_ops.attention_backward, info.batch_size, axes, arguments)
     gradients = [
-        gradient.reshape(info.batch_size, *_example(arguments[index], axes[index]).shape) if index in wanted else gradient
+        gradient.reshape(info.batch_size, *_example(arguments[index], axes[index]).shape)
+        if index in wanted
+        else gradient
         for index, gradient in zip(_ops.DIFFERENTIABLE, _ops.attention_backward(*folded), strict=True)
     ]
     return tuple(gradients), tuple(0 if index in wanted else None for index in _ops.DIFFERENTIABLE)

@@ -57,7 +57,9 @@ def attention_forward(
     """Takes `[batch, heads, length, size]`, and returns `[batch, queries, heads, size]` and perhaps the weights."""
     for name in ("indices", "block_indices"):
         if kwargs.get(name) is not None:
-            raise NotImplementedError(f'{type(module).__name__} selects keys by {name}; load it with attn_implementation="eager"')
+            raise NotImplementedError(
+                f'{type(module).__name__} selects keys by {name}; load it with attn_implementation="eager"'
+            )
     if attention_mask is None:
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         options = _without_mask(query.shape[2], key.shape[2], bool(causal), sliding_window)
@@ -76,11 +78,12 @@ def attention_forward(
         dropout=float(dropout),
     )
 
-    attend = _tensors.attend
     reason = _tensors.unsupported_reason(query, value)
     if reason is not None:
         _tensors.fall_back(reason)
-        attend = _stock.attend
+    attend = _tensors.attend if reason is None else _stock.attend
     output = attend(query, key, value, options, False, None)[0]
-    weights = attend(query, key, None, options, False, None)[0] if _maps_are_wanted(kwargs.get("output_attentions")) else None
+    weights = (
+        attend(query, key, None, options, False, None)[0] if _maps_are_wanted(kwargs.get("output_attentions")) else None
+    )
     return output.transpose(1, 2).contiguous(), weights

@@ -28,8 +28,10 @@ class LazyMask(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, options: Options, build: Callable[[], Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> "LazyMask":
-        mask: LazyMask = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+    def __new__(
+        cls, options: Options, build: Callable[[], Tensor], shape: tuple[int, ...], dtype: torch.dtype
+    ) -> "LazyMask":
+        mask: LazyMask = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
         mask._options, mask._build, mask._dense = options, build, None
         return mask
 
@@ -58,13 +60,18 @@ def _has_only_its_own_attention(config_module: str) -> bool:
     modeling = sys.modules.get(config_module.replace("configuration_", "modeling_"))
     if modeling is None or modeling.__name__ == config_module or hasattr(modeling, "ALL_ATTENTION_FUNCTIONS"):
         return False
-    return any(inspect.isclass(x) and x.__module__ == modeling.__name__ and "Attention" in name for name, x in vars(modeling).items())
+    return any(
+        inspect.isclass(x) and x.__module__ == modeling.__name__ and "Attention" in name
+        for name, x in vars(modeling).items()
+    )
 
 
 def _ignores_headwise(config_module: str) -> bool:
     ignores = _has_only_its_own_attention(config_module)
     if ignores:
-        _tensors.fall_back(f"the {config_module.rpartition('configuration_')[2]} model does not call registered attention functions")
+        _tensors.fall_back(
+            f"the {config_module.rpartition('configuration_')[2]} model does not call registered attention functions"
+        )
     return ignores
 
 
@@ -91,11 +98,22 @@ def make_mask(**arguments: Any) -> Tensor | None:
         return mask
 
     q_offset, kv_offset = int(arguments.get("q_offset", 0)), int(arguments.get("kv_offset", 0))
-    arguments |= {"q_offset": q_offset, "kv_offset": kv_offset, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    arguments |= {
+        "q_offset": q_offset,
+        "kv_offset": kv_offset,
+        "allow_is_causal_skip": False,
+        "allow_is_bidirectional_skip": False,
+    }
     shape = (arguments["batch_size"], 1, arguments["q_length"], arguments["kv_length"])
     options = recognise(arguments.get("mask_function", masking_utils.causal_mask_function))
-    if options is None or (options.segments is not None and (q_offset, kv_offset, options.segments.shape[-1]) != (0, 0, shape[3])):
+    if options is None or (
+        options.segments is not None and (q_offset, kv_offset, options.segments.shape[-1]) != (0, 0, shape[3])
+    ):
         options = Options(mask=masking_utils.sdpa_mask(**arguments))
     else:
-        options = options._replace(mask=_padding(arguments.get("attention_mask"), shape[3], kv_offset), offset=q_offset - kv_offset)
-    return LazyMask(options, functools.partial(masking_utils.eager_mask, **arguments), shape, arguments.get("dtype", torch.float32))
+        options = options._replace(
+            mask=_padding(arguments.get("attention_mask"), shape[3], kv_offset), offset=q_offset - kv_offset
+        )
+    return LazyMask(
+        options, functools.partial(masking_utils.eager_mask, **arguments), shape, arguments.get("dtype", torch.float32)
+    )

@@ -43,7 +43,8 @@ class Backward {
     next_cell_ = next;
     unit_ = unit_of(problem_, cell.unit);
     const SumsLayout& layout = plan_.sums;
-    if (cell.sums == nullptr && own_sums_ == nullptr) own_sums_ = worker_.take<T>(layout.dq_start + block_rows_ * problem_.head_size);
+    if (cell.sums == nullptr && own_sums_ == nullptr)
+      own_sums_ = worker_.take<T>(layout.dq_start + block_rows_ * problem_.head_size);
     T* sums = cell.sums != nullptr ? reinterpret_cast<T*>(cell.sums) : own_sums_;
     dk_ = {sums, layout.key_stride};
     dv_ = {sums + layout.dv_start, layout.value_stride};
@@ -59,9 +60,12 @@ class Backward {
     }
     if (cell.rows.end < problem_.unit_rows()) return;
     if (plan_.dk) {
-      Transfer<T>::store_rows(dk_.from(keys.begin), keys.size(), problem_.head_size, static_cast<T>(problem_.scale), matrix(plan_.dk, unit_, keys.begin));
+      Transfer<T>::store_rows(dk_.from(keys.begin), keys.size(), problem_.head_size, static_cast<T>(problem_.scale),
+                              matrix(plan_.dk, unit_, keys.begin));
     }
-    if (plan_.dv) Transfer<T>::store_rows(dv_.from(keys.begin), keys.size(), problem_.value_size, 1, matrix(plan_.dv, unit_, keys.begin));
+    if (plan_.dv)
+      Transfer<T>::store_rows(dv_.from(keys.begin), keys.size(), problem_.value_size, 1,
+                              matrix(plan_.dv, unit_, keys.begin));
   }
 
  private:
@@ -105,7 +109,9 @@ class Backward {
     block_.load_queries();
     block_.load_statistics(plan_.inputs.statistics, shifts_, reciprocals_);
     for (const Panel<T>& panel : block_) {
-      if (plan_.dk) Transfer<T>::load_rows(block_.rows_of(problem_.q, panel, &Row::query), problem_.head_size, queries_.from(panel.first));
+      if (plan_.dk)
+        Transfer<T>::load_rows(block_.rows_of(problem_.q, panel, &Row::query), problem_.head_size,
+                               queries_.from(panel.first));
       if (plan_.dv) {
         Transfer<T>::load_rows(block_.rows_of(plan_.inputs.output_gradient, panel, &Row::slot), problem_.value_size,
                                output_gradients_.from(panel.first));
@@ -129,7 +135,8 @@ class Backward {
         deltas[lane] = kept[panel.first + lane];
         if (const Operand& dlse = plan_.inputs.lse_gradient) {
           const Row& row = panel.rows[lane];
-          deltas[lane] -= static_cast<T>(read_number(problem_.address(dlse, unit_.entry, row.head, row.slot), dlse.dtype));
+          deltas[lane] -=
+              static_cast<T>(read_number(problem_.address(dlse, unit_.entry, row.head, row.slot), dlse.dtype));
         }
       }
     }
@@ -140,7 +147,8 @@ class Backward {
     const Tile<T> outputs{spare_panel_, width};
     for_each_tile(problem_.v ? Range{0, problem_.value_size} : panel.any, max_panel_columns, [&](Range part) {
       const auto load_part = [&](const Operand& operand, Tile<T> destination) {
-        Transfer<T>::load_panel(block_.rows_of(operand, panel, &Row::slot, part.begin), panel.width, part.size(), 1, destination);
+        Transfer<T>::load_panel(block_.rows_of(operand, panel, &Row::slot, part.begin), panel.width, part.size(), 1,
+                                destination);
         return destination;
       };
       load_part(plan_.inputs.output, outputs);
@@ -197,7 +205,8 @@ class Backward {
       seen = hull(seen, visible_[panel.first / width].keys);
     }
     if (seen.empty()) return;
-    const Tile<T> k = Transfer<T>::stage(matrix(problem_.k, unit_, seen.begin), seen.size(), problem_.head_size, spare_keys_);
+    const Tile<T> k =
+        Transfer<T>::stage(matrix(problem_.k, unit_, seen.begin), seen.size(), problem_.head_size, spare_keys_);
     Tile<T> v{};
     if (problem_.v && needs_scores_gradient_) {
       v = Transfer<T>::stage(matrix(problem_.v, unit_, seen.begin), seen.size(), problem_.value_size, spare_values_);
@@ -222,9 +231,11 @@ class Backward {
       return;
     }
     if (problem_.v) {
-      Product<T>{v.from(skip), transposed_gradient_of(panel), gradients, keys.size(), problem_.value_size, panel.width}.run(lookahead_);
+      Product<T>{v.from(skip), transposed_gradient_of(panel), gradients, keys.size(), problem_.value_size, panel.width}
+          .run(lookahead_);
     } else {
-      Transfer<T>::load_panel(block_.rows_of(plan_.inputs.output_gradient, panel, &Row::slot, keys.begin), panel.width, keys.size(), 1, gradients);
+      Transfer<T>::load_panel(block_.rows_of(plan_.inputs.output_gradient, panel, &Row::slot, keys.begin), panel.width,
+                              keys.size(), 1, gradients);
     }
     if (problem_.dropout.active) {
       apply_softmax<true, true>(panel, keys, weights, gradients);
@@ -239,7 +250,8 @@ class Backward {
     for (Index key = 0; cap_slopes_ != nullptr && key < keys.size(); ++key) {
       for (Index lane = 0; lane < panel.width; lane += lanes<T>) {
         const Vec<T> gradient = load(gradients.row(key) + lane);
-        store(gradients.row(key) + lane, gradient == T{0} ? Vec<T>{} : gradient * load(cap_slopes_ + key * width + lane));
+        store(gradients.row(key) + lane,
+              gradient == T{0} ? Vec<T>{} : gradient * load(cap_slopes_ + key * width + lane));
       }
     }
   }
@@ -281,7 +293,8 @@ class Backward {
     for (Index key = 0; key < count; ++key) {
       Vec<T> row{};
       Index column = 0;
-      for (; column + lanes<T> <= size; column += lanes<T>) row = multiply_add(load(k.row(key) + column), Vec<T>{}, row);
+      for (; column + lanes<T> <= size; column += lanes<T>)
+        row = multiply_add(load(k.row(key) + column), Vec<T>{}, row);
       for (; column < size; ++column) rest += k.row(key)[column] * 0;
       zero_if_finite += row;
     }
@@ -306,8 +319,10 @@ class Backward {
         checked = true;
       }
       const Index skip = keys.begin - seen.begin;
-      Product<T>{k.from(skip), score_gradients_.from(skip, panel.first), dq_of(panel), problem_.head_size, keys.size(),
-                 panel.width, Update::add}
+      Product<T>{k.from(skip), score_gradients_.from(skip, panel.first),
+                 dq_of(panel), problem_.head_size,
+                 keys.size(),  panel.width,
+                 Update::add}
           .run_transposed(lookahead_);
     }
   }
@@ -316,7 +331,8 @@ class Backward {
   [[nodiscard]] Range rows_seeing(Range keys) const {
     Range rows;
     for (const Panel<T>& panel : block_) {
-      if (!intersect(visible_[panel.first / width].keys, keys).empty()) rows = hull(rows, {panel.first, panel.first + panel.count});
+      if (!intersect(visible_[panel.first / width].keys, keys).empty())
+        rows = hull(rows, {panel.first, panel.first + panel.count});
     }
     return rows;
   }
@@ -337,8 +353,13 @@ class Backward {
       if (rows.empty()) continue;
       clear_unseen(rows, keys, seen.begin);
       const auto add = [&](Tile<T> left, Tile<T> right, Tile<T> sums) {
-        Product<T>{left.from(keys.begin - seen.begin, rows.begin), right.from(rows.begin), sums.from(keys.begin),
-                   keys.size(), rows.size(), sums.stride, Update::add}
+        Product<T>{left.from(keys.begin - seen.begin, rows.begin),
+                   right.from(rows.begin),
+                   sums.from(keys.begin),
+                   keys.size(),
+                   rows.size(),
+                   sums.stride,
+                   Update::add}
             .run(lookahead_);
       };
       if (plan_.dv) add(weights_, output_gradients_, dv_);

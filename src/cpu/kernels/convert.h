@@ -12,7 +12,9 @@ using Halves = Vec<float, std::uint16_t>;
 
 #if defined(HEADWISE_ISA_avx512)
 // The zero-masking forms compile to the plain instructions; GCC 12 warns about the plain forms' own source.
-HEADWISE_INLINE Words widen(Halves x) { return bits_as<Words>(_mm512_maskz_cvtepu16_epi32(0xffff, bits_as<__m256i>(x))); }
+HEADWISE_INLINE Words widen(Halves x) {
+  return bits_as<Words>(_mm512_maskz_cvtepu16_epi32(0xffff, bits_as<__m256i>(x)));
+}
 HEADWISE_INLINE Words widen_bytes(const std::byte* source) {
   return bits_as<Words>(_mm512_maskz_cvtepu8_epi32(0xffff, read<__m128i>(source)));
 }
@@ -26,7 +28,9 @@ HEADWISE_INLINE Words widen_bytes(const std::byte* source) {
   return bits_as<Words>(_mm256_cvtepu8_epi32(_mm_loadu_si64(source)));
 }
 HEADWISE_INLINE Vec<float> from_float16(Halves x) { return _mm256_cvtph_ps(bits_as<__m128i>(x)); }
-HEADWISE_INLINE Halves to_float16(Vec<float> x) { return bits_as<Halves>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+HEADWISE_INLINE Halves to_float16(Vec<float> x) {
+  return bits_as<Halves>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
 #else
 HEADWISE_INLINE Words widen(Halves x) { return __builtin_convertvector(x, Words); }
 HEADWISE_INLINE Words widen_bytes(const std::byte* source) {

@@ -38,7 +38,8 @@ void dot_products(Tile<T> q, const Stream& k, Tile<T> scores) {
       }
       std::uintptr_t ahead = k.ahead + (first + part) * k.ahead_stride;
       for (Index key = 0; !k.adjacent && key < keys_at_once; ++key) {
-        for (Index byte = 0; byte < k.columns * Index{sizeof(S)}; byte += 64) prefetch(ahead + key * k.ahead_stride + byte);
+        for (Index byte = 0; byte < k.columns * Index{sizeof(S)}; byte += 64)
+          prefetch(ahead + key * k.ahead_stride + byte);
       }
       for (Index column = 0; column < k.columns; column += lanes<T>, ahead += k.adjacent ? step_bytes : 0) {
         HEADWISE_UNROLL for (Index byte = 0; byte < step_bytes; byte += 64) prefetch(ahead + byte);
@@ -96,10 +97,17 @@ HEADWISE_INLINE void for_each_group(Index rows, DType dtype, const Body& body) {
   const auto groups = [&](auto tag) {
     for (Index first = 0; first < rows; first += rows_at_once) {
       switch (rows - first) {
-        case 1: body(tag, Constant<1>{}, first); break;
-        case 2: body(tag, Constant<2>{}, first); break;
-        case 3: body(tag, Constant<3>{}, first); break;
-        default: body(tag, Constant<rows_at_once>{}, first);
+        case 1:
+          body(tag, Constant<1>{}, first);
+          break;
+        case 2:
+          body(tag, Constant<2>{}, first);
+          break;
+        case 3:
+          body(tag, Constant<3>{}, first);
+          break;
+        default:
+          body(tag, Constant<rows_at_once>{}, first);
       }
     }
   };
@@ -162,11 +170,13 @@ class Decode {
       const Row& row = rows_[index];
       keys = hull(keys, row.keys);
       T* query = queries_.row(index);
-      Transfer<T>::load_rows(matrix_of(problem_, problem_.q, unit_.entry, row.head).from(row.query), 1, problem_.head_size, {query, 0});
+      Transfer<T>::load_rows(matrix_of(problem_, problem_.q, unit_.entry, row.head).from(row.query), 1,
+                             problem_.head_size, {query, 0});
       for (Index column = 0; column < queries_.stride; column += lanes<T>) {
         store(query + column, load(query + column) * static_cast<T>(problem_.scale));
       }
-      for (Index column = 0; column < outputs_.stride; column += lanes<T>) store(outputs_.row(index) + column, Vec<T>{});
+      for (Index column = 0; column < outputs_.stride; column += lanes<T>)
+        store(outputs_.row(index) + column, Vec<T>{});
       largest_[index] = splat(minus_infinity<T>);
       sums_[index] = Vec<T>{};
     }
@@ -179,7 +189,12 @@ class Decode {
       Transfer<T>::load_rows(rows, count, columns, spare_);
       rows = {reinterpret_cast<std::byte*>(spare_.data), dtype_of<T>(), spare_.stride * Index{sizeof(T)}, sizeof(T)};
     }
-    return {rows, count, padded, reinterpret_cast<std::uintptr_t>(ahead.data), ahead.row_stride, ahead.row_stride == padded * size_of(rows.dtype)};
+    return {rows,
+            count,
+            padded,
+            reinterpret_cast<std::uintptr_t>(ahead.data),
+            ahead.row_stride,
+            ahead.row_stride == padded * size_of(rows.dtype)};
   }
 
   void apply_options(const Row& row, Range tile, T* scores) const {
@@ -188,7 +203,8 @@ class Decode {
       for (Index key = 0; key < tile.size(); key += lanes<T>) store(scores + key, function(load(scores + key), key));
     };
     const auto load_option = [&](const Operand& operand) {
-      Transfer<T>::load_rows(matrix_of(problem_, operand, unit_.entry, row.head).from(row.query, tile.begin), 1, tile.size(), options_);
+      Transfer<T>::load_rows(matrix_of(problem_, operand, unit_.entry, row.head).from(row.query, tile.begin), 1,
+                             tile.size(), options_);
     };
     if (problem_.softcap > 0) {
       const auto limit = static_cast<T>(problem_.softcap);
@@ -215,7 +231,8 @@ class Decode {
     if (own.size() == round_up(tile.size(), lanes<T>)) return;
     update([&](Vec<T> score, Index key) {
       const Vec<T> at = lane_numbers<T>() + static_cast<T>(key);
-      return ((at >= static_cast<T>(own.begin - tile.begin)) & (at < static_cast<T>(own.end - tile.begin))) ? score : hidden;
+      return ((at >= static_cast<T>(own.begin - tile.begin)) & (at < static_cast<T>(own.end - tile.begin))) ? score
+                                                                                                            : hidden;
     });
   }
 

@@ -25,7 +25,8 @@ class Lookahead {
     // Counted from the start of a line, so that a misaligned row's last line is not missed.
     const auto lead = static_cast<Index>(reinterpret_cast<std::uintptr_t>(matrix.data) % line);
     const Index row_lines = ceil_div(bytes + lead, line);
-    regions_[count_++] = {reinterpret_cast<std::uintptr_t>(matrix.data), row_lines, row_lines, matrix.row_stride - row_lines * line, rows};
+    regions_[count_++] = {reinterpret_cast<std::uintptr_t>(matrix.data), row_lines, row_lines,
+                          matrix.row_stride - row_lines * line, rows};
     lines_ += rows * row_lines;
   }
 
@@ -37,7 +38,8 @@ class Lookahead {
 
   HEADWISE_INLINE void advance(Index operations) {
     countdown_ -= operations;
-    if (countdown_ < 0) [[unlikely]] fetch();
+    if (countdown_ < 0) [[unlikely]]
+      fetch();
   }
 
  private:

@@ -30,11 +30,13 @@ void matmul(const MatmulPlan& plan, Worker& worker) {
         T* panel = packed + column * plan.depth + first * width;
         lookahead.clear();
         if (column + width < columns.end) {
-          lookahead.add({reinterpret_cast<std::byte*>(panel + width * plan.depth), dtype_of<T>(), 0, sizeof(T)}, 1, depth * width);
+          lookahead.add({reinterpret_cast<std::byte*>(panel + width * plan.depth), dtype_of<T>(), 0, sizeof(T)}, 1,
+                        depth * width);
         }
         lookahead.spread_over(rows.size() * depth * tile_vectors);
         const Index used = round_up(smaller(width, columns.end - column), lanes<T>);
-        Product<T>{a, {panel, width}, sums.from(0, column - columns.begin), rows.size(), depth, used, Update::add}.run(lookahead);
+        Product<T>{a, {panel, width}, sums.from(0, column - columns.begin), rows.size(), depth, used, Update::add}.run(
+            lookahead);
       }
     }
     Transfer<T>::store_rows(sums, rows.size(), columns.size(), 1, plan.c.from(rows.begin, columns.begin));

@@ -12,7 +12,9 @@ void merge(const ForwardPlan& plan, Worker& worker) {
   const Index size = plan.value_size;
   T* output = worker.take<T>(round_up(size, lanes<T>));
   for (Index task = 0; worker.next(task);) {
-    const auto record_of = [&](Index split) { return partial_record<T>(plan, (task / rows * plan.splits + split) * rows + task % rows); };
+    const auto record_of = [&](Index split) {
+      return partial_record<T>(plan, (task / rows * plan.splits + split) * rows + task % rows);
+    };
     T largest = minus_infinity<T>;
     for (Index split = 0; split < plan.splits; ++split) {
       if (record_of(split)[0] > largest) largest = record_of(split)[0];

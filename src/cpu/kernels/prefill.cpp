@@ -59,7 +59,9 @@ class Prefill {
     return {worker_.take<T>(smaller(forward_tile_keys, problem_.keys) * stride), stride};
   }
 
-  [[nodiscard]] Tile<T> outputs_of(const Panel<T>& panel) const { return {outputs_ + panel.first * plan_.value_size, width}; }
+  [[nodiscard]] Tile<T> outputs_of(const Panel<T>& panel) const {
+    return {outputs_ + panel.first * plan_.value_size, width};
+  }
 
   [[nodiscard]] Strided matrix(const Operand& operand, Unit unit, Index key) const {
     return matrix_of(problem_, operand, unit.entry, unit.first_head).from(key);
@@ -76,7 +78,8 @@ class Prefill {
     if (tile.end < keys.end) {
       look_ahead_keys(task.unit, intersect(keys, {tile.end, tile.end + forward_tile_keys}));
     } else {
-      if (plan_.splits == 1) block_.look_ahead(plan_.results.output, task.unit, task.rows, plan_.value_size, lookahead_);
+      if (plan_.splits == 1)
+        block_.look_ahead(plan_.results.output, task.unit, task.rows, plan_.value_size, lookahead_);
       if (worker_.upcoming() >= 0) {
         const ForwardTask next = forward_task(plan_, worker_.upcoming());
         block_.look_ahead(problem_.q, next.unit, next.rows, problem_.head_size, lookahead_);
@@ -98,8 +101,10 @@ class Prefill {
       if (keys.empty()) continue;
       if (!staged) {
         staged = true;
-        k = Transfer<T>::stage(matrix(problem_.k, block_.unit(), tile.begin), tile.size(), problem_.head_size, spare_keys_);
-        v = Transfer<T>::stage(matrix(problem_.v, block_.unit(), tile.begin), tile.size(), plan_.value_size, spare_values_);
+        k = Transfer<T>::stage(matrix(problem_.k, block_.unit(), tile.begin), tile.size(), problem_.head_size,
+                               spare_keys_);
+        v = Transfer<T>::stage(matrix(problem_.v, block_.unit(), tile.begin), tile.size(), plan_.value_size,
+                               spare_values_);
         block_.hash_keys(tile);
       }
       block_.score(panel, visible, k.from(keys.begin - tile.begin), scores_, lookahead_);
@@ -111,8 +116,14 @@ class Prefill {
       block_.drop(panel, keys, scores_);
       // Oᵀ = rescale·Oᵀ + Vᵀ·Pᵀ
       bool& started = started_[panel.first / width];
-      Product<T>{v.from(keys.begin - tile.begin), scores_, outputs_of(panel), plan_.value_size, keys.size(), panel.width,
-                 started ? Update::rescale_and_add : Update::overwrite, rescale}
+      Product<T>{v.from(keys.begin - tile.begin),
+                 scores_,
+                 outputs_of(panel),
+                 plan_.value_size,
+                 keys.size(),
+                 panel.width,
+                 started ? Update::rescale_and_add : Update::overwrite,
+                 rescale}
           .run_transposed(lookahead_);
       started = true;
     }
@@ -124,7 +135,8 @@ class Prefill {
     const Vec<T> old_largest = load(largest_ + row);
     Vec<T> partial[step] = {old_largest, old_largest, old_largest, old_largest};
     in_steps<step>(keys, [&]<int Count>(Constant<Count>, Index key) HEADWISE_LAMBDA {
-      HEADWISE_UNROLL for (int i = 0; i < Count; ++i) partial[i] = maximum(partial[i], load(scores + (key + i) * width));
+      HEADWISE_UNROLL for (int i = 0; i < Count; ++i) partial[i] =
+          maximum(partial[i], load(scores + (key + i) * width));
     });
     const Vec<T> largest = maximum(maximum(partial[0], partial[1]), maximum(partial[2], partial[3]));
     const Vec<T> shift = softmax_shift(largest);
@@ -153,10 +165,12 @@ class Prefill {
       store(factors + lane, ((sum == T{0}) | (share == T{0})) ? Vec<T>{} : share / sum);
     }
     for (Index lane = 0; !only_output && lane < panel.count; ++lane) {
-      factors[lane] = close_softmax(plan_, block_.unit().entry, panel.rows[lane], largest_[panel.first + lane], sums_[panel.first + lane]);
+      factors[lane] = close_softmax(plan_, block_.unit().entry, panel.rows[lane], largest_[panel.first + lane],
+                                    sums_[panel.first + lane]);
     }
     if (plan_.value_size == 0) return;
-    Transfer<T>::store_panel(outputs_of(panel), plan_.value_size, factors, block_.rows_of(plan_.results.output, panel, &Row::slot));
+    Transfer<T>::store_panel(outputs_of(panel), plan_.value_size, factors,
+                             block_.rows_of(plan_.results.output, panel, &Row::slot));
   }
 
   void write_partial(const Panel<T>& panel, Index first_record) {

@@ -38,7 +38,8 @@ HEADWISE_INLINE void accumulate(V& sum, V a, V b) {
 
 /// Rows × Vectors sums, held in registers for the whole depth.
 template <class T, bool Transposed, int Rows, int Vectors>
-HEADWISE_INLINE void register_tile(const Product<T>& product, const T* a, Step& a_step, const T* b, Step& b_step, T* c, Index column) {
+HEADWISE_INLINE void register_tile(const Product<T>& product, const T* a, Step& a_step, const T* b, Step& b_step, T* c,
+                                   Index column) {
   constexpr int pointers = Transposed ? 1 : (Rows + 3) / 4;
   const T* a_rows[pointers];
   HEADWISE_UNROLL for (int index = 0; index < pointers; ++index) a_rows[index] = a_step.row(a, 4 * index);
@@ -57,7 +58,8 @@ HEADWISE_INLINE void register_tile(const Product<T>& product, const T* a, Step& 
       HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) {
         obscure(a_step.once);
         obscure(a_step.thrice);
-        const Vec<T> left = splat(Transposed ? a_step.row(a_rows[0], step)[row] : a_step.row(a_rows[row / 4 % pointers], row % 4)[step]);
+        const Vec<T> left = splat(Transposed ? a_step.row(a_rows[0], step)[row]
+                                             : a_step.row(a_rows[row / 4 % pointers], row % 4)[step]);
         HEADWISE_UNROLL for (int v = 0; v < Vectors; ++v) accumulate(sums[row][v], left, right[v]);
       }
     }
@@ -84,7 +86,8 @@ HEADWISE_INLINE void register_tile(const Product<T>& product, const T* a, Step& 
     finish([&](Index lane, Vec<T> sum) HEADWISE_LAMBDA { return load(c + lane) + sum; });
   } else {
     const T* factors = product.factors + column;
-    finish([&](Index lane, Vec<T> sum) HEADWISE_LAMBDA { return multiply_add(load(c + lane), load(factors + lane), sum); });
+    finish([&](Index lane, Vec<T> sum)
+               HEADWISE_LAMBDA { return multiply_add(load(c + lane), load(factors + lane), sum); });
   }
 }
 

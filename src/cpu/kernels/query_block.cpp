@@ -73,7 +73,8 @@ void QueryBlock<T>::load_queries() {
 }
 
 template <class T>
-Scattered<T> QueryBlock<T>::rows_of(const Operand& operand, const Panel<T>& panel, Index Row::*index, Index column) const {
+Scattered<T> QueryBlock<T>::rows_of(const Operand& operand, const Panel<T>& panel, Index Row::* index,
+                                    Index column) const {
   Scattered<T> result;
   result.count = panel.count;
   result.dtype = operand.dtype;
@@ -81,7 +82,8 @@ Scattered<T> QueryBlock<T>::rows_of(const Operand& operand, const Panel<T>& pane
   std::byte* const base = problem_.address(operand, unit_.entry, 0, 0, column);
   const Index head_stride = operand.head_stride;
   const Index row_stride = operand.row_stride;
-  const auto address = [&](const Row& row) HEADWISE_LAMBDA { return base + (row.head * head_stride + row.*index * row_stride); };
+  const auto address = [&](const Row& row)
+                           HEADWISE_LAMBDA { return base + (row.head * head_stride + row.*index * row_stride); };
   if (problem_.group == 1 && problem_.selected_queries == nullptr && panel.count == panel.width) {
     std::byte* const first = address(panel.rows[0]);
     HEADWISE_UNROLL for (Index lane = 0; lane < panel_width<T>; ++lane) result.rows[lane] = first + lane * row_stride;
@@ -100,7 +102,8 @@ void QueryBlock<T>::trim(const Operand& operand, const Panel<T>& panel, Range& k
   for (const Row* row = panel.rows; row != panel.rows + panel.count; ++row) {
     const Range own = intersect(keys, row->keys);
     if (own.empty()) continue;
-    const RowSummary summary = summarize(base + row->head * operand.head_stride + row->query * operand.row_stride, operand, own);
+    const RowSummary summary =
+        summarize(base + row->head * operand.head_stride + row->query * operand.row_stride, operand, own);
     seen = hull(seen, {summary.begin, summary.end});
     needed |= !summary.plain || summary.end - summary.begin != own.size();
     if (needed && seen.size() == keys.size()) return;
@@ -117,8 +120,8 @@ Visible QueryBlock<T>::visible(const Panel<T>& panel, Range tile) const {
 }
 
 template <class T>
-void QueryBlock<T>::score(const Panel<T>& panel, const Visible& visible, Tile<T> k, Tile<T> scores, Lookahead& lookahead,
-                          T* cap_slopes) const {
+void QueryBlock<T>::score(const Panel<T>& panel, const Visible& visible, Tile<T> k, Tile<T> scores,
+                          Lookahead& lookahead, T* cap_slopes) const {
   const Range keys = visible.keys;
   const Index size = problem_.head_size;
   const Vec<T> hidden = splat(minus_infinity<T>);
@@ -157,7 +160,8 @@ void QueryBlock<T>::add_alibi(const Panel<T>& panel, Range keys, Tile<T> scores)
   // Distances are taken from a fixed grid, so that they round alike in tiles that begin at different keys.
   constexpr Index grid = backward_tile_keys;
   for (Index lane = 0; lane < panel.width; lane += lanes<T>) {
-    const Vec<T> slope = -per_row(panel, lane, [&](const Row& row) { return read_number(slopes + row.head * alibi.head_stride, alibi.dtype); });
+    const Vec<T> slope = -per_row(
+        panel, lane, [&](const Row& row) { return read_number(slopes + row.head * alibi.head_stride, alibi.dtype); });
     for_each_tile(keys, grid, [&](Range part) {
       const Index origin = part.begin / grid * grid;
       const Vec<T> position = per_row(panel, lane, [&](const Row& row) { return row.position - origin; });
@@ -234,7 +238,8 @@ void QueryBlock<T>::load_statistics(const Operand& statistics, T* shifts, T* rec
 }
 
 template <class T>
-void QueryBlock<T>::look_ahead(const Operand& operand, Unit unit, Range rows, Index columns, Lookahead& lookahead) const {
+void QueryBlock<T>::look_ahead(const Operand& operand, Unit unit, Range rows, Index columns,
+                               Lookahead& lookahead) const {
   const Index group = problem_.group;
   if (!operand || problem_.selected_queries != nullptr || group > 4) return;
   const Range queries{rows.begin / group, ceil_div(rows.end, group)};

@@ -46,7 +46,8 @@ class QueryBlock {
   [[nodiscard]] const Panel<T>* end() const { return panels_ + ceil_div(row_count_, panel_width<T>); }
 
   /// The panel's rows of `operand` from `column` on. `index` is &Row::query for inputs and &Row::slot for results.
-  [[nodiscard]] Scattered<T> rows_of(const Operand& operand, const Panel<T>& panel, Index Row::*index, Index column = 0) const;
+  [[nodiscard]] Scattered<T> rows_of(const Operand& operand, const Panel<T>& panel, Index Row::* index,
+                                     Index column = 0) const;
 
   [[nodiscard]] Visible visible(const Panel<T>& panel, Range tile) const;
 
@@ -60,9 +61,8 @@ class QueryBlock {
   /// All ones in the lanes that dropout keeps, from the block's row `first` on.
   [[nodiscard]] HEADWISE_INLINE auto kept(Index first, Index key) const {
     using Hashes = Vec<T, std::uint32_t>;
-    const auto hashes = [&](const std::uint32_t* all) HEADWISE_LAMBDA {
-      return read<Hashes>(reinterpret_cast<const std::byte*>(all + first));
-    };
+    const auto hashes = [&](const std::uint32_t* all)
+                            HEADWISE_LAMBDA { return read<Hashes>(reinterpret_cast<const std::byte*>(all + first)); };
     const Hashes draws = Dropout::draw(hashes(low_hashes_), hashes(high_hashes_), key_hashes_[key - hashed_from_]);
     return __builtin_convertvector(bits_as<Vec<T, std::int32_t>>(draws) > problem_.dropout.last_dropped,
                                    decltype(Vec<T>{} > Vec<T>{}));
@@ -83,7 +83,8 @@ class QueryBlock {
   void add_alibi(const Panel<T>& panel, Range keys, Tile<T> scores) const;
   void hide_outside_ranges(const Panel<T>& panel, Range keys, Tile<T> scores) const;
   template <class Combine>
-  void combine_with(const Operand& operand, const Panel<T>& panel, Range keys, Tile<T> scores, const Combine& combine) const;
+  void combine_with(const Operand& operand, const Panel<T>& panel, Range keys, Tile<T> scores,
+                    const Combine& combine) const;
 
   const ScannedProblem& problem_;
   Unit unit_{};

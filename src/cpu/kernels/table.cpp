@@ -10,7 +10,8 @@ namespace headwise::cpu::HEADWISE_ISA {
 namespace {
 
 template <class T>
-constexpr Kernels kernels{lanes<T>, panel_width<T>, prefill<T>, decode<T>, merge<T>, weights<T>, backward<T>, matmul<T>, Transfer<T>::copy};
+constexpr Kernels kernels{lanes<T>,   panel_width<T>, prefill<T>, decode<T>,        merge<T>,
+                          weights<T>, backward<T>,    matmul<T>,  Transfer<T>::copy};
 
 double multiply_add_loop(Index iterations) {
   constexpr int count = larger(12, Index{tile_rows} * tile_vectors);
@@ -21,7 +22,8 @@ double multiply_add_loop(Index iterations) {
   for (Index iteration = 0; iteration < iterations; ++iteration) {
     HEADWISE_UNROLL for (int i = 0; i < count; ++i) sums[i] = multiply_add(sums[i], factor, factor);
   }
-  HEADWISE_UNROLL for (int i = 0; i < count; ++i) opaque = across_lanes(sums[i], [](auto a, auto b) { return a + b; })[0];
+  HEADWISE_UNROLL for (int i = 0; i < count; ++i) opaque =
+      across_lanes(sums[i], [](auto a, auto b) { return a + b; })[0];
   return 2.0 * count * lanes<float> * static_cast<double>(iterations);
 }
 

@@ -36,7 +36,8 @@ HEADWISE_INLINE void visit_floating_or_bool(DType dtype, const Function& functio
 
 /// Scales and transposes each square of the panel, and calls `visit(row, column, count, vector, is_whole)`.
 template <class T, class Scale, class Visit>
-HEADWISE_INLINE void for_each_square(Tile<T> panel, Index rows, Index whole, Index columns, const Scale& scale, const Visit& visit) {
+HEADWISE_INLINE void for_each_square(Tile<T> panel, Index rows, Index whole, Index columns, const Scale& scale,
+                                     const Visit& visit) {
   for (Index lane = 0; lane < rows; lane += lanes<T>) {
     const auto square = [&](Index column, Index count, auto is_whole) HEADWISE_LAMBDA {
       Vec<T> vectors[lanes<T>];
@@ -63,14 +64,16 @@ void load_panel_as(const Scattered<T>& source, Index width, Index columns, T fac
     Index column = 0;
     for (; column < whole; column += lanes<T>) {
       Vec<T> vectors[lanes<T>];
-      HEADWISE_UNROLL for (Index i = 0; i < lanes<T>; ++i) vectors[i] = load_as<T, S>(rows[i] + column * sizeof(S)) * factor;
+      HEADWISE_UNROLL for (Index i = 0; i < lanes<T>; ++i) vectors[i] =
+          load_as<T, S>(rows[i] + column * sizeof(S)) * factor;
       transpose<T>(vectors);
       HEADWISE_UNROLL for (Index i = 0; i < lanes<T>; ++i) store(panel.row(column + i) + lane, vectors[i]);
     }
     for (; column < columns; column += lanes<T>) {
       const Index count = smaller(lanes<T>, columns - column);
       Vec<T> vectors[lanes<T>];
-      for (Index i = 0; i < lanes<T>; ++i) vectors[i] = gather_as<T, S>(rows[i] + column * stride, stride, count) * factor;
+      for (Index i = 0; i < lanes<T>; ++i)
+        vectors[i] = gather_as<T, S>(rows[i] + column * stride, stride, count) * factor;
       transpose<T>(vectors);
       for (Index i = 0; i < count; ++i) store(panel.row(column + i) + lane, vectors[i]);
     }
@@ -103,7 +106,8 @@ void Transfer<T>::load_rows(const Strided& source, Index rows, Index columns, Ti
     // The source is column-major: a panel's worth of its columns is contiguous rows to transpose.
     for (Index first = 0; first < columns; first += panel_width<T>) {
       Scattered<T> part{{}, smaller(panel_width<T>, columns - first), source.dtype, size};
-      for (Index lane = 0; lane < panel_width<T>; ++lane) part.rows[lane] = source.from(0, first + smaller(lane, part.count - 1)).data;
+      for (Index lane = 0; lane < panel_width<T>; ++lane)
+        part.rows[lane] = source.from(0, first + smaller(lane, part.count - 1)).data;
       load_panel(part, round_up(part.count, lanes<T>), rows, 1, destination.from(0, first));
     }
     for (Index row = 0; row < rows; ++row) {
@@ -138,7 +142,8 @@ void Transfer<T>::store_rows(Tile<T> source, Index rows, Index columns, T factor
       Index column = 0;
       for (; column < whole; column += lanes<T>) store_as<T, S>(to + column * sizeof(S), load(from + column) * factor);
       for (; column < columns; column += lanes<T>) {
-        scatter_as<T, S>(to + column * stride, stride, smaller(lanes<T>, columns - column), load(from + column) * factor);
+        scatter_as<T, S>(to + column * stride, stride, smaller(lanes<T>, columns - column),
+                         load(from + column) * factor);
       }
     }
   });
@@ -157,12 +162,14 @@ Tile<T> Transfer<T>::stage(const Strided& source, Index rows, Index columns, Til
 
 template <class T>
 void Transfer<T>::load_panel(const Scattered<T>& source, Index width, Index columns, T factor, Tile<T> panel) {
-  visit_floating_or_bool(source.dtype, [&]<class S>(Tag<S>) { load_panel_as<T, S>(source, width, columns, factor, panel); });
+  visit_floating_or_bool(source.dtype,
+                         [&]<class S>(Tag<S>) { load_panel_as<T, S>(source, width, columns, factor, panel); });
 }
 
 template <class T>
 void Transfer<T>::store_panel(Tile<T> panel, Index columns, const T* factors, const Scattered<T>& destination) {
-  visit_floating(destination.dtype, [&]<class S>(Tag<S>) { store_panel_as<T, S>(panel, columns, factors, destination); });
+  visit_floating(destination.dtype,
+                 [&]<class S>(Tag<S>) { store_panel_as<T, S>(panel, columns, factors, destination); });
 }
 
 template <class T>

@@ -29,7 +29,8 @@ void weights(const ForwardPlan& plan, Worker& worker) {
     for_each_tile({0, problem.keys}, forward_tile_keys, [&](Range tile) {
       const Range staged = intersect(tile, block.keys());
       const Tile<T> k = staged.empty() ? spare_keys
-                                       : Transfer<T>::stage(all_keys.from(staged.begin), staged.size(), problem.head_size, spare_keys);
+                                       : Transfer<T>::stage(all_keys.from(staged.begin), staged.size(),
+                                                            problem.head_size, spare_keys);
       block.hash_keys(tile);
       for (const Panel<T>& panel : block) {
         const Visible visible = block.visible(panel, tile);

@@ -1,0 +1,78 @@
+# `make demo` and `make test` create .venv and install all that they need. docs/development.md lists the rest.
+PYTHON ?= python3
+CMAKE_FLAGS ?=
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+PIP := .venv/bin/python -m pip install --quiet --constraint constraints.txt
+# Installs the Python sources in place, with some extras. CMake builds the extension beside them.
+EDITABLE := $(PIP) --no-build-isolation -C wheel.cmake=false -C editable.mode=inplace --editable
+CXX_FILES = $(shell find include src python tests examples -name '*.h' -o -name '*.cpp')
+
+.PHONY: demo test test-models test-asan test-tsan test-wide test-neon test-packages bench extension lint format clean
+.NOTPARALLEL:
+
+demo: .venv/.demo extension
+	.venv/bin/headwise demo
+
+test: .venv/.all build/googletest
+	.venv/bin/cmake --preset dev -DHEADWISE_BUILD_TESTS=ON $(CMAKE_FLAGS)
+	.venv/bin/cmake --build build/dev
+	.venv/bin/ctest --test-dir build/dev --output-on-failure --parallel 2
+	.venv/bin/pytest -q -m "not pretrained"
+
+test-models: .venv/.all extension
+	.venv/bin/pytest -q -m pretrained
+
+test-asan test-neon: export HEADWISE_TEST_CASES ?= 300
+test-tsan: export HEADWISE_TEST_CASES ?= 100
+test-tsan: export GTEST_FILTER ?= *Threads*
+test-asan test-tsan test-wide test-neon: test-%: .venv/.tools build/googletest
+	.venv/bin/cmake --preset $* $(CMAKE_FLAGS)
+	.venv/bin/cmake --build build/$*
+	.venv/bin/ctest --test-dir build/$* --output-on-failure
+
+test-packages: .venv/.all
+	tools/test_packages.sh
+
+bench: .venv/.all extension
+	.venv/bin/headwise bench
+
+extension: .venv/.tools
+	.venv/bin/cmake --preset dev $(CMAKE_FLAGS)
+	.venv/bin/cmake --build build/dev --target _core
+
+lint: .venv/.all build/googletest
+	.venv/bin/ruff format --check
+	.venv/bin/ruff check
+	.venv/bin/mypy
+	.venv/bin/python tools/check_layers.py
+	@clang-format-19 --dry-run --Werror $(CXX_FILES)
+	.venv/bin/cmake --preset tidy
+	run-clang-tidy-19 -quiet -p build/tidy '^$(CURDIR)/(src|python|tests|examples)/'
+
+format: .venv/.all
+	.venv/bin/ruff check --fix-only --quiet
+	.venv/bin/ruff format
+	@clang-format-19 -i $(CXX_FILES)
+
+clean:
+	rm -rf build dist python/headwise/*.so
+
+.venv/.tools: pyproject.toml constraints.txt
+	test -x .venv/bin/python || $(PYTHON) -m venv .venv
+	$(PIP) "pip>=25.1"
+	$(PIP) --group build
+	touch $@
+
+.venv/.demo: .venv/.tools
+	@echo "Installing PyTorch and transformers; this can take a few minutes."
+	$(EDITABLE) ".[transformers]"
+	touch $@
+
+.venv/.all: .venv/.tools
+	@echo "Installing every extra and the test tools; this can take a few minutes."
+	$(EDITABLE) ".[torch,transformers,keras,bench]" --group test --group lint
+	touch $@
+
+build/googletest:
+	tools/fetch_googletest.sh $@
