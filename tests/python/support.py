@@ -33,7 +33,8 @@ def run_script(code, **environment):
     prelude = """
         import re, pathlib
         def peak_mb(function):
-            read = lambda field: int(re.findall(field + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[0])
+            status = pathlib.Path("/proc/self/status")
+            read = lambda field: int(re.findall(field + r":\\s*(\\d+)", status.read_text())[0])
             pathlib.Path("/proc/self/clear_refs").write_text("5")
             before = read("VmRSS")
             function()

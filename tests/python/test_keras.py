@@ -92,7 +92,8 @@ def test_another_back_end_gets_the_stock_layer_and_one_warning():
         x = np.ones((1, 3, 4), "float32")
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            shapes = {tuple(headwise.keras.MultiHeadAttention(2, 2)(x, x, use_causal_mask=True).shape) for _ in range(2)}
+            layer = headwise.keras.MultiHeadAttention(2, 2)
+            shapes = {tuple(layer(x, x, use_causal_mask=True).shape) for _ in range(2)}
         print(shapes, sum(w.category is headwise.FallbackWarning for w in caught), headwise.call_counts()["forward"])
     """)
     assert printed == "{(1, 3, 4)} 1 0"

@@ -41,7 +41,8 @@ def test_long_training_with_a_mask_and_dropout_needs_little_memory():
             q, k, v, upstream = torch.randn(4, 1, 8, length, 64).unbind()
             inputs = [x.requires_grad_() for x in (q, k, v)]
             mask = torch.arange(length) % 2048 < 256
-            return peak_mb(lambda: torch.autograd.grad(headwise.attention(*inputs, mask=mask, dropout=0.1), inputs, upstream))
+            forward = lambda: headwise.attention(*inputs, mask=mask, dropout=0.1)
+            return peak_mb(lambda: torch.autograd.grad(forward(), inputs, upstream))
         step(64)
         print(step(16384) - 4 * 32)
     """)
@@ -51,12 +52,14 @@ def test_long_training_with_a_mask_and_dropout_needs_little_memory():
 def test_bits_are_the_same_on_1_2_and_7_threads():
     printed = run_script("""
         import hashlib, torch, headwise
-        inputs = [torch.randn(shape, requires_grad=True) for shape in [(2, 4, 500, 32), (2, 1, 900, 32), (2, 1, 900, 32), (500, 900), (4,)]]
+        shapes = [(2, 4, 500, 32), (2, 1, 900, 32), (2, 1, 900, 32), (500, 900), (4,)]
+        inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+        options = dict(bias=inputs[3], sinks=inputs[4], causal=True, offset=400, dropout=0.1, seed=3)
         for choose in (torch.set_num_threads, headwise.set_num_threads):
             for threads in (1, 2, 7):
                 choose(threads)
-                output = headwise.attention(*inputs[:3], bias=inputs[3], sinks=inputs[4], causal=True, offset=400, dropout=0.1, seed=3)
-                results = [output.detach(), *torch.autograd.grad(output.square().sum(0).flatten(), inputs, torch.ones(64000))]
+                output = headwise.attention(*inputs[:3], **options)
+                results = [output.detach(), *torch.autograd.grad(output, inputs, output.detach())]
                 print(hashlib.sha1(b"".join(x.numpy().tobytes() for x in results)).hexdigest())
     """)
     assert len(printed.split()) == 6
@@ -98,7 +101,7 @@ def test_the_first_call_may_be_a_compiled_one():
     printed = run_script("""
         import torch, headwise
         q = torch.randn(2, 9, 8)
-        compiled = torch.compile(lambda x: headwise.attention(x, x, x, causal=True), fullgraph=True, backend="aot_eager")
-        print(torch.equal(compiled(q), headwise.attention(q, q, q, causal=True)))
+        attend = lambda x: headwise.attention(x, x, x, causal=True)
+        print(torch.equal(torch.compile(attend, fullgraph=True, backend="aot_eager")(q), attend(q)))
     """)
     assert printed == "True"

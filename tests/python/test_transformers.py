@@ -209,7 +209,8 @@ def test_long_padded_and_packed_batches_build_no_dense_mask():
     printed = run_script("""
         import torch, transformers as hf, headwise.transformers
         torch.set_grad_enabled(False)
-        sizes = dict(vocab_size=8, hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=1, max_position_embeddings=16384)
+        sizes = dict(vocab_size=8, hidden_size=16, intermediate_size=16, num_hidden_layers=2)
+        sizes |= dict(num_attention_heads=1, max_position_embeddings=16384)
         tokens, index = torch.ones(1, 16384, dtype=torch.long), torch.arange(16384)[None]
         for config in (hf.Gemma2Config(**sizes, num_key_value_heads=1, head_dim=16), hf.BertConfig(**sizes)):
             model = hf.AutoModel.from_config(config, attn_implementation="headwise").eval()

@@ -68,8 +68,8 @@ def bench(
     if as_json:
         print_json(report)
     else:
-        summary = "{processor}, {isa}, {threads} threads: FMA peak {fma_gflops:.0f} GFLOP/s, read {read_gb_per_second:.0f} GB/s"
-        out.print(summary.format(**report["machine"]))
+        out.print("{processor}, {isa}, {threads} threads".format(**report["machine"]))
+        out.print("FMA peak {fma_gflops:.0f} GFLOP/s, read {read_gb_per_second:.0f} GB/s".format(**report["machine"]))
         out.print(
             "Peers: "
             + (", ".join(f"{name} {version}" for name, version in report["peers"].items()) or "none installed")
