@@ -127,16 +127,19 @@ void apply_scores(const Options& options, Problem& problem) {
   if (options.sinks) problem.sinks = head_numbers("sinks", *options.sinks, problem);
 }
 
+/// False for NaN.
+bool is_between(double value, double low, double high) { return value >= low && value <= high; }
+
 void apply_numbers(const Options& options, Problem& problem) {
   problem.scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(larger(problem.head_size, 1))));
-  if (!(std::abs(problem.scale) <= std::numeric_limits<float>::max())) {
+  if (!is_between(std::abs(problem.scale), 0, std::numeric_limits<float>::max())) {
     fail("scale is ", problem.scale, "; expected a finite number that float32 can hold");
   }
   problem.softcap = options.softcap.value_or(0);
-  if (options.softcap && !(problem.softcap >= 1e-30 && problem.softcap <= 1e30)) {
+  if (options.softcap && !is_between(problem.softcap, 1e-30, 1e30)) {
     fail("softcap is ", problem.softcap, "; expected a positive number from 1e-30 to 1e30, or None for no cap");
   }
-  if (!(options.dropout >= 0 && options.dropout <= 1)) fail("dropout is ", options.dropout, "; expected 0 to 1");
+  if (!is_between(options.dropout, 0, 1)) fail("dropout is ", options.dropout, "; expected 0 to 1");
   if (options.dropout > 0 && !options.seed) fail("dropout is ", options.dropout, " but seed is not set");
   problem.dropout = Dropout::with_rate(options.dropout, options.seed.value_or(0));
 }

@@ -50,6 +50,13 @@ class Scratch {
   std::vector<Buffer> overflow_;
 };
 
+namespace {
+
+// Moved out while in use: `interrupted` may run code that calls Headwise again on this thread.
+thread_local std::unique_ptr<Scratch> idle_scratch;
+
+}  // namespace
+
 class Job {
  public:
   Job(Team& team, Index tasks, double cost, Team::ErasedBody call, const void* body)
@@ -89,15 +96,13 @@ class Job {
 
  private:
   void work() noexcept {
-    // Moved out while in use: `interrupted` may run code that calls Headwise again on this thread.
-    thread_local std::unique_ptr<Scratch> kept;
     try {
-      std::unique_ptr<Scratch> scratch = kept ? std::move(kept) : std::make_unique<Scratch>();
+      std::unique_ptr<Scratch> scratch = idle_scratch ? std::move(idle_scratch) : std::make_unique<Scratch>();
       const FloatMode mode(FloatMode::kernel);
       Worker worker(*this, *scratch, std::this_thread::get_id() == caller_);
       call_(body_, worker);
       scratch->reset();
-      kept = std::move(scratch);
+      idle_scratch = std::move(scratch);
     } catch (...) {
       stop(std::current_exception());
     }
@@ -115,6 +120,7 @@ class Job {
     if (!stopped_.exchange(true)) error_ = std::move(error);
   }
 
+  alignas(cache_line) std::atomic<Index> next_ = 0;
   Team& team_;
   Index tasks_;
   int workers_;
@@ -125,7 +131,6 @@ class Job {
   FloatMode::Bits callers_mode_ = FloatMode::current();
   std::atomic<bool> stopped_ = false;
   std::exception_ptr error_;
-  alignas(cache_line) std::atomic<Index> next_ = 0;
 };
 
 bool Worker::claim() {

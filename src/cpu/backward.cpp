@@ -65,9 +65,7 @@ class Backward {
       plan_.deltas = deltas.data();
     }
     const double unit_cost = scan_.unit_cost(6 * problem_.head_size + 4 * problem_.value_size);
-    BackwardSchedule schedule(plan_, chains, unit_cost, plan_.sums.size * size_of(type_), team_);
-    plan_.schedule = &schedule;
-    schedule.run(kernels_for(type_).backward);
+    BackwardSchedule(plan_, chains, unit_cost, team_).run(kernels_for(type_).backward);
 
     for (const Target* target : {&dq_, &dk_, &dv_, &dbias_}) target->finish(team_);
     if (chains.copies > 1) sum_bias_copies();

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <functional>
 #include <numeric>
+#include <utility>
+
+#include "core/element.h"
 
 namespace headwise::cpu {
 namespace {
@@ -26,7 +28,7 @@ Chains make_chains(const ScannedProblem& problem, const Operand& dbias, Index co
   chains.units.resize(problem.units());
   std::iota(chains.units.begin(), chains.units.end(), 0);
   chains.units_per_part = std::ranges::count(chains.units, part_of(0), part_of);
-  std::ranges::stable_sort(chains.units, std::less{}, part_of);
+  std::ranges::sort(chains.units, {}, [&](Index unit) { return std::pair(part_of(unit), unit); });
   chains.parts = problem.units() / chains.units_per_part;
   chains.copy_bytes = copy_bytes;
   const Index affordable = 1 + most_copy_bytes / larger(copy_bytes, 1);
@@ -34,33 +36,32 @@ Chains make_chains(const ScannedProblem& problem, const Operand& dbias, Index co
   return chains;
 }
 
-BackwardSchedule::BackwardSchedule(const BackwardPlan& plan, const Chains& chains, double unit_cost, Index sums_bytes,
-                                   Team& team)
+BackwardSchedule::BackwardSchedule(const BackwardPlan& plan, const Chains& chains, double unit_cost, Team& team)
     : plan_(plan),
       problem_(plan.problem),
       chains_(chains),
       team_(team),
       unit_cost_(unit_cost),
-      sums_bytes_(sums_bytes) {
+      sums_bytes_(plan.sums.size * size_of(compute_type(plan.problem.q.dtype))) {
   const Index threads = team.threads_for(unit_cost * static_cast<double>(problem_.units()));
   const Index blocks = ceil_div(problem_.unit_rows(), plan.block_rows);
   const Index tiles = larger(ceil_div(problem_.keys, backward_tile_keys), 1);
   const bool balanced = round_up(chains.count(), threads) * 8 <= chains.count() * 9 || smaller(blocks, tiles) < 3;
   const bool brief = unit_cost * static_cast<double>(chains.length()) <= most_task_cost;
-  whole_chains_ = balanced && brief && threads * sums_bytes <= 2 * most_sums_bytes;
+  whole_chains_ = balanced && brief && threads * sums_bytes_ <= 2 * most_sums_bytes;
   if (whole_chains_) return;
 
-  chains_in_flight_ = clamped(most_sums_bytes / larger(sums_bytes, 1), 1, chains.count());
+  chains_in_flight_ = clamped(most_sums_bytes / larger(sums_bytes_, 1), 1, chains.count());
   chains_in_flight_ = ceil_div(chains.count(), ceil_div(chains.count(), chains_in_flight_));
   const auto for_time = static_cast<Index>(std::sqrt(16 * unit_cost / most_task_cost)) + 1;
   const Index side = larger(for_time, ceil_div(16 * threads, chains_in_flight_));
   cell_rows_ = ceil_div(blocks, side) * plan.block_rows;
   cell_keys_ = ceil_div(tiles, side) * backward_tile_keys;
-  sums_ = Buffer(chains_in_flight_ * sums_bytes);
+  sums_ = Buffer(chains_in_flight_ * sums_bytes_);
 }
 
-void BackwardSchedule::run(void (*kernel)(const BackwardPlan&, Worker&)) {
-  const auto body = [&](Worker& worker) { kernel(plan_, worker); };
+void BackwardSchedule::run(decltype(Kernels::backward) kernel) {
+  const auto body = [&](Worker& worker) { kernel(plan_, *this, worker); };
   if (whole_chains_) {
     team_.run(chains_.count(), unit_cost_ * static_cast<double>(problem_.units()), body);
     return;

@@ -8,7 +8,7 @@
 
 #include "core/buffer.h"
 #include "core/team.h"
-#include "cpu/plans.h"
+#include "cpu/isa.h"
 
 namespace headwise::cpu {
 
@@ -33,9 +33,9 @@ struct Chains {
 /// antidiagonal of the grid is a job: a cell needs only the one above it and the one to its left.
 class BackwardSchedule {
  public:
-  BackwardSchedule(const BackwardPlan& plan, const Chains& chains, double unit_cost, Index sums_bytes, Team& team);
+  BackwardSchedule(const BackwardPlan& plan, const Chains& chains, double unit_cost, Team& team);
 
-  void run(void (*kernel)(const BackwardPlan&, Worker&));
+  void run(decltype(Kernels::backward) kernel);
 
   bool find(Index task, Index step, Cell& cell) const;
 

@@ -20,7 +20,7 @@ struct Kernels {
   void (*merge)(const ForwardPlan&, Worker&);
   /// Writes the weights, given the statistics.
   void (*weights)(const ForwardPlan&, Worker&);
-  void (*backward)(const BackwardPlan&, Worker&);
+  void (*backward)(const BackwardPlan&, const BackwardSchedule&, Worker&);
   void (*matmul)(const MatmulPlan&, Worker&);
   /// Converts through the kernels' type.
   void (*copy)(const Strided& source, const Strided& destination, Index rows, Index columns);

@@ -86,7 +86,6 @@ struct BackwardPlan {
   std::byte* deltas = nullptr;
   Index block_rows = 0;
   SumsLayout sums = {};
-  const BackwardSchedule* schedule = nullptr;
 };
 
 /// c = a·b + addend. A task is `block_rows` rows by `block_columns` columns of c.

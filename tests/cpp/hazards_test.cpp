@@ -82,7 +82,7 @@ TEST_P(Hazard, HugeScoresMeetTheirOwnMaximumInTheBackwardPass) {
 TEST_P(Hazard, NanInAQueryOrAVisibleKeyGivesNan) {
   for (const Index keys : {5, 1000}) {
     for (const bool in_query : {true, false}) {
-      Case input = single_head(keys, 8);
+      const Case input = single_head(keys, 8);
       fill(in_query ? input.q : sliced(input.k, 1, {keys - 2, keys - 1}), [](Index) { return not_a_number; });
       const Results results = run(input, cpu::backend);
       for (const double value : results.at("output")) ASSERT_TRUE(std::isnan(value));

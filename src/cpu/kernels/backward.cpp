@@ -422,21 +422,21 @@ class Backward {
 }  // namespace
 
 template <class T>
-void backward(const BackwardPlan& plan, Worker& worker) {
+void backward(const BackwardPlan& plan, const BackwardSchedule& schedule, Worker& worker) {
   Backward<T> kernel(plan, worker);
   Cell cell;
   Cell next;
   for (Index task = 0; worker.next(task);) {
-    for (Index step = 0; find_cell(*plan.schedule, task, step, cell); ++step) {
+    for (Index step = 0; find_cell(schedule, task, step, cell); ++step) {
       if (step > 0 && worker.stopped()) return;
-      const bool known = find_cell(*plan.schedule, task, step + 1, next) ||
-                         (worker.upcoming() >= 0 && find_cell(*plan.schedule, worker.upcoming(), 0, next));
+      const bool known = find_cell(schedule, task, step + 1, next) ||
+                         (worker.upcoming() >= 0 && find_cell(schedule, worker.upcoming(), 0, next));
       kernel.run(cell, known ? &next : nullptr);
     }
   }
 }
 
-template void backward<float>(const BackwardPlan&, Worker&);
-template void backward<double>(const BackwardPlan&, Worker&);
+template void backward<float>(const BackwardPlan&, const BackwardSchedule&, Worker&);
+template void backward<double>(const BackwardPlan&, const BackwardSchedule&, Worker&);
 
 }  // namespace headwise::cpu::HEADWISE_ISA

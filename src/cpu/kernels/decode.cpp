@@ -11,6 +11,8 @@ namespace headwise::cpu::HEADWISE_ISA {
 namespace {
 
 constexpr Index rows_at_once = 4;
+/// Enough to hide the latency of a multiply-add.
+constexpr int sums_at_once = 8;
 
 /// Rows of keys or values with whole vectors of adjacent elements, and the rows to fetch meanwhile.
 struct Stream {
@@ -26,7 +28,7 @@ struct Stream {
 /// scores[row][key] = q[row]·k[key]. It writes whole vectors of keys, repeating the last.
 template <class T, class S, int Rows>
 void dot_products(Tile<T> q, const Stream& k, Tile<T> scores) {
-  constexpr Index keys_at_once = smaller(Rows == 1 ? 8 : (Rows == 2 ? 4 : 2), lanes<T>);
+  constexpr Index keys_at_once = smaller(sums_at_once / Rows, lanes<T>);
   constexpr Index step_bytes = keys_at_once * lanes<T> * sizeof(S);
   for (Index first = 0; first < k.count; first += lanes<T>) {
     Vec<T> pairs[Rows][lanes<T> / 2];
@@ -61,7 +63,7 @@ void dot_products(Tile<T> q, const Stream& k, Tile<T> scores) {
 }
 
 /// outputs[row] = rescale[row]·outputs[row] + Σ weights[row][key]·v[key], from `column` on.
-template <class T, class S, int Rows, int Vectors = (Rows == 1 ? 8 : (Rows == 2 ? 4 : 2))>
+template <class T, class S, int Rows, int Vectors = sums_at_once / Rows>
 void weighted_sums(Tile<T> weights, const Stream& v, const T* rescale, Tile<T> outputs, Index column = 0) {
   constexpr Index strip_bytes = Vectors * lanes<T> * sizeof(S);
   const Index stride = v.rows.row_stride;
@@ -143,7 +145,7 @@ class Decode {
       for_each_group<T>(row_count_, key_rows.rows.dtype, [&]<class S>(Tag<S>, auto rows, Index row) {
         dot_products<T, S, rows>(queries_.from(row), key_rows, scores_.from(row));
       });
-      T rescale[most_decode_rows];
+      T rescale[most_decode_rows] = {};
       for (Index row = 0; row < row_count_; ++row) {
         apply_options(rows_[row], tile, scores_.row(row));
         rescale[row] = update_softmax(row, tile.size());

@@ -1,6 +1,8 @@
 // The exponential and tanh, on vectors.
 #pragma once
 
+#include <numbers>
+
 #include "cpu/kernels/simd.h"
 
 namespace headwise::cpu::HEADWISE_ISA {
@@ -11,7 +13,7 @@ template <class T>
 HEADWISE_INLINE Vec<T> split_power_of_two(Vec<T>& x) {
   constexpr bool single = sizeof(T) == 4;
   using Bits = Vec<T, std::conditional_t<single, std::uint32_t, std::uint64_t>>;
-  constexpr double ln2 = 0.693147180559945309417;
+  constexpr double ln2 = std::numbers::ln2;
   constexpr int exponent_bias = single ? 127 : 1023;
   // Adding this rounds to an integer n, and leaves the exponent field of 2^n in the lowest bits.
   const Vec<T> rounder = splat(static_cast<T>((single ? 0x1.8p23 : 0x1.8p52) + exponent_bias));
@@ -21,7 +23,7 @@ HEADWISE_INLINE Vec<T> split_power_of_two(Vec<T>& x) {
   if constexpr (single) {
     x = multiply_add(n, splat(static_cast<T>(-ln2)), x);
   } else {
-    constexpr double ln2_high = 0x1.62e42feep-1;
+    constexpr double ln2_high = 0x1.62e42feep-1;  // NOLINT(modernize-use-std-numbers): its leading bits alone
     constexpr double ln2_low = 1.9082149292705877e-10;
     x = multiply_add(n, splat(-ln2_low), multiply_add(n, splat(-ln2_high), x));
   }

@@ -15,7 +15,7 @@ void merge(const ForwardPlan& plan, Worker& worker);
 template <class T>
 void weights(const ForwardPlan& plan, Worker& worker);
 template <class T>
-void backward(const BackwardPlan& plan, Worker& worker);
+void backward(const BackwardPlan& plan, const BackwardSchedule& schedule, Worker& worker);
 template <class T>
 void matmul(const MatmulPlan& plan, Worker& worker);
 

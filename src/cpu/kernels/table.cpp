@@ -18,12 +18,11 @@ double multiply_add_loop(Index iterations) {
   volatile float opaque = 0.5F;
   const Vec<float> factor = splat<float>(opaque);
   Vec<float> sums[count];
-  HEADWISE_UNROLL for (int i = 0; i < count; ++i) sums[i] = splat<float>(opaque);
+  HEADWISE_UNROLL for (Vec<float>& sum : sums) sum = splat<float>(opaque);
   for (Index iteration = 0; iteration < iterations; ++iteration) {
-    HEADWISE_UNROLL for (int i = 0; i < count; ++i) sums[i] = multiply_add(sums[i], factor, factor);
+    HEADWISE_UNROLL for (Vec<float>& sum : sums) sum = multiply_add(sum, factor, factor);
   }
-  HEADWISE_UNROLL for (int i = 0; i < count; ++i) opaque =
-      across_lanes(sums[i], [](auto a, auto b) { return a + b; })[0];
+  HEADWISE_UNROLL for (const Vec<float>& sum : sums) opaque = across_lanes(sum, [](auto a, auto b) { return a + b; })[0];
   return 2.0 * count * lanes<float> * static_cast<double>(iterations);
 }
 
