@@ -92,7 +92,8 @@ MutableTensorView Arguments::view_tensor(nb::handle given, std::string_view name
   Index stored_bytes = 0;
   try {
     const nb::object& storage = tensors_.emplace_back(tensor.attr(names.storage)());
-    result = {std::bit_cast<void*>(nb::cast<std::uintptr_t>(tensor.attr(names.data)())), dtype, to_dims(tensor.attr(names.shape), name), to_dims(tensor.attr(names.stride)(), name)};
+    result = {std::bit_cast<void*>(nb::cast<std::uintptr_t>(tensor.attr(names.data)())), dtype,
+              to_dims(tensor.attr(names.shape), name), to_dims(tensor.attr(names.stride)(), name)};
     first = nb::cast<Index>(tensor.attr(names.offset)());
     stored_bytes = nb::cast<Index>(storage.attr(names.bytes)());
   } catch (const nb::python_error& error) {

@@ -1,5 +1,7 @@
 // A plain eager call on PyTorch tensors, from its checks to its result. In Python, or through the dispatcher, the
 // same steps take longer than a small call's arithmetic.
+#include <bit>
+
 #include "arguments.h"
 #include "attention/run.h"
 #include "threads.h"
@@ -14,7 +16,7 @@ constexpr std::size_t tensor_options = 7;
 /// Set once, and never released.
 struct Torch {
   nb::handle tensor, parameter, strided, is_grad_enabled, empty_like, empty_in_layout_of;
-  nb::handle is_cpu, is_nested, layout, requires_grad;
+  nb::handle is_cpu, is_nested, layout, requires_grad, data_ptr;
 } torch;
 
 bool is_true(nb::handle value) { return value.is(Py_True); }
@@ -41,7 +43,10 @@ nb::object attend_directly(nb::handle q, nb::handle k, nb::handle v, const nb::t
   const Dims& shape = call.output_shape();
   const bool like_q = shape == queries.shape && queries.strides == contiguous_strides(shape);
   const nb::object output = like_q ? torch.empty_like(q) : torch.empty_in_layout_of(q, to_tuple(shape));
-  const MutableTensorView result = arguments.result(output, "output");
+  const MutableTensorView result =
+      like_q ? MutableTensorView(std::bit_cast<void*>(nb::cast<std::uintptr_t>(output.attr(torch.data_ptr)())),
+                                 queries.dtype, shape, queries.strides)
+             : arguments.result(output, "output");
   run_released(true, [&](const Context& context) {
     run_forward(backend_for(call.problem()), call, {.output = result}, context);
   });
@@ -63,7 +68,8 @@ void bind_direct(nb::module_& module) {
              .is_cpu = interned("is_cpu"),
              .is_nested = interned("is_nested"),
              .layout = interned("layout"),
-             .requires_grad = interned("requires_grad")};
+             .requires_grad = interned("requires_grad"),
+             .data_ptr = interned("data_ptr")};
   });
   module.def("attend_directly", attend_directly, "q"_a.none(), "k"_a.none(), "v"_a.none(), "options"_a);
 }

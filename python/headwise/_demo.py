@@ -129,5 +129,6 @@ def _embed(say: Callable[[str], None], rounds: int) -> Iterator[Comparison]:
 
 def run_demo(prompt: str, new_tokens: int, rounds: int, say: Callable[[str], None]) -> list[Comparison]:
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     return [*_generate(prompt, new_tokens, say, rounds), *_embed(say, rounds)]

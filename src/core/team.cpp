@@ -22,6 +22,8 @@ constexpr auto poll_interval = std::chrono::milliseconds(100);
 constexpr double least_cost_of_a_thread = 2.5e5;
 // About a millisecond. Consecutive tasks are claimed together up to this, so a worker knows what to prefetch.
 constexpr double most_cost_of_a_claim = 1e8;
+// About 0.1 ms. Such a job is cut in equal shares, so that call after call a thread finds its share in its cache.
+constexpr double most_cost_of_a_brief_job = 1e7;
 
 }  // namespace
 
@@ -65,6 +67,7 @@ class Job {
         workers_(static_cast<int>(smaller(team.threads_for(cost), tasks))),
         largest_claim_(
             static_cast<Index>(std::clamp(most_cost_of_a_claim * static_cast<double>(tasks) / (cost + 1), 1.0, 1e6))),
+        is_brief_(cost < most_cost_of_a_brief_job),
         call_(call),
         body_(body) {}
 
@@ -81,7 +84,8 @@ class Job {
   Range claim() {
     const Index left = tasks_ - next_.load(std::memory_order_relaxed);
     if (left <= 0) return {};
-    const Index count = clamped(left / (2 * Index{workers_}), 1, largest_claim_);
+    const Index count =
+        is_brief_ ? ceil_div(tasks_, workers_) : clamped(left / (2 * Index{workers_}), 1, largest_claim_);
     const Index first = next_.fetch_add(count, std::memory_order_relaxed);
     return {first, smaller(first + count, tasks_)};
   }
@@ -125,6 +129,7 @@ class Job {
   Index tasks_;
   int workers_;
   Index largest_claim_;
+  bool is_brief_;
   Team::ErasedBody call_;
   const void* body_;
   std::thread::id caller_ = std::this_thread::get_id();

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import qkv
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import headwise
 from headwise._options import collect
@@ -56,11 +57,15 @@ def test_opcheck(weights):
 def test_the_direct_route_and_the_operator_give_the_same_bits_and_layout(queries):
     inputs = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in qkv(2, 4, queries, 16, keys=1000)]
     direct = headwise.attention(*inputs)
-    through_operator = headwise.attention(inputs[0].requires_grad_(), *inputs[1:])
-    assert through_operator.grad_fn is not None
-    assert torch.equal(direct, through_operator)
-    assert direct.transpose(1, 2).is_contiguous()
-    assert through_operator.transpose(1, 2).is_contiguous()
+    q = inputs[0].requires_grad_()
+    with_autograd = headwise.attention(*inputs)
+    through_operator = _ops.attention(*inputs, None, *collect(_tensors, q), False, True)[0]
+    for output in (direct, with_autograd, through_operator):
+        assert torch.equal(output, direct)
+        assert output.transpose(1, 2).is_contiguous()
+    with FlopCounterMode(display=False):  # Any dispatch mode sends the backward pass through its operator.
+        (expected,) = torch.autograd.grad(through_operator, q, direct)
+    assert torch.equal(torch.autograd.grad(with_autograd, q, direct)[0], expected)
 
 
 @pytest.mark.parametrize("index", range(5))

@@ -1,5 +1,6 @@
 """Whole layers and models, against their stock attention."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -44,13 +45,13 @@ def model_workloads() -> Iterator[Workload]:
     model = transformers.LlamaForCausalLM(config).eval()
     tokens = torch.randint(config.vocab_size, (1, 8192))
     cache = transformers.DynamicCache(config=config)
+    cache_keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
     @torch.inference_mode()
     def run(implementation: str, length: int, cached: bool = False) -> Any:
         model.config._attn_implementation = implementation
-        return model(
-            tokens[:, :length], past_key_values=cache if cached else None, use_cache=cached, logits_to_keep=1
-        ).logits
+        held = {cache_keyword: cache} if cached else {}
+        return model(tokens[:, :length], use_cache=cached, logits_to_keep=1, **held).logits
 
     def generate_one(implementation: str) -> Any:
         logits = run(implementation, 1, cached=True)

@@ -5,9 +5,17 @@ import time
 from collections.abc import Callable, Mapping
 
 _BURST_SECONDS = 0.03
-# Long enough for the last contender's threads to stop spinning.
-_PAUSE_SECONDS = 0.02
 _FEWEST_ROUNDS = 3
+
+
+def _wait_until_idle() -> None:
+    """Thread pools spin after their work, ONNX Runtime's for long, and would slow the next contender down."""
+    nap = 0.01
+    for _ in range(200):
+        used = time.process_time()
+        time.sleep(nap)
+        if time.process_time() - used < nap / 10:
+            return
 
 
 def _one_call(function: Callable[[], object]) -> float:
@@ -25,7 +33,7 @@ def median_seconds(
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, function in contenders.items():
-            time.sleep(_PAUSE_SECONDS)
+            _wait_until_idle()
             burst = [_one_call(function)]
             total = burst[0]
             while total < _BURST_SECONDS:

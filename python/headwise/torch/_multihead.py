@@ -10,7 +10,7 @@ from torch.nn import functional
 from .. import _core
 from .._fallback import report_fallback
 from .._options import Options
-from . import _tensors
+from . import _ops, _tensors
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -135,7 +135,7 @@ def _padded(query: Tensor, key: Tensor, value: Tensor, *masks: Tensor | None) ->
 
 def _only_hides(mask: Tensor) -> bool:
     """Whether a float mask is just a boolean one, as `nn.Transformer` makes them. A tracer cannot know."""
-    if mask.requires_grad or _tensors.is_being_watched():
+    if mask.requires_grad or _ops.is_being_watched():
         return False
     return bool(((mask == 0) | (mask == -math.inf)).all())
 

@@ -35,6 +35,23 @@ attention = torch.ops.headwise.attention.default
 attention_backward = torch.ops.headwise.attention_backward.default
 
 
+def is_being_watched() -> bool:
+    """Whether a compiler, tracer or transform needs to see an operator."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state() is not None
+    )
+
+
+def is_plain_eager(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether the dispatcher, which costs more than a small call's arithmetic, can be left out."""
+    if is_being_watched():
+        return False
+    return all(x is None or (type(x) in (Tensor, torch.nn.Parameter) and torch._C._has_storage(x)) for x in tensors)
+
+
 def _unflatten(arguments: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor | None, Options, Tensor | None]:
     q, k, v, rows = arguments[:4]
     return q, k, v, Options(*arguments[4:SHARED_ARGUMENTS]), rows
@@ -105,6 +122,8 @@ def _differentiate(ctx: Any, output_gradient: Tensor | None, lse_gradient: Tenso
     upstream = (output, statistics, output_gradient, lse_gradient if ctx.has_lse else None)
     if torch._C._are_functorch_transforms_active():
         gradients = _TransformableBackward.apply(*shared, *upstream, *wanted)
+    elif not torch.is_grad_enabled() and is_plain_eager((*tensors, *upstream)):
+        gradients = _backward(*shared, *upstream, wanted)
     else:
         gradients = attention_backward(*shared, *upstream, wanted)
     result: list[Tensor | None] = [None] * (SHARED_ARGUMENTS + 2)
@@ -122,6 +141,18 @@ def _refuse_second_derivative(*_: Any, **__: Any) -> NoReturn:
 
 def refuse_forward_mode(*_: Any, **__: Any) -> NoReturn:
     raise NotImplementedError("Headwise's attention has no forward-mode derivative; use reverse mode")
+
+
+class Eager(torch.autograd.Function):
+    """The operator and its autograd formula, without the dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        results = _forward(*arguments)
+        _save(ctx, arguments, results)
+        return results
+
+    backward = staticmethod(_differentiate)
 
 
 class Transformable(torch.autograd.Function):

@@ -85,20 +85,10 @@ def fall_back(reason: str) -> None:
 fall_back._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def is_being_watched() -> bool:
-    """Whether a compiler, tracer or transform needs to see an operator."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state() is not None
-    )
-
-
 def attend(q: Any, k: Any, v: Any, options: Options, want_lse: bool, rows: Any = None) -> tuple[Any, Any]:
     autocasts = torch.is_autocast_enabled("cpu")
     has_tangents = forward_ad._current_level >= 0
-    if not (want_lse or autocasts or has_tangents or is_being_watched()) and options.seed is None:
+    if not (want_lse or autocasts or has_tangents or _ops.is_being_watched()) and options.seed is None:
         output = _core.attend_directly(q, k, v, options)
         if output is not None:
             return output, None
@@ -119,7 +109,9 @@ def attend(q: Any, k: Any, v: Any, options: Options, want_lse: bool, rows: Any =
     for name, tensor in zip(("k", "v", *Options._fields[:7]), (k, v, *options[:7]), strict=True):
         if tensor is not None and not tensor.is_cpu:
             raise ValueError(f"{name} is on {tensor.device}; expected the CPU, like q")
-    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+    if _ops.is_plain_eager(tensors):
+        output, lse, _ = _ops.Eager.apply(q, k, v, rows, *options, want_lse, needs_gradient)
+    elif not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
         output, lse, _ = _ops.Transformable.apply(q, k, v, rows, *options, want_lse, torch.is_grad_enabled())
     else:
         output, lse, _ = _ops.attention(q, k, v, rows, *options, want_lse, needs_gradient)

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
 from .._options import Options
-from ..torch import _tensors
+from ..torch import _ops, _tensors
 from ._patterns import recognise
 
 
@@ -93,7 +93,7 @@ def make_mask(**arguments: Any) -> Tensor | None:
         return mask
     # A compiler cannot carry a LazyMask. A static cache, whose offset is a tensor, is made to be compiled.
     static = isinstance(arguments.get("q_offset"), Tensor) and arguments["q_length"] == 1
-    if static or _tensors.is_being_watched() or torch.device(arguments.get("device", "cpu")).type != "cpu":
+    if static or _ops.is_being_watched() or torch.device(arguments.get("device", "cpu")).type != "cpu":
         mask = masking_utils.sdpa_mask(**arguments)
         return mask
 

@@ -1,7 +1,7 @@
 // The forward pass for a few rows, as in generation. Too few rows to fill the lanes, so the head size goes across
 // them in the products, and the keys do in the softmax.
 //
-// Memory traffic: k and v are read once, in their own type, and each is fetched while the other is in use.
+// Memory traffic: k and v are read once, in their own type, a tile after they were fetched.
 #include "cpu/kernels/convert.h"
 #include "cpu/kernels/elementary.h"
 #include "cpu/kernels/forward_task.h"
@@ -14,20 +14,49 @@ constexpr Index rows_at_once = 4;
 /// Enough to hide the latency of a multiply-add.
 constexpr int sums_at_once = 8;
 
-/// Rows of keys or values with whole vectors of adjacent elements, and the rows to fetch meanwhile.
+/// Rows of keys or values, with whole vectors of adjacent elements.
 struct Stream {
   Strided rows;
   Index count;
   Index columns;
-  std::uintptr_t ahead;
-  Index ahead_stride;
-  /// Adjacent rows are fetched front to back at an even pace, which memory likes, whatever order they are used in.
-  bool adjacent;
+};
+
+/// Fetches the next tile's keys and values, front to back and side by side, at the pace that this tile's are used.
+/// Memory serves two even streams faster than it does one, or bursts.
+class Fetcher {
+ public:
+  HEADWISE_INLINE Fetcher(const Strided& k, Index head_size, const Strided& v, Index value_size)
+      : cursors_{Cursor(k, head_size), Cursor(v, value_size)} {}
+
+  template <Index Bytes>
+  HEADWISE_INLINE void used() {
+    HEADWISE_UNROLL for (Cursor& cursor : cursors_) {
+      HEADWISE_UNROLL for (Index byte = 0; byte < Bytes / 2; byte += 64) prefetch(cursor.next + byte);
+      cursor.next += Bytes / 2;
+      if (cursor.next < cursor.row_end) [[likely]]
+        continue;
+      cursor.row_end += cursor.row_stride;
+      cursor.next = cursor.row_end - cursor.row_bytes;
+    }
+  }
+
+ private:
+  struct Cursor {
+    std::uintptr_t next, row_bytes, row_stride, row_end;
+
+    HEADWISE_INLINE Cursor(const Strided& rows, Index columns)
+        : next(reinterpret_cast<std::uintptr_t>(rows.data)),
+          row_bytes(columns * rows.column_stride),
+          row_stride(rows.row_stride),
+          row_end(row_bytes == row_stride ? UINTPTR_MAX : next + row_bytes) {}
+  };
+
+  Cursor cursors_[2];
 };
 
 /// scores[row][key] = q[row]·k[key]. It writes whole vectors of keys, repeating the last.
 template <class T, class S, int Rows>
-void dot_products(Tile<T> q, const Stream& k, Tile<T> scores) {
+Fetcher dot_products(Tile<T> q, const Stream& k, Tile<T> scores, Fetcher fetcher) {
   constexpr Index keys_at_once = smaller(sums_at_once / Rows, lanes<T>);
   constexpr Index step_bytes = keys_at_once * lanes<T> * sizeof(S);
   for (Index first = 0; first < k.count; first += lanes<T>) {
@@ -38,13 +67,8 @@ void dot_products(Tile<T> q, const Stream& k, Tile<T> scores) {
       HEADWISE_UNROLL for (Index key = 0; key < keys_at_once; ++key) {
         keys[key] = k.rows.data + smaller(first + part + key, k.count - 1) * k.rows.row_stride;
       }
-      std::uintptr_t ahead = k.ahead + (first + part) * k.ahead_stride;
-      for (Index key = 0; !k.adjacent && key < keys_at_once; ++key) {
-        for (Index byte = 0; byte < k.columns * Index{sizeof(S)}; byte += 64)
-          prefetch(ahead + key * k.ahead_stride + byte);
-      }
-      for (Index column = 0; column < k.columns; column += lanes<T>, ahead += k.adjacent ? step_bytes : 0) {
-        HEADWISE_UNROLL for (Index byte = 0; byte < step_bytes; byte += 64) prefetch(ahead + byte);
+      for (Index column = 0; column < k.columns; column += lanes<T>) {
+        fetcher.used<step_bytes>();
         HEADWISE_UNROLL for (Index key = 0; key < keys_at_once; ++key) {
           const Vec<T> element = load_as<T, S>(keys[key] + column * sizeof(S));
           HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) {
@@ -60,20 +84,20 @@ void dot_products(Tile<T> q, const Stream& k, Tile<T> scores) {
     }
     HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) store(scores.row(row) + first, sum_each<T, 2>(pairs[row]));
   }
+  return fetcher;
 }
 
 /// outputs[row] = rescale[row]·outputs[row] + Σ weights[row][key]·v[key], from `column` on.
 template <class T, class S, int Rows, int Vectors = sums_at_once / Rows>
-void weighted_sums(Tile<T> weights, const Stream& v, const T* rescale, Tile<T> outputs, Index column = 0) {
+void weighted_sums(Tile<T> weights, const Stream& v, const T* rescale, Tile<T> outputs, Fetcher fetcher,
+                   Index column = 0) {
   constexpr Index strip_bytes = Vectors * lanes<T> * sizeof(S);
   const Index stride = v.rows.row_stride;
   for (; column + Vectors * lanes<T> <= v.columns; column += Vectors * lanes<T>) {
     Vec<T> sums[Rows][Vectors] = {};
     const std::byte* value = v.rows.data + column * sizeof(S);
-    std::uintptr_t ahead = v.ahead + column * sizeof(S) * (v.adjacent ? v.count : 1);
-    const Index ahead_step = v.adjacent ? strip_bytes : v.ahead_stride;
-    for (Index key = 0; key < v.count; ++key, value += stride, ahead += ahead_step) {
-      HEADWISE_UNROLL for (Index byte = 0; byte < strip_bytes; byte += 64) prefetch(ahead + byte);
+    for (Index key = 0; key < v.count; ++key, value += stride) {
+      fetcher.used<strip_bytes>();
       HEADWISE_UNROLL for (int i = 0; i < Vectors; ++i) {
         const Vec<T> element = load_as<T, S>(value + i * lanes<T> * sizeof(S));
         HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) {
@@ -89,7 +113,7 @@ void weighted_sums(Tile<T> weights, const Stream& v, const T* rescale, Tile<T> o
     }
   }
   if constexpr (Vectors > 1) {
-    if (column < v.columns) weighted_sums<T, S, Rows, Vectors / 2>(weights, v, rescale, outputs, column);
+    if (column < v.columns) weighted_sums<T, S, Rows, Vectors / 2>(weights, v, rescale, outputs, fetcher, column);
   }
 }
 
@@ -141,18 +165,20 @@ class Decode {
     for (Index first = keys.begin; first < keys.end;) {
       const Range tile{first, smaller((first / decode_tile_keys + 1) * decode_tile_keys, keys.end)};
       first = tile.end;
-      const Stream key_rows = stream(k.from(tile.begin), tile.size(), problem_.head_size, v.from(tile.begin));
+      const Fetcher from_start(k.from(tile.end), problem_.head_size, v.from(tile.end), plan_.value_size);
+      Fetcher from_middle = from_start;
+      const Stream key_rows = stream(k.from(tile.begin), tile.size(), problem_.head_size);
       for_each_group<T>(row_count_, key_rows.rows.dtype, [&]<class S>(Tag<S>, auto rows, Index row) {
-        dot_products<T, S, rows>(queries_.from(row), key_rows, scores_.from(row));
+        from_middle = dot_products<T, S, rows>(queries_.from(row), key_rows, scores_.from(row), from_start);
       });
       T rescale[most_decode_rows] = {};
       for (Index row = 0; row < row_count_; ++row) {
         apply_options(rows_[row], tile, scores_.row(row));
         rescale[row] = update_softmax(row, tile.size());
       }
-      const Stream value_rows = stream(v.from(tile.begin), tile.size(), plan_.value_size, k.from(tile.end));
+      const Stream value_rows = stream(v.from(tile.begin), tile.size(), plan_.value_size);
       for_each_group<T>(row_count_, value_rows.rows.dtype, [&]<class S>(Tag<S>, auto rows, Index row) {
-        weighted_sums<T, S, rows>(scores_.from(row), value_rows, rescale + row, outputs_.from(row));
+        weighted_sums<T, S, rows>(scores_.from(row), value_rows, rescale + row, outputs_.from(row), from_middle);
       });
     }
     for (Index row = 0; row < row_count_; ++row) finish(row, task.first_partial + row);
@@ -185,18 +211,13 @@ class Decode {
     return keys;
   }
 
-  [[nodiscard]] Stream stream(Strided rows, Index count, Index columns, const Strided& ahead) const {
+  [[nodiscard]] Stream stream(Strided rows, Index count, Index columns) const {
     const Index padded = round_up(columns, lanes<T>);
     if (padded != columns || rows.column_stride != size_of(rows.dtype)) {
       Transfer<T>::load_rows(rows, count, columns, spare_);
       rows = {reinterpret_cast<std::byte*>(spare_.data), dtype_of<T>(), spare_.stride * Index{sizeof(T)}, sizeof(T)};
     }
-    return {rows,
-            count,
-            padded,
-            reinterpret_cast<std::uintptr_t>(ahead.data),
-            ahead.row_stride,
-            ahead.row_stride == padded * size_of(rows.dtype)};
+    return {rows, count, padded};
   }
 
   void apply_options(const Row& row, Range tile, T* scores) const {

@@ -22,7 +22,8 @@ double multiply_add_loop(Index iterations) {
   for (Index iteration = 0; iteration < iterations; ++iteration) {
     HEADWISE_UNROLL for (Vec<float>& sum : sums) sum = multiply_add(sum, factor, factor);
   }
-  HEADWISE_UNROLL for (const Vec<float>& sum : sums) opaque = across_lanes(sum, [](auto a, auto b) { return a + b; })[0];
+  HEADWISE_UNROLL for (const Vec<float>& sum : sums) opaque =
+      across_lanes(sum, [](auto a, auto b) { return a + b; })[0];
   return 2.0 * count * lanes<float> * static_cast<double>(iterations);
 }
 
