@@ -8,7 +8,7 @@ PIP := .venv/bin/python -m pip install --quiet --constraint constraints.txt
 EDITABLE := $(PIP) --no-build-isolation -C wheel.cmake=false -C editable.mode=inplace --editable
 CXX_FILES = $(shell find include src python tests examples -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test test-models test-asan test-tsan test-wide test-neon test-packages bench extension lint format clean
+.PHONY: demo test test-models test-asan test-tsan test-wide test-neon test-packages fuzz bench extension lint format clean
 .NOTPARALLEL:
 
 demo: .venv/.demo extension
@@ -33,6 +33,14 @@ test-asan test-tsan test-wide test-neon: test-%: .venv/.tools build/googletest
 
 test-packages: .venv/.all
 	tools/test_packages.sh
+
+FUZZ_SECONDS ?= 600
+fuzz:
+	mkdir -p build/fuzz/corpus
+	clang++-19 -std=c++20 -O1 -g1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -Iinclude -Isrc \
+		tests/fuzz/network_fuzzer.cpp src/neural/*.cpp -o build/fuzz/fuzzer
+	build/fuzz/fuzzer -max_total_time=$(FUZZ_SECONDS) -timeout=10 -artifact_prefix=build/fuzz/ \
+		build/fuzz/corpus examples/networks
 
 bench: .venv/.all extension
 	.venv/bin/headwise bench

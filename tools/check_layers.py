@@ -17,7 +17,8 @@ CPP_LAYERS = {
     "src/cpu": {"core"},
     "src/attention": {"core", "cpu", "reference"},
     "src/nn": {"core", "cpu", "attention"},
-    "python/bindings": {"core", "cpu", "reference", "attention", "nn"},
+    "src/neural": {"core", "nn"},
+    "python/bindings": {"core", "cpu", "reference", "attention", "nn", "neural"},
 }
 #: A part of the package may import those of its own level or below. Unlisted parts are level 0.
 PYTHON_LEVELS = {"torch": 1, "transformers": 2, "keras": 2, "_bench": 3, "_demo": 3, "cli": 4, "__main__": 4}

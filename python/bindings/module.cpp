@@ -8,6 +8,8 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     std::rethrow_exception(thrown);
   } catch (const headwise::InvalidType& error) {
     PyErr_SetString(PyExc_TypeError, error.what());
+  } catch (const headwise::InvalidArgument& error) {
+    PyErr_SetObject(PyExc_ValueError, headwise::python::decoded(error.what()).ptr());
   } catch (const headwise::Cancelled& error) {
     // The signal handler that stopped the call has already set its own exception.
     if (PyErr_Occurred() == nullptr) PyErr_SetString(PyExc_KeyboardInterrupt, error.what());
@@ -26,5 +28,6 @@ NB_MODULE(_core, module) {  // NOLINT
   bind_direct(module);
   bind_layer(module);
   bind_machine(module);
+  bind_neural(module);
   bind_threads(module);
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <locale>
 #include <sstream>
 #include <string>
 #include <type_traits>
@@ -9,19 +10,27 @@
 
 namespace headwise {
 
-/// Throws an error whose message is the parts in a row.
-template <class Error = InvalidArgument, class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
-  std::ostringstream message;
+/// The parts in a row, as a stream prints them.
+template <class... Parts>
+[[nodiscard]] std::string concatenate(const Parts&... parts) {
+  std::ostringstream text;
+  text.imbue(std::locale::classic());
+  text.precision(12);
   const auto append = [&]<class Part>(const Part& part) {
     if constexpr (std::is_same_v<Part, Dims> || std::is_same_v<Part, DType>) {
-      message << to_string(part);
+      text << to_string(part);
     } else {
-      message << part;
+      text << part;
     }
   };
   (append(parts), ...);
-  throw Error(message.str());
+  return text.str();
+}
+
+/// Throws an error whose message is the parts in a row.
+template <class Error = InvalidArgument, class... Parts>
+[[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
+  throw Error(concatenate(parts...));
 }
 
 }  // namespace headwise

@@ -6,6 +6,10 @@ headwise_configure(headwise_tests)
 target_compile_options(headwise_tests PRIVATE -O1)
 target_link_libraries(headwise_tests PRIVATE headwise GTest::gtest)
 
+# Only compiled here, so that it stays in step and is linted. `make fuzz` links it.
+add_library(headwise_fuzzer OBJECT ../fuzz/network_fuzzer.cpp)
+headwise_configure(headwise_fuzzer)
+
 add_executable(headwise_example ${PROJECT_SOURCE_DIR}/examples/cpp/main.cpp)
 headwise_configure(headwise_example)
 target_link_libraries(headwise_example PRIVATE headwise)

@@ -6,14 +6,14 @@ from typing import Annotated
 import typer
 
 from .. import __version__
-from . import _bench, _check, _demo
+from . import _bench, _check, _demo, _summary
 
 __all__ = ["main"]
 
 _app = typer.Typer(
     no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
-for _command in (_demo.demo, _check.check, _bench.bench):
+for _command in (_demo.demo, _check.check, _bench.bench, _summary.summary):
     _app.command()(_command)
 
 

@@ -1,0 +1,91 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "neural/limits.h"
+#include "neural/network.h"
+#include "neural/training.h"
+
+namespace headwise::python {
+namespace {
+
+using neural::Graph;
+using neural::Shape;
+
+std::vector<std::optional<Index>> with_nones(const Shape& shape) {
+  std::vector<std::optional<Index>> sizes;
+  for (const Index size : shape) sizes.push_back(size == neural::free_length ? std::nullopt : std::optional(size));
+  return sizes;
+}
+
+nb::list layers_of(const Graph& graph) {
+  nb::list rows;
+  for (const neural::Layer& layer : graph.layers) {
+    nb::dict row;
+    row["name"] = decoded(layer.name);
+    row["type"] = layer.type;
+    nb::list inputs;
+    for (const std::string& input : layer.inputs) inputs.append(decoded(input));
+    row["inputs"] = inputs;
+    row["output_shape"] = with_nones(graph.nodes[layer.output].shape);
+    row["parameters"] = layer.parameters;
+    if (layer.type != "Input") rows.append(row);
+  }
+  return rows;
+}
+
+/// `ids` is the number of distinct integers, for an array of tokens or classes.
+nb::dict array_row(const std::string& name, const Shape& shape, std::optional<Index> ids) {
+  nb::dict row;
+  row["name"] = decoded(name);
+  row["shape"] = with_nones(shape);
+  row["ids"] = ids;
+  return row;
+}
+
+nb::list arrays_of(const Graph& graph) {
+  std::vector<std::optional<Index>> vocabularies(graph.nodes.size());
+  for (const neural::Node& node : graph.nodes) {
+    if (const auto* embedding = std::get_if<neural::op::Embedding>(&node.operation))
+      vocabularies[node.inputs[0]] = embedding->vocabulary;
+  }
+  nb::list rows;
+  for (neural::NodeId id = 0; id < graph.nodes.size(); ++id) {
+    if (graph.nodes[id].inputs.empty())
+      rows.append(array_row(graph.nodes[id].name, graph.nodes[id].shape, vocabularies[id]));
+  }
+  const Shape& output = graph.nodes[graph.output].shape;
+  const bool sparse = graph.training.loss == neural::Loss::sparse_categorical_crossentropy;
+  rows.append(sparse ? array_row("y", {output.begin(), output.end() - 1}, output.back())
+                     : array_row("y", output, std::nullopt));
+  return rows;
+}
+
+nb::dict summarize(const nb::bytes& file_name, const nb::bytes& text, std::string_view name) {
+  const auto [graph, remarks] =
+      neural::read_network({file_name.c_str(), file_name.size()}, {text.c_str(), text.size()}, name);
+  nb::dict summary;
+  summary["network"] = graph.name;
+  summary["parameters"] = graph.parameter_count();
+  summary["layers"] = layers_of(graph);
+  summary["data"] = arrays_of(graph);
+  summary["batch_first"] = graph.batch_first;
+  summary["loss"] = to_string(graph.training.loss);
+  summary["optimizer"] = to_string(graph.training.optimizer.kind);
+  summary["learning_rate"] = graph.training.optimizer.learning_rate;
+  nb::list messages;
+  for (const std::string& remark : remarks) messages.append(decoded(remark));
+  summary["messages"] = messages;
+  return summary;
+}
+
+}  // namespace
+
+void bind_neural(nb::module_& module) {
+  module.def("summarize_network", summarize);
+  module.attr("MAX_NETWORK_BYTES") = neural::max_file_bytes;
+}
+
+}  // namespace headwise::python
