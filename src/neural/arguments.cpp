@@ -74,7 +74,10 @@ const Value* Arguments::find(std::string_view name) const {
   return found == given_.end() || found->second.kind == Value::Kind::none ? nullptr : &found->second;
 }
 
-Location Arguments::location(std::string_view name) const { return find(name) != nullptr ? find(name)->at : at_; }
+Location Arguments::location(std::string_view name) const {
+  const Value* value = find(name);
+  return value != nullptr ? value->at : at_;
+}
 
 std::optional<Index> Arguments::size(std::string_view name, Index most) const {
   return find(name) != nullptr ? std::optional(as_size(source_, *find(name), name, most)) : std::nullopt;

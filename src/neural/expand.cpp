@@ -7,8 +7,6 @@
 
 namespace headwise::neural {
 
-// NOLINTBEGIN(misc-no-recursion): max_nesting bounds the depth
-
 Expander::Expander(Source& source, const std::vector<Macro>& macros, Names built_ins)
     : source_(source), built_ins_(std::move(built_ins)) {
   for (const Macro& macro : macros) {
@@ -164,7 +162,5 @@ void Expander::expand_macro(const Macro& macro, const Value& call) {
   expand_block(macro.body, scope, call.at, Step::Kind::end_block);
   active_.pop_back();
 }
-
-// NOLINTEND(misc-no-recursion)
 
 }  // namespace headwise::neural

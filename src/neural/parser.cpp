@@ -7,7 +7,6 @@
 namespace headwise::neural {
 namespace {
 
-// NOLINTBEGIN(misc-no-recursion): nested() bounds the depth
 class Parser {
  public:
   Parser(Source& source, Range part) : source_(source), tokens_(tokenize(source, part)) {}
@@ -250,7 +249,6 @@ class Parser {
   std::size_t next_ = 0;
   int depth_ = 0;
 };
-// NOLINTEND(misc-no-recursion)
 
 }  // namespace
 

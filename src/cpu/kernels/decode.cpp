@@ -51,7 +51,7 @@ class Fetcher {
           row_end(row_bytes == row_stride ? UINTPTR_MAX : next + row_bytes) {}
   };
 
-  Cursor cursors_[2];
+  Cursor cursors_[2];  // NOLINT(modernize-use-default-member-init): they come from the arguments
 };
 
 /// scores[row][key] = q[row]·k[key]. It writes whole vectors of keys, repeating the last.
