@@ -112,7 +112,8 @@ def test_a_decoder_reads_the_encoder_and_its_own_embedding():
 
 
 def test_macros_nest_repeat_and_calculate():
-    macros = "define In(n, twice=$n * 2) { Dense($twice - -1) } define Out($w) { In(($w + 2) / 2) * $w } define Last { Out(2) }"
+    macros = "define In(n, twice=$n * 2) { Dense($twice - -1) }"
+    macros += "define Out($w) { In(($w + 2) / 2) * $w } define Last { Out(2) }"
     summary = read(network("ResidualConnection() { Last; Dense(16) } * 2", macros=macros))
     assert [layer["output_shape"][1] for layer in summary["layers"]] == [5, 5, 16, 16] * 2
     assert wiring(summary) == {"add_1": ["dense_3", "x"], "add_2": ["dense_6", "add_1"]}
