@@ -80,7 +80,7 @@ def write_plot(report: dict[str, Any], path: Path) -> None:
     axes.set_ylim(len(rows) - 0.4, -0.6)
     if has_peers:
         axes.set_xscale("log", base=2)
-        axes.set_xlim(min(0.8, min(values) / 1.3), max(2, max(values) * 1.4))
+        axes.set_xlim(min(0.8, min(values) / 1.6), max(2, max(values) * 1.8))
         axes.xaxis.set_major_formatter("{x:g}×")
         axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xlabel("Headwise's speed over the fastest peer's" if has_peers else "GFLOP/s")
