@@ -24,7 +24,7 @@ set_source_files_properties(src/attention/build_info.cpp PROPERTIES COMPILE_DEFI
   "HEADWISE_VERSION=\"${PROJECT_VERSION}\";HEADWISE_COMPILER=\"${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}\"")
 # Reading a file is never the slow part, and this compiles in half the time.
 set(language_sources ${sources})
-list(FILTER language_sources INCLUDE REGEX /src/neural/)
+list(FILTER language_sources INCLUDE REGEX "/src/(neural/|store/json|model/(graph_json|model_file|state|text))")
 set_source_files_properties(${language_sources} PROPERTIES COMPILE_OPTIONS -Os)
 include(cmake/Kernels.cmake)
 

@@ -18,7 +18,9 @@ CPP_LAYERS = {
     "src/attention": {"core", "cpu", "reference"},
     "src/nn": {"core", "cpu", "attention"},
     "src/neural": {"core", "nn"},
-    "python/bindings": {"core", "cpu", "reference", "attention", "nn", "neural"},
+    "src/store": {"core"},
+    "src/model": {"core", "cpu", "nn", "neural", "store"},
+    "python/bindings": {"core", "cpu", "reference", "attention", "nn", "neural", "store", "model"},
 }
 #: A part of the package may import those of its own level or below. Unlisted parts are level 0.
 PYTHON_LEVELS = {"torch": 1, "transformers": 2, "keras": 2, "_bench": 3, "_demo": 3, "cli": 4, "__main__": 4}
@@ -27,6 +29,7 @@ FRAMEWORK_USERS = {
     "torch": {"torch", "transformers", "_bench", "_demo"},
     "transformers": {"transformers", "_bench", "_demo"},
     "keras": {"keras"},
+    "onnx": {"_export", "_bench"},
 }
 #: These reach up, inside a function, once a PyTorch tensor has arrived.
 TENSOR_HANDOFFS = {("_frameworks", "torch"), ("_layer", "torch")}

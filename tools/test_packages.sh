@@ -21,6 +21,7 @@ check_cpp_example() {
   cmake -S "$root/examples/cpp" -B example -G Ninja "$@"
   cmake --build example
   example/example
+  example/train
 }
 
 # This builds an sdist, and then the wheel from that.

@@ -9,3 +9,6 @@ endif()
 
 add_executable(example main.cpp)
 target_link_libraries(example PRIVATE headwise::headwise)
+
+add_executable(train train.cpp)
+target_link_libraries(train PRIVATE headwise::headwise)

@@ -4,5 +4,6 @@
 #include "headwise/build_info.h"
 #include "headwise/context.h"
 #include "headwise/error.h"
+#include "headwise/model.h"
 #include "headwise/multi_head_attention.h"
 #include "headwise/tensor.h"

@@ -15,6 +15,7 @@ void bind_attention(nb::module_& module);
 void bind_direct(nb::module_& module);
 void bind_layer(nb::module_& module);
 void bind_machine(nb::module_& module);
+void bind_model(nb::module_& module);
 void bind_neural(nb::module_& module);
 void bind_threads(nb::module_& module);
 

@@ -1,3 +1,5 @@
+#include <filesystem>
+
 #include "bindings.h"
 #include "headwise/error.h"
 
@@ -10,6 +12,9 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     PyErr_SetString(PyExc_TypeError, error.what());
   } catch (const headwise::InvalidArgument& error) {
     PyErr_SetObject(PyExc_ValueError, headwise::python::decoded(error.what()).ptr());
+  } catch (const std::filesystem::filesystem_error& error) {
+    errno = error.code().value();
+    PyErr_SetFromErrnoWithFilename(PyExc_OSError, error.path1().c_str());
   } catch (const headwise::Cancelled& error) {
     // The signal handler that stopped the call has already set its own exception.
     if (PyErr_Occurred() == nullptr) PyErr_SetString(PyExc_KeyboardInterrupt, error.what());
@@ -28,6 +33,7 @@ NB_MODULE(_core, module) {  // NOLINT
   bind_direct(module);
   bind_layer(module);
   bind_machine(module);
+  bind_model(module);
   bind_neural(module);
   bind_threads(module);
 }

@@ -3,10 +3,11 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "bindings.h"
+#include "model.h"
 #include "neural/limits.h"
 #include "neural/network.h"
 #include "neural/training.h"
+#include "store/safetensors.h"
 
 namespace headwise::python {
 namespace {
@@ -63,28 +64,33 @@ nb::list arrays_of(const Graph& graph) {
   return rows;
 }
 
-nb::dict summarize(const nb::bytes& file_name, const nb::bytes& text, std::string_view name) {
-  const auto [graph, remarks] =
-      neural::read_network({file_name.c_str(), file_name.size()}, {text.c_str(), text.size()}, name);
+}  // namespace
+
+nb::dict summarize(const Graph& graph) {
   nb::dict summary;
   summary["network"] = graph.name;
   summary["parameters"] = graph.parameter_count();
   summary["layers"] = layers_of(graph);
   summary["data"] = arrays_of(graph);
   summary["batch_first"] = graph.batch_first;
-  summary["loss"] = to_string(graph.training.loss);
-  summary["optimizer"] = to_string(graph.training.optimizer.kind);
+  summary["loss"] = neural::to_string(graph.training.loss);
+  summary["optimizer"] = neural::to_string(graph.training.optimizer.kind);
   summary["learning_rate"] = graph.training.optimizer.learning_rate;
-  nb::list messages;
-  for (const std::string& remark : remarks) messages.append(decoded(remark));
-  summary["messages"] = messages;
   return summary;
 }
 
-}  // namespace
-
 void bind_neural(nb::module_& module) {
-  module.def("summarize_network", summarize);
+  module.def("summarize_network", [](const nb::bytes& file_name, const nb::bytes& text, std::string_view name) {
+    const auto [graph, remarks] =
+        neural::read_network({file_name.c_str(), file_name.size()}, {text.c_str(), text.size()}, name);
+    nb::dict summary = summarize(graph);
+    nb::list messages;
+    for (const std::string& remark : remarks) messages.append(decoded(remark));
+    summary["messages"] = messages;
+    return summary;
+  });
+  module.def("looks_like_safetensors",
+             [](const nb::bytes& start) { return store::looks_like_safetensors({start.c_str(), start.size()}); });
   module.attr("MAX_NETWORK_BYTES") = neural::max_file_bytes;
 }
 

@@ -6,6 +6,7 @@ from types import ModuleType
 from ._attention import attention, attention_weights
 from ._fallback import FallbackWarning
 from ._layer import KVCache, MultiHeadAttention
+from ._model import Model
 from ._runtime import call_counts, get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
@@ -13,6 +14,7 @@ __version__ = "0.1.0"
 __all__ = [
     "FallbackWarning",
     "KVCache",
+    "Model",
     "MultiHeadAttention",
     "attention",
     "attention_weights",

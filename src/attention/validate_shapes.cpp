@@ -8,9 +8,6 @@
 namespace headwise {
 namespace {
 
-/// The size of an axis counted from the end; a missing axis has size 1.
-Index extent(const TensorView& view, int from_end) { return from_end <= view.shape.rank() ? view.shape[-from_end] : 1; }
-
 void check_input(std::string_view name, const TensorView& view, const TensorView& q) {
   check_floating(name, view);
   if (view.dtype != q.dtype) {
@@ -41,7 +38,7 @@ Dims broadcast_batch(const Dims& batch, std::string_view name, const TensorView&
 
 Operand shared_heads(std::string_view name, const TensorView& view, const Problem& problem) {
   Operand operand = make_operand(view, problem.batch_rank, 3);
-  const Index heads = extent(view, 3);
+  const Index heads = extent(view.shape, 3);
   if (heads == problem.heads) return operand;
   if (heads == 0 || problem.heads % heads != 0 || (problem.heads == 0 && heads != 1)) {
     fail(name, " has shape ", view.shape, ", so ", heads, " heads; expected a divisor of q's ", problem.heads);
@@ -81,8 +78,8 @@ Call::Call(const TensorView& q, const TensorView& k, const TensorView* v, const 
   p.batch_rank = batch.rank();
   for (int axis = 0; axis < batch.rank(); ++axis) p.batch_shape[axis] = batch[axis];
   p.batch = element_count(batch);
-  p.heads = extent(q, 3);
-  if (p.heads == 1) p.heads = extent(k, 3) == 1 ? extent(values, 3) : extent(k, 3);
+  p.heads = extent(q.shape, 3);
+  if (p.heads == 1) p.heads = extent(k.shape, 3) == 1 ? extent(values.shape, 3) : extent(k.shape, 3);
   p.rows = p.queries = q.shape[-2];
   p.keys = k.shape[-2];
   p.head_size = q.shape[-1];
@@ -150,17 +147,17 @@ BackwardInputs Call::checked(const Upstream& upstream) const {
 }
 
 void Call::check(const Gradients& gradients) const {
-  const auto check_one = [](const std::string& name, const std::optional<MutableTensorView>& gradient,
+  const auto check_one = [](std::string_view name, const std::optional<MutableTensorView>& gradient,
                             const Operand& argument, const Dims& shape) {
     if (!gradient) return;
-    if (!argument) fail("the gradient of ", name, " was asked for, but the call has no ", name);
-    check_result("the gradient of " + name, *gradient, shape);
+    if (!argument) fail(name, " was asked for, but the call has no ", name.substr(name.rfind(' ') + 1));
+    check_result(name, *gradient, shape);
   };
-  check_one("q", gradients.q, problem_.q, q_shape_);
-  check_one("k", gradients.k, problem_.k, k_shape_);
-  check_one("v", gradients.v, problem_.v, v_shape_);
-  check_one("bias", gradients.bias, problem_.bias, bias_shape_);
-  check_one("sinks", gradients.sinks, problem_.sinks, sinks_shape_);
+  check_one("the gradient of q", gradients.q, problem_.q, q_shape_);
+  check_one("the gradient of k", gradients.k, problem_.k, k_shape_);
+  check_one("the gradient of v", gradients.v, problem_.v, v_shape_);
+  check_one("the gradient of bias", gradients.bias, problem_.bias, bias_shape_);
+  check_one("the gradient of sinks", gradients.sinks, problem_.sinks, sinks_shape_);
 }
 
 }  // namespace headwise

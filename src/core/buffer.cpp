@@ -1,6 +1,5 @@
 #include "core/buffer.h"
 
-#include <cstdint>
 #include <cstring>
 
 namespace headwise {
@@ -9,9 +8,7 @@ namespace headwise {
 Buffer::Buffer(Index bytes)
     : memory_(std::make_unique_for_overwrite<std::byte[]>(static_cast<std::size_t>(bytes + cache_line))) {}
 
-std::byte* Buffer::data() const {
-  return memory_.get() + (-reinterpret_cast<std::uintptr_t>(memory_.get()) % cache_line);
-}
+std::byte* Buffer::data() const { return next_cache_line(memory_.get()); }
 
 Tensor::Tensor(DType dtype, const Dims& shape)
     : buffer_(element_count(shape) * size_of(dtype)), view_(buffer_.data(), dtype, shape, contiguous_strides(shape)) {}

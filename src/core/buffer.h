@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 
 #include "core/integer.h"
@@ -9,6 +10,10 @@
 namespace headwise {
 
 inline constexpr Index cache_line = 64;
+
+[[nodiscard]] inline std::byte* next_cache_line(void* address) {
+  return static_cast<std::byte*>(address) + (-reinterpret_cast<std::uintptr_t>(address) % cache_line);
+}
 
 /// Uninitialised memory that starts on a cache line.
 class Buffer {

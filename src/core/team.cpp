@@ -5,7 +5,6 @@
 #include <exception>
 #include <thread>
 #include <utility>
-#include <vector>
 
 #include "core/buffer.h"
 #include "core/fail.h"
@@ -24,38 +23,6 @@ constexpr double least_cost_of_a_thread = 2.5e5;
 constexpr double most_cost_of_a_claim = 1e8;
 // About 0.1 ms. Such a job is cut in equal shares, so that call after call a thread finds its share in its cache.
 constexpr double most_cost_of_a_brief_job = 1e7;
-
-}  // namespace
-
-/// A bump allocator whose block is kept between calls, so that a warm call allocates nothing.
-class Scratch {
- public:
-  void* take(Index bytes) {
-    const Index start = std::exchange(used_, used_ + round_up(bytes, cache_line));
-    if (used_ <= capacity_) return block_.data() + start;
-    return overflow_.emplace_back(bytes).data();
-  }
-
-  void reset() {
-    constexpr Index most_kept = Index{4} << 20;
-    overflow_.clear();
-    const Index wanted = std::min(std::exchange(used_, 0), most_kept);
-    if (wanted <= capacity_) return;
-    block_ = Buffer(wanted);
-    capacity_ = wanted;
-  }
-
- private:
-  Buffer block_;
-  Index capacity_ = 0;
-  Index used_ = 0;
-  std::vector<Buffer> overflow_;
-};
-
-namespace {
-
-// Moved out while in use: `interrupted` may run code that calls Headwise again on this thread.
-thread_local std::unique_ptr<Scratch> idle_scratch;
 
 }  // namespace
 
@@ -101,12 +68,10 @@ class Job {
  private:
   void work() noexcept {
     try {
-      std::unique_ptr<Scratch> scratch = idle_scratch ? std::move(idle_scratch) : std::make_unique<Scratch>();
+      Scratch scratch;
       const FloatMode mode(FloatMode::kernel);
-      Worker worker(*this, *scratch, std::this_thread::get_id() == caller_);
+      Worker worker(*this, scratch, std::this_thread::get_id() == caller_);
       call_(body_, worker);
-      scratch->reset();
-      idle_scratch = std::move(scratch);
     } catch (...) {
       stop(std::current_exception());
     }

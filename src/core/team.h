@@ -3,6 +3,7 @@
 #include <chrono>
 
 #include "core/integer.h"
+#include "core/scratch.h"
 #include "core/worker.h"
 #include "headwise/context.h"
 
@@ -12,6 +13,12 @@ namespace headwise {
 class Team {
  public:
   explicit Team(const Context& context);
+
+  [[nodiscard]] const Context& context() const { return context_; }
+  [[nodiscard]] int threads() const { return threads_; }
+
+  /// Uninitialised memory that starts on a cache line, and lasts as long as the team. Not for use inside a job.
+  [[nodiscard]] std::byte* take(Index bytes) { return scratch_.take(bytes); }
 
   /// The threads worth using for `cost`, which counts floating-point operations or their equal in time.
   [[nodiscard]] int threads_for(double cost) const;
@@ -41,6 +48,7 @@ class Team {
   const Context& context_;
   Executor& executor_;
   int threads_;
+  Scratch scratch_;
   std::chrono::steady_clock::time_point next_poll_;
 };
 

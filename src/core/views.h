@@ -14,6 +14,11 @@ namespace headwise {
 /// `shape` without its last `count` axes.
 [[nodiscard]] Dims leading(const Dims& shape, int count);
 
+/// The size of an axis counted from the end. A missing axis has size 1.
+[[nodiscard]] inline Index extent(const Dims& shape, int from_end) {
+  return from_end <= shape.rank() ? shape[-from_end] : 1;
+}
+
 [[nodiscard]] Dims joined(Dims front, const Dims& back);
 
 /// Throws unless `view` is well formed and holds floating-point numbers.

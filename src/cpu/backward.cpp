@@ -1,6 +1,7 @@
 // Gives the backward kernel somewhere to write, runs it, and sums what was broadcast.
 #include <cmath>
 
+#include "core/buffer.h"
 #include "core/element.h"
 #include "core/views.h"
 #include "cpu/backend.h"
@@ -11,8 +12,6 @@
 
 namespace headwise::cpu {
 namespace {
-
-Index extent(const Dims& shape, int from_end) { return from_end <= shape.rank() ? shape[-from_end] : 1; }
 
 /// One gradient. The kernel writes to the caller's memory if it can, and otherwise to a temporary that is summed
 /// down to the caller's shape afterwards.
@@ -59,10 +58,8 @@ class Backward {
     place_input_gradients();
     const Chains chains = place_bias_gradient();
     choose_sizes();
-    Tensor deltas;
     if (gradients_.q || gradients_.k || gradients_.bias || gradients_.sinks) {
-      deltas = Tensor(type_, {problem_.units(), problem_.unit_rows()});
-      plan_.deltas = deltas.data();
+      plan_.deltas = team_.take(element_count({problem_.units(), problem_.unit_rows()}) * size_of(type_));
     }
     const double unit_cost = scan_.unit_cost(6 * problem_.head_size + 4 * problem_.value_size);
     BackwardSchedule(plan_, chains, unit_cost, team_).run(kernels_for(type_).backward);

@@ -57,7 +57,7 @@ BackwardSchedule::BackwardSchedule(const BackwardPlan& plan, const Chains& chain
   const Index side = larger(for_time, ceil_div(16 * threads, chains_in_flight_));
   cell_rows_ = ceil_div(blocks, side) * plan.block_rows;
   cell_keys_ = ceil_div(tiles, side) * backward_tile_keys;
-  sums_ = Buffer(chains_in_flight_ * sums_bytes_);
+  sums_ = team.take(chains_in_flight_ * sums_bytes_);
 }
 
 void BackwardSchedule::run(decltype(Kernels::backward) kernel) {
@@ -100,7 +100,7 @@ bool BackwardSchedule::find(Index task, Index step, Cell& cell) const {
   const Index grid_row = grid_rows_.end - 1 - task / flight_.size();
   cell = {.rows = piece(grid_row, cell_rows_, problem_.unit_rows()),
           .keys = piece(diagonal_ - grid_row, cell_keys_, problem_.keys),
-          .sums = sums_.data() + seat * sums_bytes_};
+          .sums = sums_ + seat * sums_bytes_};
   return step == 0 && place(flight_.begin + seat, link_, cell);
 }
 

@@ -6,7 +6,6 @@
 
 #include <vector>
 
-#include "core/buffer.h"
 #include "core/team.h"
 #include "cpu/isa.h"
 
@@ -51,7 +50,7 @@ class BackwardSchedule {
   bool whole_chains_;
   Index cell_rows_ = 0, cell_keys_ = 0;
   Index chains_in_flight_ = 0;
-  Buffer sums_;
+  std::byte* sums_ = nullptr;
   // The job that is running.
   Range flight_;
   Index link_ = 0, diagonal_ = 0;

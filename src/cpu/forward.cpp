@@ -49,14 +49,11 @@ class Forward {
     ForwardPlan plan{.problem = problem_, .results = results, .value_size = value_size};
     if (rows <= most_split_rows) plan.splits = larger(ceil_div(problem_.keys, split_keys), 1);
     choose_blocks(plan, cost);
-    Tensor partials;
-    if (plan.splits > 1) {
-      partials = Tensor(type_, {units, plan.splits, rows, plan.partial_size()});
-      plan.partials = partials.data();
-    }
+    const Index partial_bytes = element_count({units, plan.splits, rows, plan.partial_size()}) * size_of(type_);
+    if (plan.splits > 1) plan.partials = team_.take(partial_bytes);
     team_.run(units * plan.blocks * plan.splits, cost, [&](Worker& worker) { kernel(plan, worker); });
     if (plan.splits == 1) return;
-    team_.run(units * rows, 4 * static_cast<double>(partials.bytes()),
+    team_.run(units * rows, 4 * static_cast<double>(partial_bytes),
               [&](Worker& worker) { kernels_.merge(plan, worker); });
   }
 

@@ -6,6 +6,7 @@
 
 #include "core/worker.h"
 #include "cpu/plans.h"
+#include "cpu/training_kernels.h"
 
 namespace headwise::cpu {
 
@@ -29,6 +30,7 @@ struct Kernels {
 struct Isa {
   const char* name;
   Kernels float32, float64;
+  TrainingKernels training;
   /// Runs independent float32 multiply-adds, and returns how many operations that was.
   double (*multiply_add_loop)(Index iterations);
   /// Reads every byte once, and returns something that depends on them all.

@@ -21,6 +21,14 @@ inline constexpr Index most_decode_rows = 8;
 /// Up to this many rows in a unit, its keys are split between tasks.
 inline constexpr Index most_split_rows = 64;
 
+/// A stride for rows of `columns` that spreads them over the sets of a cache.
+template <class T>
+HEADWISE_INLINE constexpr Index padded_stride(Index columns) {
+  constexpr Index line = 64 / sizeof(T);
+  const Index stride = round_up(columns, line);
+  return stride % (4 * line) == 0 ? stride + line : stride;
+}
+
 /// A matrix of any element type. Strides count bytes.
 struct Strided {
   std::byte* data;

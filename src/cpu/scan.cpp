@@ -9,7 +9,7 @@ namespace headwise::cpu {
 namespace {
 
 /// Summarises each distinct row of `operand`. The result is broadcast as `operand` is.
-Operand scan_rows(const Problem& problem, const Operand& operand, Buffer& memory, Team& team) {
+Operand scan_rows(const Problem& problem, const Operand& operand, Team& team) {
   if (!operand) return {};
   struct Axis {
     Index size;
@@ -29,8 +29,7 @@ Operand scan_rows(const Problem& problem, const Operand& operand, Buffer& memory
   for (int axis = problem.batch_rank - 1; axis >= 0; --axis) {
     summaries.batch_strides[axis] = add_axis(problem.batch_shape[axis], operand.batch_strides[axis]);
   }
-  memory = Buffer(count * Index{sizeof(RowSummary)});
-  summaries.data = memory.data();
+  summaries.data = team.take(count * Index{sizeof(RowSummary)});
 
   const double cost = static_cast<double>(count) * static_cast<double>(500 + 4 * problem.keys);
   team.for_each(count, cost, [&](Index index) {
@@ -46,8 +45,8 @@ Operand scan_rows(const Problem& problem, const Operand& operand, Buffer& memory
 }  // namespace
 
 Scan::Scan(const Problem& problem, Team& team) : problem_{problem, {}, {}} {
-  problem_.mask_rows = scan_rows(problem, problem.mask, mask_rows_, team);
-  problem_.bias_rows = scan_rows(problem, problem.bias, bias_rows_, team);
+  problem_.mask_rows = scan_rows(problem, problem.mask, team);
+  problem_.bias_rows = scan_rows(problem, problem.bias, team);
 }
 
 double Scan::unit_cost(Index operations) const {

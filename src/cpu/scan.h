@@ -1,6 +1,5 @@
 #pragma once
 
-#include "core/buffer.h"
 #include "core/team.h"
 #include "cpu/rows.h"
 
@@ -18,7 +17,6 @@ class Scan {
 
  private:
   ScannedProblem problem_;
-  Buffer mask_rows_, bias_rows_;
 };
 
 }  // namespace headwise::cpu

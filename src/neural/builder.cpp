@@ -171,17 +171,26 @@ NodeId Builder::flatten(NodeId x) {
   return id;
 }
 
+NodeId Builder::repeat(NodeId original, NodeId x) {
+  const Node model = node(original);
+  const auto* positions = std::get_if<op::Positions>(&model.operation);
+  if (positions != nullptr) check_length(x, *positions);
+  const NodeId id = append(model.operation, {x}, {node(x).shape[0], model.shape[1]});
+  graph_.nodes[id].weights = model.weights;
+  if (positions == nullptr && model.padding) graph_.nodes[id].padding = x;
+  return id;
+}
+
 NodeId Builder::embed_like_main_input(NodeId tokens) {
   NodeId x = tokens;
-  for (NodeId original = 0; original < graph_.nodes.size(); ++original) {
-    const Node model = node(original);
-    const auto* positions = std::get_if<op::Positions>(&model.operation);
-    if (std::holds_alternative<op::Input>(model.operation)) continue;
-    if (x == tokens ? !std::holds_alternative<op::Embedding>(model.operation) : positions == nullptr) break;
-    if (positions != nullptr) check_length(x, *positions);
-    x = append(model.operation, {x}, {node(tokens).shape[0], model.shape[1]});
-    graph_.nodes[x].weights = model.weights;
-    if (model.padding) graph_.nodes[x].padding = tokens;
+  const NodeId existing = graph_.nodes.size();
+  for (NodeId original = 0; original < existing; ++original) {
+    const Operation& operation = node(original).operation;
+    if (std::holds_alternative<op::Input>(operation)) continue;
+    if (x == tokens ? !std::holds_alternative<op::Embedding>(operation)
+                    : !std::holds_alternative<op::Positions>(operation))
+      break;
+    x = repeat(original, x);
   }
   if (x == tokens)
     source_.error(at_, node(tokens).name,

@@ -29,6 +29,9 @@ class Builder {
   NodeId pool(NodeId x, op::Pooling pooling);
   NodeId flatten(NodeId x);
 
+  /// Applies an embedding or positions again, with the same weights.
+  NodeId repeat(NodeId original, NodeId x);
+
   /// Applies the embedding and positions that the main input goes through, with the same weights, to `tokens`.
   NodeId embed_like_main_input(NodeId tokens);
 

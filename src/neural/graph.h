@@ -7,7 +7,9 @@
 #include <variant>
 #include <vector>
 
+#include "core/activation.h"
 #include "core/integer.h"
+#include "nn/settings.h"
 
 namespace headwise::neural {
 
@@ -34,10 +36,10 @@ struct Attention { Index heads, kv_heads, key_dim, value_dim; double dropout = 0
                    std::optional<Index> window = {}; };
 struct LayerNorm { double epsilon; };
 struct Dense { bool use_bias; };
-enum class Activation : std::uint8_t { linear, relu, gelu, tanh, sigmoid, swish, softmax };
+using headwise::Activation;
 struct Dropout { double rate; };
 struct Add {};
-enum class Pooling : std::uint8_t { average, max };
+using nn::Pooling;
 struct Flatten {};
 
 }  // namespace op
@@ -75,26 +77,8 @@ struct Layer {
   Index parameters = 0;
 };
 
-enum class Loss : std::uint8_t {
-  sparse_categorical_crossentropy,
-  categorical_crossentropy,
-  binary_crossentropy,
-  mean_squared_error
-};
-
-struct Optimizer {
-  enum class Kind : std::uint8_t { adam, adamw, sgd };
-  struct Decay {
-    Index steps;
-    double rate;
-    bool staircase;
-  };
-
-  Kind kind = Kind::adam;
-  double learning_rate = 1e-3;
-  std::optional<Decay> decay;
-  double beta_1 = 0.9, beta_2 = 0.999, epsilon = 1e-8, weight_decay = 0, momentum = 0;
-};
+using nn::Loss;
+using nn::Optimizer;
 
 struct Training {
   Loss loss = Loss::mean_squared_error;

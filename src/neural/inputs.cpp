@@ -4,14 +4,9 @@
 #include <array>
 
 #include "neural/arguments.h"
+#include "neural/limits.h"
 
 namespace headwise::neural {
-namespace {
-
-constexpr std::size_t most_inputs = 16;
-constexpr std::size_t most_axes = 5;
-
-}  // namespace
 
 Inputs::Inputs(Source& source, Builder& builder, const Value& section) : source_(source), builder_(builder) {
   const bool several = std::ranges::any_of(
@@ -28,8 +23,8 @@ Inputs::Inputs(Source& source, Builder& builder, const Value& section) : source_
 }
 
 void Inputs::declare(const std::string& name, const Value& shape) {
-  if (declared_.size() == most_inputs)
-    source_.error(shape.at, "there are more than the limit of ", most_inputs, " inputs");
+  if (declared_.size() == max_inputs)
+    source_.error(shape.at, "there are more than the limit of ", max_inputs, " inputs");
   if (name == "y") source_.error(shape.key_at, "an input cannot be called y, which names the labels");
   if (std::ranges::find(declared_, name, &Declared::name) != declared_.end())
     source_.error(shape.at, "the input ", name, " is given twice");
@@ -37,8 +32,8 @@ void Inputs::declare(const std::string& name, const Value& shape) {
   for (const Value& size : shape.kind == Value::Kind::list ? shape.parts : std::vector{shape}) {
     input.shape.push_back(size.kind == Value::Kind::none ? free_length : as_size(source_, size, "an input's size"));
   }
-  if (input.shape.empty() || input.shape.size() > most_axes)
-    source_.error(shape.at, "expected a shape with 1 to ", most_axes, " axes");
+  if (input.shape.empty() || input.shape.size() > max_axes)
+    source_.error(shape.at, "expected a shape with 1 to ", max_axes, " axes");
   declared_.push_back(std::move(input));
 }
 

@@ -32,8 +32,10 @@ inline void fill_uniform(const MutableTensorView& values, double limit, Random& 
     *value++ = static_cast<float>((2 * random.uniform() - 1) * limit);
 }
 
+inline double glorot_limit(Index inputs, Index outputs) { return std::sqrt(6 / static_cast<double>(inputs + outputs)); }
+
 inline void fill_glorot_uniform(const MutableTensorView& matrix, Random& random) {
-  fill_uniform(matrix, std::sqrt(6 / static_cast<double>(matrix.shape[0] + matrix.shape[1])), random);
+  fill_uniform(matrix, glorot_limit(matrix.shape[0], matrix.shape[1]), random);
 }
 
 }  // namespace headwise::nn

@@ -14,10 +14,7 @@ using PerPair = std::array<double, max_head_size / 2>;
 template <class T, Index Step>
 void turn_head(T* head, Index pairs, Index gap, const T* cosines, const T* sines) {
   for (Index pair = 0; pair < pairs; ++pair) {
-    const T first = head[pair * Step];
-    const T second = head[pair * Step + gap];
-    head[pair * Step] = first * cosines[pair] - second * sines[pair];
-    head[pair * Step + gap] = second * cosines[pair] + first * sines[pair];
+    turn_pair(head[pair * Step], head[pair * Step + gap], cosines[pair], sines[pair]);
   }
 }
 

@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 from hypothesis import settings
 
 import headwise
+from headwise.cli import main
 
 os.environ["KERAS_BACKEND"] = "torch"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
@@ -33,3 +35,23 @@ def calls():
 @pytest.fixture
 def fresh_warnings(monkeypatch):
     monkeypatch.setattr("headwise._fallback._reported", set())
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Runs the command in this process and in an empty folder, checks its status, and gives its `out` and `err`."""
+    monkeypatch.chdir(tmp_path)
+    log = logging.getLogger("headwise")
+    for attribute in ("handlers", "propagate", "level"):
+        monkeypatch.setattr(log, attribute, getattr(log, attribute))
+
+    def run(*arguments, status=0):
+        monkeypatch.setattr("sys.argv", ["headwise", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ending:
+            main()
+        printed = capsys.readouterr()
+        assert ending.value.code == status, printed.err
+        return printed
+
+    return run

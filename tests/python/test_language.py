@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from networks import network
 from support import python
 
 from headwise import _core
@@ -16,10 +17,6 @@ TAGGER = (NETWORKS / "tagger.neural").read_text()
 
 def read(text, name=""):
     return _core.summarize_network(b"test.neural", text if isinstance(text, bytes) else text.encode(), name)
-
-
-def network(layers, shape="(10, 16)", sections="", macros=""):
-    return f"{macros} network N {{ input: {shape} layers: {layers} {sections} }}"
 
 
 def wiring(summary):

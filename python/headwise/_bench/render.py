@@ -6,7 +6,6 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from .._files import atomic_path
 from .workload import OURS
 
 
@@ -67,13 +66,15 @@ def as_table(name: str, table: dict[str, Any]) -> Table | str:
 def write_plot(report: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
+    from .._plots import COLOURS, save_figure
+
     rows = [(name, row) for name, table in report["tables"].items() for row in table["rows"] if "seconds" in row]
     has_peers = bool(rows) and all(row["speedup"] for _, row in rows)
     values = [row["speedup"] if has_peers else row["gflops"] or 0 for _, row in rows]
     figure = Figure(figsize=(9, 1.4 + 0.24 * len(rows)), layout="constrained")
     axes = figure.subplots()
     baseline = 1 if has_peers else 0
-    colours = ["#0072b2" if value >= baseline else "#d55e00" for value in values]
+    colours = [COLOURS[value < baseline] for value in values]
     bars = axes.barh(range(len(rows)), [value - baseline for value in values], left=baseline, color=colours)
     axes.bar_label(bars, [f"{value:.2f}×" if has_peers else f"{value:.0f}" for value in values], padding=3, fontsize=8)
     axes.set_yticks(range(len(rows)), [f"{name}: {row['name']} ({row['shape']})" for name, row in rows], fontsize=8)
@@ -85,5 +86,4 @@ def write_plot(report: dict[str, Any], path: Path) -> None:
         axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xlabel("Headwise's speed over the fastest peer's" if has_peers else "GFLOP/s")
     axes.set_title("{processor}, {isa}, {threads} threads".format(**report["machine"]), fontsize=10)
-    with atomic_path(path) as temporary:
-        figure.savefig(temporary, dpi=150)
+    save_figure(figure, path)

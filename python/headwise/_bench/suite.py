@@ -13,11 +13,15 @@ from .attention import attention_workload, needs_torch
 from .shapes import TABLES, Shape
 from .workload import Limits, Workload, is_installed, measure
 
-TABLE_NAMES = (*TABLES, "layer", "model", "memory")
+TABLE_NAMES = (*TABLES, "layer", "model", "epoch", "memory")
 _PEERS = ("torch", "onnxruntime", "transformers")
 
 
 def _workloads(table: str, shapes: Sequence[Shape], threads: int) -> Iterable[Workload]:
+    if table == "epoch":
+        from .epochs import epoch_workloads
+
+        return epoch_workloads()
     if table in ("layer", "model"):
         from . import models
 

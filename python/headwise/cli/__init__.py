@@ -6,14 +6,15 @@ from typing import Annotated
 import typer
 
 from .. import __version__
-from . import _bench, _check, _demo, _summary
+from . import _bench, _check, _demo, _export, _run, _summary, _train
+from ._output import printable, show_notes
 
 __all__ = ["main"]
 
 _app = typer.Typer(
     no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
-for _command in (_demo.demo, _check.check, _bench.bench, _summary.summary):
+for _command in (_demo.demo, _check.check, _bench.bench, _summary.summary, _train.train, _run.run, _export.export):
     _app.command()(_command)
 
 
@@ -31,10 +32,13 @@ def _options(
 
 
 def main() -> None:
+    show_notes()
     try:
         _app(prog_name="headwise")
     except (ValueError, FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        # A diagnostic begins with its place in the file, as a compiler's does.
+        message = str(error) if ": error: " in str(error).partition("\n")[0] else f"error: {error}"
+        print(printable(message), file=sys.stderr)
         sys.exit(2)
     except (RuntimeError, OSError, MemoryError) as error:
         print(f"error: {'out of memory' if isinstance(error, MemoryError) else error}", file=sys.stderr)

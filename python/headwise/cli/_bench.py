@@ -4,8 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from .._files import check_writable
-from ._output import console, print_json
+from ._output import check_figure_path, console, print_json
 
 _TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
 _OWN = "Your own shape"
@@ -40,9 +39,7 @@ def bench(
     if not shape and (causal or window or backward or dropout or dtype != "fp32"):
         raise ValueError("--causal, --window, --dtype, --backward and --dropout describe a --shape, and none was given")
     if plot is not None:
-        check_writable(plot)
-        if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-            raise ValueError(f"--plot is {plot}; expected a .png, .svg or .pdf file")
+        check_figure_path(plot)
     own = [
         replace(
             shapes.parse_shape(text),

@@ -2,11 +2,20 @@
 
 import importlib.util
 import json
+import logging
+import re
 import shutil
 import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from .._files import check_writable
 
 
 def console(stderr: bool = False) -> Console:
@@ -24,3 +33,56 @@ def require(extra: str, *packages: str) -> None:
     missing = [package for package in packages if importlib.util.find_spec(package) is None]
     if missing:
         raise RuntimeError(f"this needs {' and '.join(missing)}; install Headwise with its extra [{extra}]")
+
+
+def printable(text: str) -> str:
+    """Control characters in users' files must not reach the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+
+
+def check_figure_path(path: Path) -> None:
+    check_writable(path)
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"--plot is {path}; expected a .png, .svg or .pdf file")
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        severity = (
+            "" if hasattr(record, "is_diagnostic") else "note: " if record.levelno == logging.INFO else "warning: "
+        )
+        print(printable(severity + record.getMessage()), file=sys.stderr)
+
+
+def show_notes() -> None:
+    """Prints what the library logs."""
+    log = logging.getLogger("headwise")
+    log.handlers, log.propagate = [_Notes()], False
+    log.setLevel(logging.INFO)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[int, int, str], None]]:
+    """Gives `advance(done, total, description)`. A terminal gets a bar, and a log a line now and then."""
+    is_terminal = sys.stderr.isatty()
+    interval = 0.1 if is_terminal else 10.0
+    due = time.monotonic() + interval
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
+    # It is drawn by the working thread: one of its own would take a core from the work.
+    bar = Progress(
+        *columns, console=console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=sys.stdout.isatty()
+    )
+    task = bar.add_task("")
+
+    def advance(done: int, total: int, description: str) -> None:
+        nonlocal due
+        if time.monotonic() < due:
+            return
+        due = time.monotonic() + interval
+        if is_terminal:
+            bar.update(task, completed=done, total=total, description=description, refresh=True)
+        else:
+            print(f"{description}: {done / total:.0%}", file=sys.stderr, flush=True)
+
+    with bar if is_terminal else nullcontext():
+        yield advance

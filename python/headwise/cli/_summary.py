@@ -8,6 +8,8 @@ from rich import box
 from rich.table import Column, Table
 
 from .. import _core
+from .._model import Model
+from ._models import Network
 from ._output import console, print_json
 
 
@@ -42,18 +44,17 @@ def _print_tables(report: dict[str, Any]) -> None:
 
 
 def summary(
-    file: Annotated[Path, typer.Argument(help="A .neural file.")],
-    network: Annotated[str, typer.Option(help="Which network, if the file has several.", show_default=False)] = "",
+    file: Annotated[Path, typer.Argument(help="A .neural file, or a saved model.")],
+    network: Network = "",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Check a .neural network, and print its layers, shapes, wiring, parameters and the data that it needs."""
     with file.open("rb") as stream:
         text = stream.read(_core.MAX_NETWORK_BYTES + 1)
-    try:
+    if _core.looks_like_safetensors(text):
+        report = Model.load(file, network=network).summary()
+    else:
         report = _core.summarize_network(os.fsencode(file), text, network)
-    except ValueError as diagnostic:
-        print(diagnostic, file=sys.stderr)
-        raise typer.Exit(2) from None
     for message in report["messages"]:
         print(message, file=sys.stderr)
     if as_json:

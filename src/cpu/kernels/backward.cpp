@@ -298,7 +298,7 @@ class Backward {
       for (; column < size; ++column) rest += k.row(key)[column] * 0;
       zero_if_finite += row;
     }
-    if (rest + across_lanes(zero_if_finite, [](Vec<T> a, Vec<T> b) HEADWISE_LAMBDA { return a + b; })[0] == 0) return k;
+    if (rest + sum_of_lanes(zero_if_finite)[0] == 0) return k;
     for (Index key = 0; key < count; ++key) {
       for (Index column = 0; column < size; ++column) {
         const T value = k.row(key)[column];

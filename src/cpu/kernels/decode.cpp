@@ -279,7 +279,7 @@ class Decode {
   }
 
   void finish(Index row, Index record_index) {
-    const T sum = across_lanes(sums_[row], [](Vec<T> a, Vec<T> b) HEADWISE_LAMBDA { return a + b; })[0];
+    const T sum = sum_of_lanes(sums_[row])[0];
     if (plan_.splits == 1) {
       close_row<T>(plan_, unit_.entry, rows_[row], largest_[row][0], sum, outputs_.row(row));
       return;

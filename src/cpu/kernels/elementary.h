@@ -87,12 +87,4 @@ HEADWISE_INLINE V softmax_shift(V largest) {
   return largest == minus_infinity<Scalar<V>> ? V{} : largest;
 }
 
-/// Calls `body(Constant<N>, index)` over [0, count), with N = Step for as long as that fits.
-template <int Step, class Body>
-HEADWISE_INLINE void in_steps(Index count, const Body& body) {
-  Index index = 0;
-  for (; index + Step <= count; index += Step) body(Constant<Step>{}, index);
-  for (; index < count; ++index) body(Constant<1>{}, index);
-}
-
 }  // namespace headwise::cpu::HEADWISE_ISA

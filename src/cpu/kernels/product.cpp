@@ -84,8 +84,11 @@ HEADWISE_INLINE void register_tile(const Product<T>& product, const T* a, Step& 
     finish([](Index, Vec<T> sum) HEADWISE_LAMBDA { return sum; });
   } else if (product.update == Update::add) {
     finish([&](Index lane, Vec<T> sum) HEADWISE_LAMBDA { return load(c + lane) + sum; });
+  } else if (product.update == Update::add_to_row) {
+    const T* terms = product.row + column;
+    finish([&](Index lane, Vec<T> sum) HEADWISE_LAMBDA { return load(terms + lane) + sum; });
   } else {
-    const T* factors = product.factors + column;
+    const T* factors = product.row + column;
     finish([&](Index lane, Vec<T> sum)
                HEADWISE_LAMBDA { return multiply_add(load(c + lane), load(factors + lane), sum); });
   }

@@ -6,7 +6,7 @@
 
 namespace headwise::cpu::HEADWISE_ISA {
 
-enum class Update : std::uint8_t { overwrite, add, rescale_and_add };
+enum class Update : std::uint8_t { overwrite, add, rescale_and_add, add_to_row };
 
 /// c[rows × width] = a[rows × depth] · b[depth × width]. a's elements are broadcast where they lie, so it needs no
 /// packing and no padding; b and c go across the lanes, and `width` is a multiple of the lanes.
@@ -17,8 +17,8 @@ struct Product {
   Tile<T> a, b, c;
   Index rows, depth, width;
   Update update = Update::overwrite;
-  /// For rescale_and_add: what each column of the old c is multiplied by.
-  const T* factors = nullptr;
+  /// For rescale_and_add, what each column of the old c is multiplied by. For add_to_row, what stands in for the old c.
+  const T* row = nullptr;
 
   void run(Lookahead& lookahead) const;
   /// The same, where `a` holds the transpose: [depth × rows].

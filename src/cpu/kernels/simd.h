@@ -132,6 +132,19 @@ HEADWISE_INLINE V absolute(V x) {
   return maximum(-x, x);
 }
 
+HEADWISE_INLINE Vec<float> square_root(Vec<float> x) {
+#if defined(HEADWISE_ISA_avx512)
+  return _mm512_maskz_sqrt_ps(0xffff, x);
+#elif defined(HEADWISE_ISA_avx2)
+  return _mm256_sqrt_ps(x);
+#elif defined(HEADWISE_ISA_neon)
+  return vsqrtq_f32(x);
+#else
+  HEADWISE_UNROLL for (Index lane = 0; lane < lanes<float>; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+#endif
+}
+
 /// Lane i of the result is lane Pick::source(i) of a followed by b.
 template <class Pick, class V>
 HEADWISE_INLINE V shuffle(V a, V b) {
@@ -211,6 +224,20 @@ HEADWISE_INLINE V across_lanes(V x, const Join& join) {
     interleave<2 * Run, Run>(x, other);
     return across_lanes<2 * Run>(join(x, other), join);
   }
+}
+
+/// The sum of the lanes, in every lane.
+template <class V>
+HEADWISE_INLINE V sum_of_lanes(V x) {
+  return across_lanes(x, [](V a, V b) HEADWISE_LAMBDA { return a + b; });
+}
+
+/// Calls `body(Constant<N>, index)` over [0, count), with N = Step for as long as that fits.
+template <int Step, class Body>
+HEADWISE_INLINE void in_steps(Index count, const Body& body) {
+  Index index = 0;
+  for (; index + Step <= count; index += Step) body(Constant<Step>{}, index);
+  for (; index < count; ++index) body(Constant<1>{}, index);
 }
 
 }  // namespace headwise::cpu::HEADWISE_ISA

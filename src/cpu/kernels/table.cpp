@@ -1,6 +1,7 @@
 // This instruction set's entry in the table that cpu/isa.cpp chooses from.
 #include "cpu/isa.h"
 #include "cpu/kernels/kernels.h"
+#include "cpu/kernels/training.h"
 #include "cpu/kernels/transfer.h"
 
 #define HEADWISE_QUOTE(name) #name
@@ -13,6 +14,9 @@ template <class T>
 constexpr Kernels kernels{lanes<T>,   panel_width<T>, prefill<T>, decode<T>,        merge<T>,
                           weights<T>, backward<T>,    matmul<T>,  Transfer<T>::copy};
 
+constexpr TrainingKernels training{dense,     activate,           activate_backward,     softmax,        add,   drop,
+                                   normalize, normalize_backward, norm_weight_gradients, sum_and_square, update};
+
 double multiply_add_loop(Index iterations) {
   constexpr int count = larger(12, Index{tile_rows} * tile_vectors);
   volatile float opaque = 0.5F;
@@ -22,8 +26,7 @@ double multiply_add_loop(Index iterations) {
   for (Index iteration = 0; iteration < iterations; ++iteration) {
     HEADWISE_UNROLL for (Vec<float>& sum : sums) sum = multiply_add(sum, factor, factor);
   }
-  HEADWISE_UNROLL for (const Vec<float>& sum : sums) opaque =
-      across_lanes(sum, [](auto a, auto b) { return a + b; })[0];
+  HEADWISE_UNROLL for (const Vec<float>& sum : sums) opaque = sum_of_lanes(sum)[0];
   return 2.0 * count * lanes<float> * static_cast<double>(iterations);
 }
 
@@ -35,12 +38,12 @@ float read_loop(const std::byte* data, Index bytes) {
   for (Index offset = 0; offset < part; offset += vector_bytes) {
     HEADWISE_UNROLL for (Index i = 0; i < streams; ++i) sums[i] += read<Vec<float>>(data + i * part + offset);
   }
-  return across_lanes(sums[0] + sums[1] + sums[2] + sums[3], [](auto a, auto b) { return a + b; })[0];
+  return sum_of_lanes(sums[0] + sums[1] + sums[2] + sums[3])[0];
 }
 
 }  // namespace
 
 extern const Isa isa;
-const Isa isa{HEADWISE_NAME_OF(HEADWISE_ISA), kernels<float>, kernels<double>, multiply_add_loop, read_loop};
+const Isa isa{HEADWISE_NAME_OF(HEADWISE_ISA), kernels<float>, kernels<double>, training, multiply_add_loop, read_loop};
 
 }  // namespace headwise::cpu::HEADWISE_ISA

@@ -25,14 +25,6 @@ struct Scattered {
   Index column_stride;
 };
 
-/// A stride for rows of `columns` that spreads them over the sets of a cache.
-template <class T>
-HEADWISE_INLINE constexpr Index padded_stride(Index columns) {
-  constexpr Index line = 64 / sizeof(T);
-  const Index stride = round_up(columns, line);
-  return stride % (4 * line) == 0 ? stride + line : stride;
-}
-
 template <class T>
 struct Transfer {
   /// Fills each row's last vector up with zeros.

@@ -1,0 +1,183 @@
+#include "model.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "model/generate.h"
+#include "model/graph_json.h"
+#include "model/inference.h"
+#include "model/model_file.h"
+#include "model/text.h"
+#include "model/trainer.h"
+
+namespace headwise::python {
+namespace {
+
+using namespace nb::literals;
+using model::Labels;
+using model::State;
+using Texts = std::vector<std::string>;
+using Path = std::filesystem::path;
+
+template <class T>
+nb::object owning_array(const Dims& shape, std::vector<T> values) {
+  auto* held = new std::vector<T>(std::move(values));
+  const nb::capsule owner(held, [](void* memory) noexcept { delete static_cast<std::vector<T>*>(memory); });
+  const std::vector<std::size_t> sizes(shape.begin(), shape.end());
+  held->reserve(1);  // NumPy wants an address even for no elements.
+  return nb::ndarray<nb::numpy, T>(held->data(), sizes.size(), sizes.data(), owner).cast();
+}
+
+/// Everything but the graph and the weights.
+std::string describe(const State& state, const Context& /*context*/) {
+  constexpr std::array tasks{"none", "whole", "each_token", "causal", "encoder_decoder"};
+  return store::Json(store::Json::Object{{"source", state.source},
+                                         {"messages", state.messages},
+                                         {"seed", std::to_string(state.seed)},
+                                         {"steps", state.moments.steps},
+                                         {"history", to_json(state.history)},
+                                         {"text_task", tasks.at(static_cast<std::size_t>(text_task(state)))},
+                                         {"gives_logits", gives_logits(state)},
+                                         {"generates", generates(state)}})
+      .dump();
+}
+
+void train(BoundModel& self, const nb::dict& arrays, const std::optional<nb::dict>& validation,
+           std::optional<Index> epochs, bool resume, const std::optional<Path>& checkpoint, bool shuffle,
+           nb::handle on_step, nb::handle on_epoch) {
+  Arguments arguments;
+  const Data data = to_data(arrays, arguments);
+  TrainOptions options{.epochs = epochs, .resume = resume, .checkpoint = checkpoint, .shuffle = shuffle};
+  if (validation) options.validation = to_data(*validation, arguments);
+  if (const auto report = with_gil<Index, Index, Index, Index, double>(on_step)) {
+    options.on_step = [report](const Step& step) { report(step.epoch, step.epochs, step.step, step.steps, step.loss); };
+  }
+  if (const auto report = with_gil<>(on_epoch)) options.on_epoch = [report](const Epoch&) { report(); };
+  self.use([&](State& state, const Context& context) { model::train(state, data, options, context); });
+}
+
+nb::object predict(BoundModel& self, const nb::dict& arrays, nb::handle progress) {
+  Arguments arguments;
+  const Data data = to_data(arrays, arguments);
+  const model::Progress report = with_gil<Index, Index>(progress);
+  return to_numpy(self.use([&](const State& state, const Context& context) {
+    return model::predict(state, {state, data, Labels::ignored}, context, report);
+  }));
+}
+
+std::pair<double, std::optional<double>> evaluate(BoundModel& self, const nb::dict& arrays, nb::handle progress) {
+  Arguments arguments;
+  const Data data = to_data(arrays, arguments);
+  const model::Progress report = with_gil<Index, Index>(progress);
+  const Metrics metrics = self.use([&](const State& state, const Context& context) {
+    return model::evaluate(state, {state, data, Labels::required}, context, report);
+  });
+  return {metrics.loss, metrics.accuracy};
+}
+
+nb::tuple encode_texts(BoundModel& self, const Texts& texts, const Texts& targets, bool learn,
+                       std::optional<bool> by_words) {
+  using Unit = model::Vocabulary::Unit;
+  model::EncodedTexts encoded = self.use([&](State& state, const Context&) {
+    const auto unit = by_words ? std::optional(*by_words ? Unit::words : Unit::characters) : std::nullopt;
+    if (learn) learn_vocabulary(state, texts, targets, unit);
+    return model::encode_texts(state, texts, targets);
+  });
+  nb::dict arrays;
+  for (auto& [name, array] : encoded.arrays)
+    arrays[decoded(name)] = owning_array({array.rows, array.length}, std::move(array.ids));
+  return nb::make_tuple(arrays, encoded.truncated, encoded.tokens, encoded.unknown_tokens);
+}
+
+void bind_text(nb::class_<BoundModel>& type) {
+  type.def("encode_texts", encode_texts, "texts"_a, "targets"_a, "learn"_a, "by_words"_a.none())
+      .def("language",
+           [](BoundModel& self) {
+             return self.use([](const State& state, const Context&) { return to_json(state.language).dump(); });
+           })
+      .def("set_classes",
+           [](BoundModel& self, const Texts& names) {
+             self.use([&](State& state, const Context&) { state.language.classes = names; });
+           })
+      .def("predict_text",
+           [](BoundModel& self, const std::string& text) {
+             return to_numpy(self.use(
+                 [&](const State& state, const Context& context) { return predict_text(state, text, context); }));
+           })
+      .def(
+          "generate",
+          [](BoundModel& self, const std::string& text, Index max_tokens, double temperature, std::uint64_t seed,
+             nb::handle on_text) {
+            const auto report = with_gil<const std::string&>(on_text);
+            return self.use([&](const State& state, const Context& context) {
+              return generate(state, text, {max_tokens, temperature, seed}, context, report);
+            });
+          },
+          "text"_a, "max_tokens"_a, "temperature"_a, "seed"_a, "on_text"_a.none());
+}
+
+template <class Make>
+BoundModel* made(const Make& make) {
+  const nb::gil_scoped_release release;
+  return new BoundModel(make());
+}
+
+}  // namespace
+
+Data to_data(const nb::dict& arrays, Arguments& arguments) {
+  Data data;
+  for (const auto& [key, array] : arrays) {
+    const auto name = nb::cast<std::string>(key);
+    data[name] = arguments.input(array, name);
+  }
+  return data;
+}
+
+nb::object to_numpy(Array array) { return owning_array(array.shape, std::move(array.values)); }
+
+void bind_model(nb::module_& module) {
+  nb::class_<BoundModel> type(module, "Model");
+  type.def_static("parse",
+                  [](const std::string& source, const std::string& network, std::uint64_t seed) {
+                    return made([&] { return model::parse_model("<source>", source, {network, seed}); });
+                  })
+      .def_static("load",
+                  [](const Path& path, const std::string& network, std::uint64_t seed) {
+                    return made([&] { return model::load_model(path, {network, seed}); });
+                  })
+      .def("save",
+           [](BoundModel& self, const Path& path) {
+             self.use([&](const State& state, const Context&) { save_model(state, path); });
+           })
+      .def("graph", [](const BoundModel& self) { return model::to_json(self.graph()).dump(); })
+      .def("summary", [](const BoundModel& self) { return summarize(self.graph()); })
+      .def("describe", [](BoundModel& self) { return self.use(describe); })
+      .def("set_seed", [](BoundModel& self,
+                          std::uint64_t seed) { self.use([&](State& state, const Context&) { state.seed = seed; }); })
+      .def("weights",
+           [](BoundModel& self) {
+             nb::dict weights;
+             for (std::size_t index = 0; index < self.graph().weights.size(); ++index) {
+               weights[self.graph().weights[index].name.c_str()] =
+                   to_numpy(self.use([&](const State& state, const Context&) { return read_weight(state, index); }));
+             }
+             return weights;
+           })
+      .def("set_weight",
+           [](BoundModel& self, const std::string& name, nb::handle array) {
+             Arguments arguments;
+             const TensorView values = arguments.input(array, name);
+             self.use([&](State& state, const Context&) { write_weight(state, find_weight(state, name), values); });
+           })
+      .def("train", train, "data"_a, "validation"_a.none(), "epochs"_a.none(), "resume"_a, "checkpoint"_a.none(),
+           "shuffle"_a, "on_step"_a.none(), "on_epoch"_a.none())
+      .def("predict", predict, "data"_a, "progress"_a.none())
+      .def("evaluate", evaluate, "data"_a, "progress"_a.none());
+  bind_text(type);
+}
+
+}  // namespace headwise::python

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <mutex>
+
+#include "arguments.h"
+#include "model/state.h"
+#include "threads.h"
+
+namespace headwise::python {
+
+/// A model that any Python thread may use. Calls take turns, and a callback may call it again.
+class BoundModel {
+ public:
+  explicit BoundModel(model::State state) : state_(std::move(state)) {}
+
+  /// Calls `action(state, context)` without the GIL.
+  template <class Action>
+  auto use(const Action& action) {
+    return run_released(false, [&](const Context& context) {
+      const std::scoped_lock lock(mutex_);
+      return action(state_, context);
+    });
+  }
+
+  /// It never changes, so it needs no lock.
+  [[nodiscard]] const neural::Graph& graph() const { return state_.graph; }
+
+ private:
+  model::State state_;
+  std::recursive_mutex mutex_;
+};
+
+[[nodiscard]] Data to_data(const nb::dict& arrays, Arguments& arguments);
+
+/// A NumPy array that owns the values.
+[[nodiscard]] nb::object to_numpy(Array array);
+
+/// A function that takes the GIL and calls `callback`, or an empty one for None.
+template <class... Parameters>
+[[nodiscard]] std::function<void(Parameters...)> with_gil(nb::handle callback) {
+  if (callback.is_none()) return {};
+  return [callback](Parameters... parameters) {
+    const nb::gil_scoped_acquire acquire;
+    callback(parameters...);
+  };
+}
+
+[[nodiscard]] nb::dict summarize(const neural::Graph& graph);
+
+}  // namespace headwise::python

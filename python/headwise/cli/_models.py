@@ -1,0 +1,22 @@
+"""What the commands on .neural models share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A saved model, or a .neural file.")]
+Network = Annotated[str, typer.Option(help="Which network, if the file has several.", show_default=False)]
+Seed = Annotated[int, typer.Option(min=0, help="Draws the weights of a .neural file.")]
+Columns = Annotated[
+    str, typer.Option(help="A table's columns to use, such as review,stars: inputs, then label.", show_default=False)
+]
+
+
+def split_columns(columns: str) -> list[str]:
+    return [name for name in columns.split(",") if name.strip()]
+
+
+def describe_metrics(loss: float | None, accuracy: float | None) -> str:
+    text = "loss not finite" if loss is None else f"loss {loss:.4f}"
+    return text if accuracy is None else f"{text}, accuracy {accuracy:.2%}"

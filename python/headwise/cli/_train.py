@@ -1,0 +1,107 @@
+import json
+import logging
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .._files import check_writable
+from .._model import Model, Step, checked_seed
+from ._models import Columns, Network, describe_metrics, split_columns
+from ._output import check_figure_path, console, progress_bar
+
+_log = logging.getLogger("headwise")
+
+
+def _design(model: Model) -> Any:
+    """What a resumed run must share with the saved one. Its number of epochs may change."""
+    graph = json.loads(model._core.graph())
+    del graph["training"]["epochs"]
+    return graph
+
+
+def _starting_model(file: Path, output: Path, network: str, seed: int | None, resume: bool) -> tuple[Model, int | None]:
+    """The model, and the epochs that its run should have if the file has changed that."""
+    model = Model.load(file, network=network, seed=seed or 0)
+    if seed is not None:
+        model._core.set_seed(checked_seed(seed))
+    if not resume:
+        return model, None
+    if not output.exists():
+        _log.info("there is no %s to resume, so training starts afresh", output)
+        return model, None
+    saved = Model.load(output)
+    if _design(saved) != _design(model):
+        raise ValueError(f"{output} holds another network than {file}; leave out --resume to start afresh")
+    if seed is not None and str(seed) != saved._state()["seed"]:
+        raise ValueError(f"--seed is {seed}, but the run in {output} has the seed {saved._state()['seed']}")
+    planned, before = (json.loads(each._core.graph())["training"]["epochs"] for each in (model, saved))
+    return saved, planned if planned != before else None
+
+
+def train(
+    file: Annotated[Path, typer.Argument(help="A .neural file, or a saved model to train further.")],
+    data: Annotated[Path, typer.Option(help="An .npz, .npy, .csv, .tsv or text file.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The model's file, written after each epoch.")],
+    network: Network = "",
+    epochs: Annotated[int | None, typer.Option(min=1, help="In place of the network's own number.")] = None,
+    seed: Annotated[
+        int | None, typer.Option(min=0, help="For the weights, the order and dropout. 0 by default.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Finish the run that the output file holds.")] = False,
+    validation: Annotated[Path | None, typer.Option(help="Data to use in place of validation_split.")] = None,
+    tokens: Annotated[str | None, typer.Option(help="Cut text into words or characters.")] = None,
+    columns: Columns = "",
+    plot: Annotated[
+        Path | None, typer.Option(help="The curves. By default, the output's name with .curves.png.")
+    ] = None,
+) -> None:
+    """Train a network on your data, with no framework."""
+    check_writable(output, data, validation)
+    if output.suffix == ".neural":
+        raise ValueError(f"-o is {output}, which names a source file; a model's name usually ends in .safetensors")
+    plot = plot or output.with_suffix(".curves.png")
+    check_figure_path(plot)
+    model, planned = _starting_model(file, output, network, seed, resume)
+    out, epochs_before = console(), len(model.history)
+    out.print("{network}: {parameters:,} parameters".format(**model.summary()))
+    last = Step(0, 0, 0, 0, 0.0)
+
+    with progress_bar() as advance:
+
+        def on_step(step: Step) -> None:
+            nonlocal last
+            last = step
+            done = (step.epoch - epochs_before - 1) * step.steps + step.step
+            advance(
+                done,
+                (step.epochs - epochs_before) * step.steps,
+                f"epoch {step.epoch}/{step.epochs}, loss {step.loss:.4f}",
+            )
+
+        def on_epoch(epoch: dict[str, Any]) -> None:
+            line = f"epoch {last.epoch}/{last.epochs}: {describe_metrics(epoch['loss'], epoch['accuracy'])}"
+            if epoch["validation_loss"] is not None:
+                line += f"; validation {describe_metrics(epoch['validation_loss'], epoch['validation_accuracy'])}"
+            print(line, flush=True)
+
+        history = model.train(
+            data,
+            epochs=epochs or planned,
+            validation=validation,
+            checkpoint=output,
+            resume=resume and output.exists(),
+            tokens=tokens,
+            columns=split_columns(columns),
+            on_step=on_step,
+            on_epoch=on_epoch,
+        )
+    if len(history) == epochs_before:
+        out.print(f"The run had finished already, after epoch {len(history)}.")
+    elif last.epoch < last.epochs:
+        out.print("Stopped early: the loss no longer improves.")
+
+    from .._plots import plot_history
+
+    plot_history(history, model.summary()["network"], plot)
+    out.print(f"The model is in {output}, and its curves in {plot}.", soft_wrap=True)

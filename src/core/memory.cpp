@@ -1,0 +1,40 @@
+#include "core/memory.h"
+
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <fstream>
+
+#include "core/buffer.h"
+#include "core/fail.h"
+
+namespace headwise {
+namespace {
+
+double usable_bytes() {
+  double bytes = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
+  for (const char* path : {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
+    if (double limit = 0; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
+  }
+  if (rlimit limit{}; getrlimit(RLIMIT_AS, &limit) == 0) bytes = std::min(bytes, static_cast<double>(limit.rlim_cur));
+  return bytes;
+}
+
+}  // namespace
+
+void check_memory(double bytes, std::string_view what) {
+  static const double usable = usable_bytes();
+  const auto gigabytes = [](double count) { return std::round(count / 1e8) / 10; };
+  if (bytes <= usable) return;
+  fail(what, " needs ", gigabytes(bytes), " GB of memory, and the limit on this machine is ", gigabytes(usable), " GB");
+}
+
+Floats::Floats(Index count) : memory_(std::calloc(count * sizeof(float) + cache_line, 1)) {
+  if (!memory_) throw std::bad_alloc();
+}
+
+float* Floats::data() const { return reinterpret_cast<float*>(next_cache_line(memory_.get())); }
+
+}  // namespace headwise

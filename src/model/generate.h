@@ -1,0 +1,19 @@
+// Running a model on one text.
+#pragma once
+
+#include "model/samples.h"
+
+namespace headwise::model {
+
+inline constexpr Index max_generated_tokens = 1'000'000;
+
+/// One sample, with these ids for each input.
+[[nodiscard]] Samples one_sample(const std::vector<Ids>& inputs);
+
+[[nodiscard]] Array predict_text(const State& state, std::string_view text, const Context& context);
+
+/// `on_text` gets each new piece as it comes.
+[[nodiscard]] std::string generate(const State& state, std::string_view text, const GenerateOptions& options,
+                                   const Context& context, const std::function<void(const std::string&)>& on_text = {});
+
+}  // namespace headwise::model

@@ -1,0 +1,87 @@
+#include "model/state.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "core/fail.h"
+#include "core/utf8.h"
+#include "core/views.h"
+#include "cpu/tensor_ops.h"
+#include "neural/names.h"
+#include "neural/network.h"
+#include "nn/random.h"
+
+namespace headwise::model {
+namespace {
+
+/// Glorot's uniform for matrices, and variance 1 for tables, which is the scale of sinusoidal positions.
+void draw_weights(State& state) {
+  for (std::size_t index = 0; index < state.graph.weights.size(); ++index) {
+    const auto& [name, shape] = state.graph.weights[index];
+    const cpu::Matrix weight = state.weight(index);
+    if (name.ends_with(".scale")) std::fill_n(weight.data, weight.columns, 1.0F);
+    if (shape.size() == 1) continue;
+    // A stream for each name, so that networks that differ in one layer start alike in the others.
+    std::uint64_t seed = mix_bits(state.seed);
+    for (const char letter : name) seed = mix_bits(seed + static_cast<unsigned char>(letter));
+    nn::Random random(seed);
+    const double limit = state.layout.is_table(index) ? std::numbers::sqrt3 : nn::glorot_limit(shape[0], shape[1]);
+    for (Index row = 0; row < weight.rows; ++row) nn::fill_uniform({weight.row(row), {weight.columns}}, limit, random);
+  }
+}
+
+void copy(const MutableTensorView& destination, const TensorView& source) {
+  const Context context;
+  Team team(context);
+  cpu::copy_to(destination, source, team);
+}
+
+}  // namespace
+
+State::State(Graph checked) : graph(std::move(checked)), anatomy(graph), layout(graph) {
+  check_memory(static_cast<double>(layout.size()) * sizeof(float), "the network " + graph.name);
+  weights = Floats(layout.size());
+}
+
+State parse_model(const std::string& file_name, std::string_view source, const ModelOptions& options) {
+  std::string text = as_utf8(source);
+  neural::Network network = neural::read_network(file_name, text, options.network);
+  State state(std::move(network.graph));
+  state.seed = options.seed;
+  state.source = std::move(text);
+  state.messages = std::move(network.remarks);
+  draw_weights(state);
+  return state;
+}
+
+std::size_t find_weight(const State& state, std::string_view name) {
+  const std::vector<neural::Weight>& weights = state.graph.weights;
+  const auto found = std::ranges::find(weights, name, &neural::Weight::name);
+  if (found != weights.end()) return found - weights.begin();
+  neural::Names names;
+  for (const neural::Weight& weight : weights) names.push_back(weight.name);
+  fail("the model has no weight ", name, neural::suggestion(name, names));
+}
+
+Array read_weight(const State& state, std::size_t index) {
+  const TensorView weight = state.layout.view(state.weights.data(), index);
+  Array array{weight.shape, std::vector<float>(element_count(weight.shape))};
+  copy({array.values.data(), array.shape}, weight);
+  return array;
+}
+
+void write_weight(State& state, std::size_t index, const TensorView& values) {
+  const std::string& name = state.graph.weights[index].name;
+  const MutableTensorView weight = state.layout.view(state.weights.data(), index);
+  check_floating(name, values);
+  check_shape(name, values, weight.shape);
+  std::vector<float> converted(element_count(weight.shape));
+  copy({converted.data(), weight.shape}, values);
+  if (!std::ranges::all_of(converted, [](float value) { return std::isfinite(value); })) {
+    fail(name, " holds NaN or an infinity; expected finite numbers");
+  }
+  copy(weight, {converted.data(), weight.shape});
+}
+
+}  // namespace headwise::model

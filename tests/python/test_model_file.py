@@ -1,0 +1,111 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from networks import EXAMPLES, FEATURES, graph_of, network, random_data
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+import headwise
+
+VERSION_1 = Path(__file__).parents[1] / "data/format_1.safetensors"
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    path = tmp_path_factory.mktemp("saved") / "model.safetensors"
+    model = headwise.Model(FEATURES["shared_embedding"] + '# é😀 \x01"\\')
+    model.train(random_data(model, 4), epochs=1, checkpoint=path)
+    return path
+
+
+def metadata_of(path):
+    with safe_open(path, "np") as file:
+        return file.metadata()
+
+
+@pytest.mark.parametrize("name", [*FEATURES, "translator", "language_model"])
+def test_a_saved_model_comes_back_whole(name, tmp_path):
+    model = headwise.Model((EXAMPLES | FEATURES)[name], seed=2**63 - 1)
+    data = random_data(model, 4)
+    model.train(data, epochs=1, checkpoint=tmp_path / "a")
+    loaded = headwise.Model.load(tmp_path / "a")
+    assert (loaded.source, loaded.history, graph_of(loaded)) == (model.source, model.history, graph_of(model))
+    assert loaded.summary()["layers"] == model.summary()["layers"]
+    assert loaded.train(data, epochs=1) == model.train(data, epochs=1)
+    assert (loaded.predict(data) == model.predict(data)).all()
+
+
+def test_the_safetensors_library_reads_it_and_may_write_it_again(saved, tmp_path):
+    model, arrays, metadata = headwise.Model.load(saved), load_file(saved), metadata_of(saved)
+    for name, weight in model.get_weights().items():
+        assert (arrays[name] == weight).all()
+        assert arrays[f"optimizer.second.{name}"].shape == weight.shape
+    assert (metadata["format_version"], metadata["source"]) == ("1", model.source)
+    assert [node["heads"] for node in json.loads(metadata["graph"])["nodes"] if node["op"] == "attention"] == [2] * 5
+    save_file(arrays, tmp_path / "again", metadata)
+    assert headwise.Model.load(tmp_path / "again").history == model.history
+
+
+def test_format_version_1_still_opens(tmp_path):
+    """The file was written by the first release, and must never be written again."""
+    model = headwise.Model.load(VERSION_1)
+    assert (model.classes, len(model.history)) == (["bad", "good"], 30)
+    np.testing.assert_allclose(model.predict_text("Not so good, café!"), [0.9961145, 0.0038855], atol=1e-6)
+    (tmp_path / "more.csv").write_text("text,label\nso good,good\nnot good,bad\n")
+    assert model.train(tmp_path / "more.csv", epochs=2)[-1]["loss"] == pytest.approx(0.00021827, rel=1e-3)
+
+
+@given(st.data())
+def test_any_damage_gets_a_clear_error(saved, data):
+    content = bytearray(saved.read_bytes())
+    at = data.draw(st.integers(0, len(content) - 1))
+    if data.draw(st.booleans()):
+        del content[at:]
+    else:
+        content[at] ^= data.draw(st.sampled_from([1, 4, 16, 64, 128]))
+    damaged = saved.with_name("damaged.safetensors")
+    damaged.write_bytes(content)
+    with pytest.raises(
+        ValueError, match=r"damaged.safetensors (is damaged|is a safetensors file, but|has format version)"
+    ):
+        headwise.Model.load(damaged)
+
+
+@given(st.data())
+def test_an_edited_graph_is_checked(saved, data):
+    metadata = metadata_of(saved)
+    graph = json.loads(metadata["graph"])
+    node = data.draw(st.sampled_from(graph["nodes"]))
+    key = data.draw(st.sampled_from(sorted(node)))
+    other = data.draw(st.sampled_from(graph["nodes"])).get(key)
+    node[key] = data.draw(st.sampled_from([other, None, -1, 10**6, [], [0], [99], [None], "Input"]))
+    save_file(load_file(saved), saved.with_name("edited"), metadata | {"graph": json.dumps(graph)})
+    with pytest.raises(ValueError, match="is damaged"):
+        headwise.Model.load(saved.with_name("edited"))
+
+
+def test_other_files_are_named_for_what_they_are(saved, tmp_path):
+    save_file({"w": np.ones(2)}, tmp_path / "foreign")
+    save_file(load_file(saved), tmp_path / "newer", metadata_of(saved) | {"format_version": "2"})
+    for name, message in (("foreign", "not a Headwise model"), ("newer", "format version 2.*upgrade")):
+        with pytest.raises(ValueError, match=message):
+            headwise.Model.load(tmp_path / name)
+    with pytest.raises(FileNotFoundError):
+        headwise.Model.load(tmp_path / "absent")
+    with pytest.raises(IsADirectoryError):
+        headwise.Model.load(tmp_path)
+    with pytest.raises(ValueError, match="holds the network N, not M"):
+        headwise.Model.load(saved, network="M")
+
+
+def test_saving_follows_a_link_keeps_the_mode_and_leaves_nothing_else(tmp_path):
+    (tmp_path / "real").touch(0o600)
+    (tmp_path / "link").symlink_to("real")
+    headwise.Model(network("Dense(2)")).save(tmp_path / "link")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["link", "real"]
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "real").stat().st_mode & 0o777 == 0o600
+    assert headwise.Model(tmp_path / "real").summary()["parameters"] == 34
