@@ -35,10 +35,12 @@ test-packages: .venv/.all
 	tools/test_packages.sh
 
 FUZZ_SECONDS ?= 600
-fuzz:
+fuzz: .venv/.tools
+	.venv/bin/cmake --preset fuzz
+	.venv/bin/cmake --build build/fuzz
 	mkdir -p build/fuzz/corpus
-	clang++-19 -std=c++20 -O1 -g1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -Iinclude -Isrc \
-		tests/fuzz/network_fuzzer.cpp src/neural/*.cpp -o build/fuzz/fuzzer
+	clang++-19 -std=c++20 -O1 -g1 -fsanitize=fuzzer,address,undefined -Iinclude -Isrc \
+		tests/fuzz/network_fuzzer.cpp build/fuzz/libheadwise.a -o build/fuzz/fuzzer
 	build/fuzz/fuzzer -max_total_time=$(FUZZ_SECONDS) -timeout=10 -artifact_prefix=build/fuzz/ \
 		build/fuzz/corpus examples/networks
 

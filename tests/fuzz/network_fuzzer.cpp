@@ -1,15 +1,64 @@
-// For libFuzzer; `make fuzz` runs it. Any text must give a graph or an InvalidArgument, and quickly.
+// libFuzzer's entry to the .neural reader. Anything but a graph or a diagnostic is a fault. A small graph must also
+// come back from its JSON, train and predict.
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
 
 #include "headwise/error.h"
+#include "model/graph_json.h"
+#include "model/inference.h"
+#include "model/trainer.h"
 #include "neural/network.h"
 
-extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+namespace headwise::model {
+namespace {
+
+bool is_small(const Graph& graph) {
+  Index values = graph.parameter_count();
+  for (const Node& node : graph.nodes) values += 20 * neural::element_count(node.shape) + 500;
+  return values < 200'000;
+}
+
+void exercise(std::string_view source) {
+  State state = parse_model("fuzz", source, {});
+  if (graph_from_json(to_json(state.graph)).parameter_count() != state.graph.parameter_count()) std::abort();
+  static constexpr float zero = 0;
+  const auto zeros = [&](const Node& node, bool is_sequence, bool drops_last_axis) {
+    Dims shape{3};
+    for (const Index size : node.shape) shape.push_back(size == neural::free_length ? 1 : size);
+    if (drops_last_axis) shape[-1] = 1;
+    if (is_sequence && !state.graph.batch_first) std::swap(shape[0], shape[1]);
+    Dims strides;
+    while (strides.rank() < shape.rank()) strides.push_back(0);
+    return TensorView(&zero, shape, strides);
+  };
+  Data data;
+  for (const InputRole& input : state.anatomy.inputs) {
+    data[state.graph.nodes[input.node].name] = zeros(state.graph.nodes[input.node], input.is_sequence, false);
+  }
+  const Context context{.threads = 1};
+  (void)predict(state, {state, data, Labels::ignored}, context);
+  data["y"] = zeros(state.graph.nodes.back(), state.anatomy.nodes.back().stream.has_value(),
+                    state.graph.training.loss == nn::Loss::sparse_categorical_crossentropy);
   try {
-    (void)headwise::neural::read_network("fuzz.neural", {reinterpret_cast<const char*>(data), size});
+    train(state, data, {.epochs = 1}, context);
+  } catch (const InvalidArgument&) {
+    return;  // It has no weights, or the zeros are all padding.
+  } catch (const std::runtime_error&) {
+    return;  // It diverged.
+  }
+}
+
+}  // namespace
+}  // namespace headwise::model
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  const std::string_view source(reinterpret_cast<const char*>(data), size);
+  try {
+    if (!headwise::model::is_small(headwise::neural::read_network("fuzz", source).graph)) return 0;
   } catch (const headwise::InvalidArgument&) {
     return 0;
   }
+  headwise::model::exercise(source);
   return 0;
 }

@@ -63,6 +63,7 @@ def test_text_and_labels_as_people_save_them(read, content):
         "a,b,c,d,e\n1,2,3,4,2\n5,6,0,0,0\n",
         "label,t1,t2,t3,t4\n2,1,2,3,4\n0,5,6,,\n",
         ",0,1,2,3,4\n0,1,2,3,4,2\n1,5,6,0,0,0\n",
+        "label,t4,t3,note,t2,t1\n2,4,3,7,2,1\n0,0,0,7,6,5\n",
         "1 2 3 4,2\n5 6,0\n",
         'y,x\n2,"[1, 2, 3, 4]"\n0,"[5, 6]"\n',
     ],

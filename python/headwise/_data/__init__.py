@@ -97,6 +97,7 @@ class Reader:
         )
         if classes and not needs.classes:
             self.model.set_classes(classes)
+            _log.info("the classes are %s", ", ".join(classes[:20]) + ", …" * (len(classes) > 20))
         return arrays
 
     def _keep_columns(self, table: Table, header: list[str] | None, needs: Needs) -> tuple[Table, list[str]]:

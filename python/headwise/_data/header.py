@@ -58,6 +58,25 @@ LABEL_NAMES = frozenset(
         "score",
     ]
 )
+_LANGUAGES = frozenset(
+    [
+        "english",
+        "german",
+        "french",
+        "spanish",
+        "italian",
+        "chinese",
+        "japanese",
+        "russian",
+        "en",
+        "de",
+        "fr",
+        "es",
+        "zh",
+        "ja",
+        "ru",
+    ]
+)
 _INDEX_NAMES = frozenset(("", "id", "index", "#", "no", "row", "unnamed:_0"))
 _MOST_TITLE_ROWS = 20
 
@@ -98,7 +117,7 @@ def _looks_like_header(table: Table, first: int) -> bool:
 
 def take_header(table: Table, own_names: Sequence[str]) -> tuple[Table, list[str] | None]:
     """The data's rows, and its columns' names if it has any."""
-    known = TEXT_NAMES | LABEL_NAMES | {column_name(name) for name in own_names}
+    known = TEXT_NAMES | LABEL_NAMES | _LANGUAGES | {column_name(name) for name in own_names}
     top = table.rows[:_MOST_TITLE_ROWS]
     several_columns = 2 * sum(len(row.filled()) > 1 for row in table.rows[-_MOST_TITLE_ROWS:]) > 1
 

@@ -2,6 +2,8 @@
 
 import logging
 import math
+import re
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -36,6 +38,14 @@ def _take(table: Table, columns: list[int], packed: bool) -> list[list[str]]:
     return rows
 
 
+def _in_order(columns: list[int], header: list[str]) -> list[int]:
+    """Columns t1, t2 and so on go by their numbers, wherever they stand."""
+    numbers = [re.search(r"\d{1,9}$", header[column]) for column in columns]
+    if not all(numbers) or len({stem(header[column]) for column in columns}) > 1:
+        return columns
+    return [column for _, column in sorted(zip((int(number[0]) for number in numbers if number), columns, strict=True))]
+
+
 def _columns_by_name(header: list[str], needs: Needs) -> dict[str, list[int]]:
     """Columns that name no array belong to the first input, unless some do name it."""
     own = {column_name(name): name for name in needs.names} | dict.fromkeys(LABEL_NAMES - set(needs.names), "y")
@@ -43,7 +53,12 @@ def _columns_by_name(header: list[str], needs: Needs) -> dict[str, list[int]]:
     for column, name in enumerate(header):
         groups.setdefault(own.get(name) or own.get(stem(name), ""), []).append(column)
     rest = groups.pop("", [])
-    return {needs.names[0]: rest} | groups
+    stems = Counter(stem(header[column]) for column in rest if stem(header[column]) != header[column])
+    numbered = [column for column in rest if stems and stem(header[column]) == stems.most_common(1)[0][0]]
+    if needs.inputs[0].ids is not None and "y" in groups and len(rest) > len(numbered) > len(rest) / 2:
+        _log.info("these columns are not read: %s", ", ".join(header[i] for i in sorted({*rest} - {*numbered})))
+        rest = numbered
+    return {name: _in_order(columns, header) for name, columns in ({needs.names[0]: rest} | groups).items()}
 
 
 def _split_in_order(table: Table, needs: Needs, training: bool) -> Cells:

@@ -49,7 +49,7 @@ class _Writer:
         return name
 
     def _weight(self, node: Node, part: str) -> str:
-        name = "/" + node["weights"][list(node.weights).index(part)]
+        name: str = "/" + node["weights"][list(node.weights).index(part)]
         if name not in self.initializers:
             self.initializers[name] = numpy_helper.from_array(node.weights[part], name)
         return name

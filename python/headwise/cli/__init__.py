@@ -1,5 +1,6 @@
 """The `headwise` command. Exit status 0 is success, 2 is bad input, and 1 is any other failure."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -32,6 +33,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     show_notes()
     try:
         _app(prog_name="headwise")
