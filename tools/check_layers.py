@@ -23,11 +23,20 @@ CPP_LAYERS = {
     "python/bindings": {"core", "cpu", "reference", "attention", "nn", "neural", "store", "model"},
 }
 #: A part of the package may import those of its own level or below. Unlisted parts are level 0.
-PYTHON_LEVELS = {"torch": 1, "transformers": 2, "keras": 2, "_bench": 3, "_demo": 3, "cli": 4, "__main__": 4}
+PYTHON_LEVELS = {
+    "torch": 1,
+    "transformers": 2,
+    "keras": 2,
+    "_bench": 3,
+    "_demo": 3,
+    "_pretrained": 3,
+    "cli": 4,
+    "__main__": 4,
+}
 #: The only parts that may import each framework.
 FRAMEWORK_USERS = {
-    "torch": {"torch", "transformers", "_bench", "_demo"},
-    "transformers": {"transformers", "_bench", "_demo"},
+    "torch": {"torch", "transformers", "_bench", "_demo", "_pretrained"},
+    "transformers": {"transformers", "_bench", "_demo", "_pretrained"},
     "keras": {"keras"},
     "onnx": {"_export", "_bench"},
 }

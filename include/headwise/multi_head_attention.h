@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -98,6 +99,10 @@ struct LayerOutputs {
   /// [..., heads, queries, keys], after dropout.
   std::optional<MutableTensorView> weights = {};
   LayerTape* tape = nullptr;
+  /// Sees what attention was given, and the heads' output, which it may change before that is projected. The
+  /// backward pass does not know of a change.
+  std::function<void(const TensorView& q, const TensorView& k, const Options&, const MutableTensorView& heads)>
+      on_heads = {};
 };
 
 /// Each is overwritten, and an absent one is not computed. An input that stood in for another gets both shares.

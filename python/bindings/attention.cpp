@@ -44,6 +44,14 @@ class BoundCall {
     ++call_counts().backward;
   }
 
+  /// `arrays` has an array or None for each field of HeadStats, in order.
+  void head_stats(const nb::tuple& arrays) {
+    const auto at = [&](std::size_t index) { return arguments_.optional_result(arrays[index], "a statistic"); };
+    const HeadStats results{at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7), at(8), at(9), at(10)};
+    run_released(arguments_.has_torch_tensors(),
+                 [&](const Context& context) { run_head_stats(call_, results, context); });
+  }
+
  private:
   Call checked(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& options) {
     const TensorView queries = arguments_.input(q, "q");
@@ -72,6 +80,7 @@ void bind_attention(nb::module_& module) {
            "q"_a, "k"_a, "v"_a.none(), "options"_a, "rows"_a.none() = nb::none(), "reference"_a = false)
       .def_prop_ro("output_shape", &BoundCall::output_shape)
       .def("forward", &BoundCall::forward, "output"_a, "lse"_a.none(), "statistics"_a.none())
+      .def("head_stats", &BoundCall::head_stats)
       .def("backward", &BoundCall::backward, "output"_a, "statistics"_a, "output_gradient"_a, "lse_gradient"_a.none(),
            "gradients"_a);
   module.def("call_counts", [] {

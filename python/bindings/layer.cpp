@@ -3,7 +3,10 @@
 #include "arguments.h"
 #include "core/fail.h"
 #include "core/integer.h"
+#include "core/views.h"
+#include "cpu/tensor_ops.h"
 #include "headwise/multi_head_attention.h"
+#include "model.h"
 #include "threads.h"
 
 namespace headwise::python {
@@ -44,12 +47,26 @@ LayerInputs to_inputs(Arguments& arguments, const nb::tuple& inputs, KVCache* ca
           arguments.optional_input(inputs[2], "value"), cache};
 }
 
+/// `observer(q, k, offset)` returns the heads to silence.
+void show_heads(nb::handle observer, const TensorView& q, const TensorView& k, const Options& options,
+                const MutableTensorView& heads) {
+  const nb::gil_scoped_acquire acquire;
+  const Context context{.threads = 1};
+  Team team(context);
+  for (const nb::handle silenced :
+       observer(to_numpy(model::to_array(q)), to_numpy(model::to_array(k)), options.offset)) {
+    const auto head = nb::cast<Index>(silenced);
+    cpu::fill_with_zeros(sliced(heads, -3, intersect({head, head + 1}, {0, heads.shape[-3]})), team);
+  }
+}
+
 void forward(const MultiHeadAttention& layer, const nb::tuple& given, KVCache* cache, const nb::tuple& options,
-             nb::handle output, nb::handle weights, LayerTape* tape) {
+             nb::handle output, nb::handle weights, LayerTape* tape, nb::handle observer) {
   Arguments arguments;
   const LayerInputs inputs = to_inputs(arguments, given, cache);
   const Options checked = arguments.options(options);
-  const LayerOutputs outputs{arguments.result(output, "output"), arguments.optional_result(weights, "weights"), tape};
+  LayerOutputs outputs{arguments.result(output, "output"), arguments.optional_result(weights, "weights"), tape};
+  if (!observer.is_none()) outputs.on_heads = std::bind_front(show_heads, observer);
   run_released(arguments.has_torch_tensors(),
                [&](const Context& context) { layer.forward(inputs, outputs, checked, context); });
   ++call_counts().forward;
@@ -121,7 +138,7 @@ void bind_layer(nb::module_& module) {
           },
           "inputs"_a, "cache"_a.none())
       .def("forward", forward, "inputs"_a, "cache"_a.none(), "options"_a, "output"_a, "weights"_a.none(),
-           "tape"_a.none())
+           "tape"_a.none(), "observer"_a.none())
       .def("backward", backward);
 }
 

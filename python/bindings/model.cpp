@@ -155,6 +155,7 @@ void bind_model(nb::module_& module) {
            })
       .def("graph", [](const BoundModel& self) { return model::to_json(self.graph()).dump(); })
       .def("summary", [](const BoundModel& self) { return summarize(self.graph()); })
+      .def("set_threads", &BoundModel::set_threads)
       .def("describe", [](BoundModel& self) { return self.use(describe); })
       .def("set_seed", [](BoundModel& self,
                           std::uint64_t seed) { self.use([&](State& state, const Context&) { state.seed = seed; }); })
@@ -178,6 +179,7 @@ void bind_model(nb::module_& module) {
       .def("predict", predict, "data"_a, "progress"_a.none())
       .def("evaluate", evaluate, "data"_a, "progress"_a.none());
   bind_text(type);
+  bind_heads(type);
 }
 
 }  // namespace headwise::python

@@ -16,11 +16,15 @@ class BoundModel {
   /// Calls `action(state, context)` without the GIL.
   template <class Action>
   auto use(const Action& action) {
-    return run_released(false, [&](const Context& context) {
+    return run_released(false, [&](Context context) {
       const std::scoped_lock lock(mutex_);
+      if (threads_ > 0) context.threads = threads_;
       return action(state_, context);
     });
   }
+
+  /// For running several models at once. 0 follows the process's setting.
+  void set_threads(int threads) { threads_ = threads; }
 
   /// It never changes, so it needs no lock.
   [[nodiscard]] const neural::Graph& graph() const { return state_.graph; }
@@ -28,6 +32,7 @@ class BoundModel {
  private:
   model::State state_;
   std::recursive_mutex mutex_;
+  std::atomic<int> threads_ = 0;
 };
 
 [[nodiscard]] Data to_data(const nb::dict& arrays, Arguments& arguments);
@@ -44,6 +49,8 @@ template <class... Parameters>
     callback(parameters...);
   };
 }
+
+void bind_heads(nb::class_<BoundModel>& type);
 
 [[nodiscard]] nb::dict summarize(const neural::Graph& graph);
 

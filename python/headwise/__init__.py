@@ -4,7 +4,9 @@ import importlib
 from types import ModuleType
 
 from ._attention import attention, attention_weights
+from ._capture import capture
 from ._fallback import FallbackWarning
+from ._head_stats import head_stats
 from ._layer import KVCache, MultiHeadAttention
 from ._model import Model
 from ._runtime import call_counts, get_num_threads, set_num_threads
@@ -19,7 +21,9 @@ __all__ = [
     "attention",
     "attention_weights",
     "call_counts",
+    "capture",
     "get_num_threads",
+    "head_stats",
     "set_num_threads",
 ]
 

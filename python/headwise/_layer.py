@@ -1,12 +1,13 @@
 """The multi-head layer, and its cache."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from . import _core, _numpy
+from . import _core, _numpy, _watch
 from ._frameworks import framework_of
 from ._options import OptionArguments, Options, as_flag, as_integer, as_number, collect_keywords
 from ._state_dict import read_state_dict
@@ -233,9 +234,10 @@ class _LayerCall:
         output = framework.empty((*self._x.shape[:-1], native.weight_shape(3)[1]), self._x)
         weights = framework.empty(weights_shape, self._x) if as_flag("return_weights", return_weights) else None
         results = [None if array is None else framework.check_input("a result", array) for array in (output, weights)]
-        native.forward(
-            self._inputs, native_cache, self._options, results[0], results[1], self._tape if record else None
-        )
+        watcher = _watch.current.get()
+        observer = None if watcher is None else partial(watcher.see_layer, self._layer, self._options, record)
+        tape = self._tape if record else None
+        native.forward(self._inputs, native_cache, self._options, results[0], results[1], tape, observer)
         return output if weights is None else (output, weights)
 
     def backward(self, output_gradient: Any, names: list[str]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from . import _core
+from . import _core, _watch
 from ._files import StrPath, check_writable
 from ._options import as_integer
 
@@ -40,7 +40,7 @@ def checked_seed(seed: Any) -> int:
     return _bounded("seed", seed, 0, 2**63 - 1)
 
 
-def _checked_text(text: Any) -> str:
+def checked_text(text: Any) -> str:
     from ._data.tables import normalized
 
     if not isinstance(text, str):
@@ -74,6 +74,12 @@ class Model:
         """Reads a saved model, or a .neural file."""
         return cls(Path(path), network=network, seed=seed)
 
+    @classmethod
+    def _wrapping(cls, core: _core.Model) -> "Model":
+        model = cls.__new__(cls)
+        model._core = core
+        return model
+
     def __repr__(self) -> str:
         return "<headwise.Model {network}: {parameters:,} parameters>".format(**self.summary())
 
@@ -84,6 +90,11 @@ class Model:
         from ._data import Reader
 
         return Reader(self._core, training, tokens, columns)
+
+    def _core_for(self, given: str | dict[str, NDArray[Any]]) -> _core.Model:
+        """What runs: under `capture`, a copy that is recorded and may have heads silenced."""
+        watcher = _watch.current.get()
+        return self._core if watcher is None else watcher.see_model(self._core, given)
 
     def summary(self) -> dict[str, Any]:
         """What `headwise summary --json` prints."""
@@ -138,6 +149,8 @@ class Model:
         The model is saved to `checkpoint` after each epoch. `resume` finishes the last run instead of beginning a new
         one. `validation` takes the place of the network's validation_split. `tokens` is "words" or "characters".
         """
+        if (watcher := _watch.current.get()) and watcher.silences:
+            raise ValueError("a model cannot be trained with heads silenced; prune them instead")
         path = None if checkpoint is None else Path(checkpoint)
         if path is not None:
             check_writable(path, Path(data) if isinstance(data, (str, os.PathLike)) else None)
@@ -157,16 +170,18 @@ class Model:
 
     def predict(self, data: Any, *, columns: Sequence[str] = ()) -> NDArray[Any]:
         """The network's output for every sample, with dropout off."""
-        return self._core.predict(self._reader(False, columns=columns).read(data), None)
+        arrays = self._reader(False, columns=columns).read(data)
+        return self._core_for(arrays).predict(arrays, None)
 
     def evaluate(self, data: Any, y: Any = None, *, columns: Sequence[str] = ()) -> dict[str, float | None]:
         """The mean `loss` and `accuracy`. The mean squared error has no accuracy."""
         arrays = self._reader(False, columns=columns).read(data if y is None else (data, y))
-        return dict(zip(("loss", "accuracy"), self._core.evaluate(arrays, None), strict=True))
+        return dict(zip(("loss", "accuracy"), self._core_for(arrays).evaluate(arrays, None), strict=True))
 
     def predict_text(self, text: str) -> NDArray[Any]:
         """The output for one text, without a batch axis. A model with no vocabulary reads token ids."""
-        return self._core.predict_text(_checked_text(text))
+        text = checked_text(text)
+        return self._core_for(text).predict_text(text)
 
     def generate(
         self,
@@ -179,7 +194,13 @@ class Model:
     ) -> str:
         """What a causal model adds to `text`, or what an encoder-decoder makes of it. `on_text` gets each piece."""
         count = _bounded("max_tokens", max_tokens, 0, 2**62)
-        return self._core.generate(_checked_text(text), count, float(temperature), checked_seed(seed), on_text)
+        text = checked_text(text)
+        return self._core_for(text).generate(text, count, float(temperature), checked_seed(seed), on_text)
+
+    def prune(self, data: Any, y: Any = None, *, keep: int, columns: Sequence[str] = ()) -> "Model":
+        """A smaller model with the `keep` heads that the loss on `data` is most sensitive to."""
+        arrays = self._reader(False, columns=columns).read(data if y is None else (data, y))
+        return self._wrapping(self._core.prune(arrays, as_integer("keep", keep), None)[0])
 
     def save(self, path: StrPath) -> None:
         """Writes one safetensors file, atomically."""

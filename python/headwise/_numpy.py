@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _core
+from . import _core, _watch
 from ._options import REAL_OPTIONS, Options, signed_seed
 
 _READABLE = frozenset(map(np.dtype, ("float32", "float64", "float16", "bool", "int32", "int64")))
@@ -64,6 +64,8 @@ def empty(shape: Sequence[int], like: NDArray[Any]) -> NDArray[Any]:
 def attend(
     q: Any, k: Any, v: Any, options: Options, want_lse: bool, rows: Any = None, *, reference: bool = False
 ) -> tuple[Any, Any]:
+    if _watch.open_captures and v is not None and (watcher := _watch.current.get()):
+        return watcher.attend(attend, q, k, v, options, want_lse)
     values = None if v is None else check_input("v", v)
     selected = None if rows is None else rows.tolist()
     call = _core.Call(check_input("q", q), check_input("k", k), values, options, selected, reference)

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
@@ -10,6 +11,8 @@ from ._files import atomic_path
 
 #: Okabe and Ito's, which people with any common colour blindness can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+#: Its lightness rises evenly, so it reads without colour vision too.
+MAP_COLOURS = "viridis"
 
 
 def save_figure(figure: Figure, path: Path) -> None:
@@ -36,3 +39,8 @@ def plot_history(history: list[dict[str, Any]], title: str, path: Path) -> None:
         axes.grid(alpha=0.3)
         axes.legend()
     save_figure(figure, path)
+
+
+def colour_scale() -> list[list[int]]:
+    """256 colours, as red, green and blue."""
+    return [list(map(int, colour[:3])) for colour in colormaps[MAP_COLOURS](range(256), bytes=True)]

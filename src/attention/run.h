@@ -2,6 +2,7 @@
 
 #include "attention/validate.h"
 #include "core/backend.h"
+#include "headwise/head_stats.h"
 
 namespace headwise {
 
@@ -12,5 +13,7 @@ void run_forward(const Backend& backend, const Call& call, const Outputs& output
 
 void run_backward(const Backend& backend, const Call& call, const Upstream& upstream, const Gradients& gradients,
                   const Context& context);
+
+void run_head_stats(const Call& call, const HeadStats& results, const Context& context);
 
 }  // namespace headwise

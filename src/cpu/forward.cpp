@@ -35,6 +35,7 @@ class Forward {
       results.statistics = make_operand(statistics.view(), problem_.batch_rank, 3);
     }
     run(kernels_.prefill, {.output = {}, .lse = results.lse, .statistics = results.statistics}, 0);
+    if (!results.output) return;
     ForwardPlan plan{.problem = problem_, .results = results};
     const double cost = static_cast<double>(problem_.units()) * scan_.unit_cost(2 * problem_.head_size + 40);
     choose_blocks(plan, cost);

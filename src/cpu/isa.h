@@ -6,6 +6,7 @@
 
 #include "core/worker.h"
 #include "cpu/plans.h"
+#include "cpu/stats_plan.h"
 #include "cpu/training_kernels.h"
 
 namespace headwise::cpu {
@@ -23,6 +24,7 @@ struct Kernels {
   void (*weights)(const ForwardPlan&, Worker&);
   void (*backward)(const BackwardPlan&, const BackwardSchedule&, Worker&);
   void (*matmul)(const MatmulPlan&, Worker&);
+  void (*head_stats)(const StatsPlan&, Worker&);
   /// Converts through the kernels' type.
   void (*copy)(const Strided& source, const Strided& destination, Index rows, Index columns);
 };

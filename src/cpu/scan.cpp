@@ -10,7 +10,7 @@ namespace {
 
 /// Summarises each distinct row of `operand`. The result is broadcast as `operand` is.
 Operand scan_rows(const Problem& problem, const Operand& operand, Team& team) {
-  if (!operand) return {};
+  if (!operand || problem.queries == 0) return {};
   struct Axis {
     Index size;
     Index stride;

@@ -42,8 +42,6 @@ void check_can_generate(const State& state, const GenerateOptions& options) {
     fail("temperature is ", options.temperature, "; expected 0 or more");
 }
 
-}  // namespace
-
 Samples one_sample(const std::vector<Ids>& inputs) {
   Samples samples;
   samples.count = 1;
@@ -51,21 +49,11 @@ Samples one_sample(const std::vector<Ids>& inputs) {
   return samples;
 }
 
-Array predict_text(const State& state, std::string_view text, const Context& context) {
-  if (text_task(state) == TextTask::encoder_decoder)
-    fail("an encoder-decoder needs a target to predict from; use generate");
-  const Ids ids = read_tokens(state, text);
-  Array result = predict(state, one_sample({fitted(state, ids)}), context);
-  const Index width = result.shape[-1];
-  const Index rows = smaller(std::ssize(ids), std::ssize(result.values) / width);
-  result.shape = text_task(state) == TextTask::whole ? Dims{width} : Dims{rows, width};
-  result.values.resize(rows * width);
-  return result;
-}
-
-// Each token runs the whole window again: once the window slides, every position in it has changed.
-std::string generate(const State& state, std::string_view text, const GenerateOptions& options, const Context& context,
-                     const std::function<void(const std::string&)>& on_text) {
+/// Calls `visit(id, the id before)`. Each token runs the whole window again: once the window slides, every position in
+/// it has changed.
+template <class Visit>
+void generate_ids(const State& state, std::string_view text, const GenerateOptions& options, const Context& context,
+                  const Visit& visit) {
   check_can_generate(state, options);
   const bool decodes = text_task(state) == TextTask::encoder_decoder;
   const std::optional<Vocabulary>& vocabulary = state.language.target;
@@ -85,7 +73,6 @@ std::string generate(const State& state, std::string_view text, const GenerateOp
   if (vocabulary) candidates = {decodes ? Vocabulary::end : vocabulary->reserved(), std::ssize(vocabulary->tokens())};
   nn::Random random(options.seed);
   const Index only_sample = 0;
-  std::string result;
   for (Index step = 0; step < (decodes ? smaller(options.max_tokens, window) : options.max_tokens); ++step) {
     const Index length = smaller(std::ssize(tokens), window);
     std::copy(tokens.end() - length, tokens.end(), samples.inputs.back().ids.begin());
@@ -93,13 +80,46 @@ std::string generate(const State& state, std::string_view text, const GenerateOp
     const std::int32_t id =
         choose(pass.output().row(length - 1), candidates, gives_logits(state), options.temperature, random);
     if (decodes && id == Vocabulary::end) break;
-    const std::int32_t previous = decodes && step == 0 ? Vocabulary::padding : tokens.back();
-    const std::string piece = vocabulary ? vocabulary->decode({id}, previous) : concatenate(' ', id);
+    visit(id, decodes && step == 0 ? Vocabulary::padding : tokens.back());
     tokens.push_back(id);
+  }
+}
+
+}  // namespace
+
+Array predict_text(const State& state, std::string_view text, const Context& context) {
+  if (text_task(state) == TextTask::encoder_decoder)
+    fail("an encoder-decoder needs a target to predict from; use generate");
+  const Ids ids = read_tokens(state, text);
+  Array result = predict(state, one_sample({fitted(state, ids)}), context);
+  const Index width = result.shape[-1];
+  const Index rows = smaller(std::ssize(ids), std::ssize(result.values) / width);
+  result.shape = text_task(state) == TextTask::whole ? Dims{width} : Dims{rows, width};
+  result.values.resize(rows * width);
+  return result;
+}
+
+std::string generate(const State& state, std::string_view text, const GenerateOptions& options, const Context& context,
+                     const std::function<void(const std::string&)>& on_text) {
+  const std::optional<Vocabulary>& vocabulary = state.language.target;
+  std::string result;
+  generate_ids(state, text, options, context, [&](std::int32_t id, std::int32_t previous) {
+    const std::string piece = vocabulary ? vocabulary->decode({id}, previous) : concatenate(' ', id);
     result += piece;
     if (on_text) on_text(piece);
-  }
+  });
   return result;
+}
+
+Samples sample_of_text(const State& state, std::string_view text, const Context& context) {
+  const Ids given = read_tokens(state, text);
+  Ids ids = fitted(state, given);
+  if (text_task(state) == TextTask::causal) ids.resize(std::min(ids.size(), given.size()));
+  if (text_task(state) != TextTask::encoder_decoder) return one_sample({ids});
+  Ids target{Vocabulary::start};
+  const GenerateOptions options{.max_tokens = smaller(longest(state, 1) - 1, GenerateOptions().max_tokens)};
+  generate_ids(state, text, options, context, [&](std::int32_t id, std::int32_t) { target.push_back(id); });
+  return one_sample({ids, target});
 }
 
 }  // namespace headwise::model

@@ -7,8 +7,8 @@ namespace headwise::model {
 
 inline constexpr Index max_generated_tokens = 1'000'000;
 
-/// One sample, with these ids for each input.
-[[nodiscard]] Samples one_sample(const std::vector<Ids>& inputs);
+/// What the model reads for `text`. An encoder-decoder's target is its own likeliest output.
+[[nodiscard]] Samples sample_of_text(const State& state, std::string_view text, const Context& context);
 
 [[nodiscard]] Array predict_text(const State& state, std::string_view text, const Context& context);
 

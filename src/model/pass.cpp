@@ -36,7 +36,7 @@ Pass::Pass(const Setting& setting, Purpose purpose, Index capacity)
   const Context context{.threads = 1};
   Team team(context);
   forward({}, team);
-  if (purpose != Purpose::predict) score(0, team);
+  if (purpose >= Purpose::score) score(0, team);
   if (purpose == Purpose::differentiate) backward(nullptr, team);
 }
 
@@ -134,7 +134,7 @@ const bool* Pass::present(NodeId id) const {
 }
 
 Dropout Pass::dropout_of(NodeId id, double rate) const {
-  return part_.dropout_seed ? Dropout::with_rate(rate, *part_.dropout_seed + id) : Dropout{};
+  return Dropout::with_rate(part_.dropout_seed ? rate : 0, part_.dropout_seed.value_or(0) + id);
 }
 
 Options Pass::attention_options(NodeId id, const op::Attention& layer) const {

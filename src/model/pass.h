@@ -41,9 +41,7 @@ class Probe {
   Probe& operator=(const Probe&) = delete;
   virtual ~Probe() = default;
 
-  /// It may change the heads' output before that is projected.
-  virtual void attended(NodeId /*node*/, const TensorView& /*q*/, const TensorView& /*k*/, const Options& /*options*/,
-                        const MutableTensorView& /*heads*/) {}
+  virtual void attended(NodeId /*node*/, const TensorView& /*q*/, const TensorView& /*k*/) {}
   virtual void differentiated(NodeId /*node*/, const TensorView& /*heads*/, const TensorView& /*gradient*/) {}
 };
 
@@ -67,7 +65,8 @@ struct GradientSink {
   Index first_sample;
 };
 
-enum class Purpose : std::uint8_t { predict, score, differentiate };
+/// Only a prediction computes the output's trailing padding.
+enum class Purpose : std::uint8_t { predict, observe, score, differentiate };
 
 /// Holds all the memory for up to `capacity` samples.
 class Pass {

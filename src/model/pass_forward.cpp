@@ -36,9 +36,8 @@ void Pass::compute(NodeId id, const op::Attention& layer) {
   }
   const TensorView q = by_heads(kept.q, id, layer.heads);
   const TensorView k = by_heads(kept.k, keys, layer.kv_heads);
-  const Options options = attention_options(id, layer);
-  attention(q, k, by_heads(kept.v, keys, layer.kv_heads), outputs, options, team_->context());
-  if (part_.probe != nullptr) part_.probe->attended(id, q, k, options, outputs.output);
+  attention(q, k, by_heads(kept.v, keys, layer.kv_heads), outputs, attention_options(id, layer), team_->context());
+  if (part_.probe != nullptr) part_.probe->attended(id, q, k);
   nn::multiply(projection(id, 3, layer.use_bias, kept.heads, values_[id] = lend(id)), *team_);
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numbers>
 
 #include "core/fail.h"
 #include "core/utf8.h"
@@ -15,7 +14,7 @@
 namespace headwise::model {
 namespace {
 
-/// Glorot's uniform for matrices, and variance 1 for tables, which is the scale of sinusoidal positions.
+/// Glorot's uniform for matrices. Tables start smaller than sinusoidal positions, so that those stand out at first.
 void draw_weights(State& state) {
   for (std::size_t index = 0; index < state.graph.weights.size(); ++index) {
     const auto& [name, shape] = state.graph.weights[index];
@@ -26,7 +25,7 @@ void draw_weights(State& state) {
     std::uint64_t seed = mix_bits(state.seed);
     for (const char letter : name) seed = mix_bits(seed + static_cast<unsigned char>(letter));
     nn::Random random(seed);
-    const double limit = state.layout.is_table(index) ? std::numbers::sqrt3 : nn::glorot_limit(shape[0], shape[1]);
+    const double limit = state.layout.is_table(index) ? 0.5 : nn::glorot_limit(shape[0], shape[1]);
     for (Index row = 0; row < weight.rows; ++row) nn::fill_uniform({weight.row(row), {weight.columns}}, limit, random);
   }
 }
@@ -64,11 +63,14 @@ std::size_t find_weight(const State& state, std::string_view name) {
   fail("the model has no weight ", name, neural::suggestion(name, names));
 }
 
-Array read_weight(const State& state, std::size_t index) {
-  const TensorView weight = state.layout.view(state.weights.data(), index);
-  Array array{weight.shape, std::vector<float>(element_count(weight.shape))};
-  copy({array.values.data(), array.shape}, weight);
+Array to_array(const TensorView& view) {
+  Array array{view.shape, std::vector<float>(element_count(view.shape))};
+  copy({array.values.data(), array.shape}, view);
   return array;
+}
+
+Array read_weight(const State& state, std::size_t index) {
+  return to_array(state.layout.view(state.weights.data(), index));
 }
 
 void write_weight(State& state, std::size_t index, const TensorView& values) {
@@ -76,8 +78,7 @@ void write_weight(State& state, std::size_t index, const TensorView& values) {
   const MutableTensorView weight = state.layout.view(state.weights.data(), index);
   check_floating(name, values);
   check_shape(name, values, weight.shape);
-  std::vector<float> converted(element_count(weight.shape));
-  copy({converted.data(), weight.shape}, values);
+  const std::vector<float> converted = to_array(values).values;
   if (!std::ranges::all_of(converted, [](float value) { return std::isfinite(value); })) {
     fail(name, " holds NaN or an infinity; expected finite numbers");
   }

@@ -53,6 +53,9 @@ struct State {
 /// A new model, with weights drawn from the seed.
 [[nodiscard]] State parse_model(const std::string& file_name, std::string_view source, const ModelOptions& options);
 
+/// A float32 copy of any floating-point tensor.
+[[nodiscard]] Array to_array(const TensorView& view);
+
 [[nodiscard]] std::size_t find_weight(const State& state, std::string_view name);
 [[nodiscard]] Array read_weight(const State& state, std::size_t index);
 void write_weight(State& state, std::size_t index, const TensorView& values);

@@ -164,6 +164,7 @@ void MultiHeadAttention::forward(const LayerInputs& inputs, const LayerOutputs& 
   }
   run_forward(backend_for(call.problem()), call, attended, context);
   if (outputs.weights) attention_weights(q, k, {.output = *outputs.weights}, placed, {}, context);
+  if (outputs.on_heads) outputs.on_heads(q, k, placed, attended.output);
   pass.projections[Projection::output].forward(pass.attended.view(), outputs.output, team);
 
   // Last, so that a call that fails or is cancelled leaves them as they were.

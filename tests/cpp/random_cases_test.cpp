@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "attention/validate.h"
 #include "cases.h"
 #include "core/element.h"
+#include "core/key_range.h"
 #include "core/views.h"
 #include "cpu/backend.h"
+#include "cpu/stats_plan.h"
 #include "reference/reference.h"
 
 namespace headwise::test {
@@ -77,6 +80,95 @@ TEST(RandomCases, WeightsMatchTheReference) {
 TEST(RandomCases, BitsDoNotDependOnThreads) {
   for (std::uint64_t seed = 0; seed < case_count() / 4; ++seed)
     expect_same_bits_on_any_threads(random_case(2'000'000 + seed, seed % 4 == 0));
+}
+
+/// The statistics, by their definitions, from the reference's weights.
+Results stats_from_weights(const Case& input, const Problem& problem, const Dims& pooled) {
+  const Values weights = run(input, reference::backend).at("output");
+  Case undropped;
+  undropped.q = input.q, undropped.k = input.k, undropped.options = input.options;
+  undropped.options.dropout = 0;
+  undropped.options.sinks.reset();
+  const Values visible = run(undropped, reference::backend).at("output");
+  const Index heads = problem.batch * problem.heads;
+  Results sums{{"received", Values(heads * problem.keys)}, {"pooled", Values(heads * pooled[0] * pooled[1])}};
+  for (Index head = 0; head < heads; ++head) {
+    std::map<std::string, double> totals{{"entropy", 0}, {"distance", 0}, {"max", 0},  {"previous", 0},
+                                         {"same", 0},    {"next", 0},     {"first", 0}};
+    double rows = 0;
+    const cpu::Bins row_bins{problem.queries, pooled[0]};
+    for (Index query = 0; query < problem.queries; ++query) {
+      const Index start = (head * problem.queries + query) * problem.keys;
+      const Index position = KeyRanges(problem, head / problem.heads).position(query);
+      const Index bin = row_bins.of(query);
+      double largest = 0;
+      for (Index key = 0; key < problem.keys; ++key) {
+        const double w = weights[start + key];
+        largest = std::max(largest, w);
+        totals["entropy"] -= w > 0 ? w * std::log(w) : 0;
+        totals["distance"] += w * static_cast<double>(std::abs(position - key));
+        for (const auto& [name, at] :
+             {std::pair{"previous", position - 1}, {"same", position}, {"next", position + 1}, {"first", 0}}) {
+          if (key == at) totals[name] += w;
+        }
+        sums["received"][head * problem.keys + key] += w;
+        sums["pooled"][(head * pooled[0] + bin) * pooled[1] + key * pooled[1] / problem.keys] +=
+            w / static_cast<double>(row_bins.start(bin + 1) - row_bins.start(bin));
+      }
+      totals["max"] += largest;
+      rows +=
+          std::any_of(visible.begin() + start, visible.begin() + start + problem.keys, [](double w) { return w > 0; })
+              ? 1
+              : 0;
+      sums["top"].push_back(largest);
+    }
+    for (const auto& [name, total] : totals) sums[name].push_back(rows == 0 ? 0 : total / rows);
+  }
+  return sums;
+}
+
+void expect_stats_match_weights(Case input) {
+  input.rows.reset();
+  input.v.reset();
+  const Call call(input.q, input.k, nullptr, input.options);
+  const Problem& problem = call.problem();
+  const Dims pooled{smaller(problem.queries, 1 + static_cast<Index>(input.seed % 11)),
+                    smaller(problem.keys, 1 + static_cast<Index>(input.seed % 37))};
+  std::map<std::string, MutableTensorView> views;
+  const auto result = [&](const char* name, const Dims& inner = {}, DType dtype = DType::float64) {
+    return views[name] = input.arrays.filled(dtype, joined(leading(call.output_shape(), 2), inner), {-7});
+  };
+  const HeadStats results{result("entropy"),
+                          result("distance"),
+                          result("max"),
+                          result("previous"),
+                          result("same"),
+                          result("next"),
+                          result("first"),
+                          result("received", {problem.keys}),
+                          result("pooled", pooled),
+                          result("top", {problem.queries, 1}),
+                          result("top keys", {problem.queries, 1}, DType::int32)};
+  head_stats(input.q, input.k, results, input.options, {.threads = 3});
+  Results threaded;
+  for (const auto& [name, view] : views) threaded[name] = values_of(view);
+  head_stats(input.q, input.k, results, input.options, {.threads = 1});
+  for (const auto& [name, expected] : stats_from_weights(input, problem, pooled)) {
+    EXPECT_LE(relative_error(threaded[name], expected, 0.1), tolerance(compute_type(input.q.dtype), true))
+        << name << " of case " << input.seed << ": " << input.description;
+    EXPECT_TRUE(same_bits(threaded[name], values_of(views[name]))) << name << " of case " << input.seed;
+  }
+}
+
+TEST(RandomCases, HeadStatsMatchTheWeights) {
+  for (std::uint64_t seed = 0; seed < case_count() / 4; ++seed)
+    expect_stats_match_weights(random_case(3'000'000 + seed, true));
+}
+
+TEST(HeadStatsThreads, JoinStripsOfSeveralBlocks) {
+  Case input = plain_case({{}, 9, 3, 1700, 140, 4, 4});
+  input.seed = 28;
+  expect_stats_match_weights(std::move(input));
 }
 
 // Few long units take the backward pass's grid of cells on several threads, and whole chains on one.

@@ -1,8 +1,10 @@
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
 
+import pytest
 import torch
 
 
@@ -43,3 +45,11 @@ def run_script(code, **environment):
     result = python("-c", textwrap.dedent(prelude) + textwrap.dedent(code), **environment)
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
+
+
+def require_program(*names):
+    """The path of a system program. CI must have it, and elsewhere the test says that it was skipped."""
+    path = next(filter(None, map(shutil.which, names)), None)
+    if path is None:
+        (pytest.fail if os.environ.get("HEADWISE_REQUIRE_PROGRAMS") else pytest.skip)(f"{names[0]} is not installed")
+    return path

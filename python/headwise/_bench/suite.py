@@ -10,14 +10,17 @@ from .._machine import describe_machine
 from .._runtime import get_num_threads, set_num_threads
 from . import memory
 from .attention import attention_workload, needs_torch
+from .head_stats import stats_workloads
 from .shapes import TABLES, Shape
 from .workload import Limits, Workload, is_installed, measure
 
-TABLE_NAMES = (*TABLES, "layer", "model", "epoch", "memory")
+TABLE_NAMES = (*TABLES, "layer", "model", "epoch", "stats", "memory")
 _PEERS = ("torch", "onnxruntime", "transformers")
 
 
 def _workloads(table: str, shapes: Sequence[Shape], threads: int) -> Iterable[Workload]:
+    if table == "stats":
+        return stats_workloads()
     if table == "epoch":
         from .epochs import epoch_workloads
 
@@ -30,7 +33,7 @@ def _workloads(table: str, shapes: Sequence[Shape], threads: int) -> Iterable[Wo
 
 
 def _obstacle(table: str, shapes: Sequence[Shape]) -> str | None:
-    if not is_installed("torch") and all(map(needs_torch, shapes)):
+    if table != "stats" and not is_installed("torch") and all(map(needs_torch, shapes)):
         return "needs PyTorch"
     if table == "model" and not is_installed("transformers"):
         return "needs transformers"

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from .. import __version__
-from . import _bench, _check, _demo, _export, _run, _summary, _train
+from . import _bench, _check, _demo, _export, _inspect, _prune, _run, _study, _summary, _train
 from ._output import printable, show_notes
 
 __all__ = ["main"]
@@ -15,7 +15,18 @@ __all__ = ["main"]
 _app = typer.Typer(
     no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
-for _command in (_demo.demo, _check.check, _bench.bench, _summary.summary, _train.train, _run.run, _export.export):
+for _command in (
+    _demo.demo,
+    _check.check,
+    _bench.bench,
+    _summary.summary,
+    _train.train,
+    _run.run,
+    _export.export,
+    _inspect.inspect,
+    _prune.prune,
+    _study.study,
+):
     _app.command()(_command)
 
 

@@ -44,7 +44,9 @@ def _run_on_data(model: Model, data: Path, output: Path | None, columns: list[st
     if output is None and "y" not in arrays:
         raise ValueError(f"{data} has no labels to score; give -o to save the predictions")
     with progress_bar() as advance:
-        metrics = model._core.evaluate(arrays, lambda done, total: advance(done, total, "scoring")) if "y" in arrays else None
+        metrics = (
+            model._core.evaluate(arrays, lambda done, total: advance(done, total, "scoring")) if "y" in arrays else None
+        )
         if output is not None:
             predictions = model._core.predict(arrays, lambda done, total: advance(done, total, "predicting"))
             write_predictions(output, predictions, Needs(model._core))

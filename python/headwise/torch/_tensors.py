@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .. import _core, _numpy
+from .. import _core, _numpy, _watch
 from .._fallback import report_fallback
 from .._options import Options, signed_seed
 from . import _ops, _stock, _vmap
@@ -86,6 +86,8 @@ fall_back._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def attend(q: Any, k: Any, v: Any, options: Options, want_lse: bool, rows: Any = None) -> tuple[Any, Any]:
+    if _watch.open_captures and v is not None and (watcher := _watch.current.get()):
+        return watcher.attend(attend, q, k, v, options, want_lse)
     autocasts = torch.is_autocast_enabled("cpu")
     has_tangents = forward_ad._current_level >= 0
     if not (want_lse or autocasts or has_tangents or _ops.is_being_watched()) and options.seed is None:

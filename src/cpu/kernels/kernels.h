@@ -3,6 +3,7 @@
 
 #include "core/worker.h"
 #include "cpu/plans.h"
+#include "cpu/stats_plan.h"
 
 namespace headwise::cpu::HEADWISE_ISA {
 
@@ -18,5 +19,7 @@ template <class T>
 void backward(const BackwardPlan& plan, const BackwardSchedule& schedule, Worker& worker);
 template <class T>
 void matmul(const MatmulPlan& plan, Worker& worker);
+template <class T>
+void head_stats(const StatsPlan& plan, Worker& worker);
 
 }  // namespace headwise::cpu::HEADWISE_ISA

@@ -11,8 +11,8 @@ namespace headwise::cpu::HEADWISE_ISA {
 namespace {
 
 template <class T>
-constexpr Kernels kernels{lanes<T>,   panel_width<T>, prefill<T>, decode<T>,        merge<T>,
-                          weights<T>, backward<T>,    matmul<T>,  Transfer<T>::copy};
+constexpr Kernels kernels{lanes<T>,   panel_width<T>, prefill<T>, decode<T>,     merge<T>,
+                          weights<T>, backward<T>,    matmul<T>,  head_stats<T>, Transfer<T>::copy};
 
 constexpr TrainingKernels training{dense,     activate,           activate_backward,     softmax,        add,   drop,
                                    normalize, normalize_backward, norm_weight_gradients, sum_and_square, update};

@@ -1,0 +1,32 @@
+// What each head attends to, in memory that is linear in the length. docs/inspecting.md defines the statistics.
+#pragma once
+
+#include <optional>
+
+#include "headwise/attention.h"
+
+namespace headwise {
+
+/// Results of any floating type. An absent one is not written.
+struct HeadStats {
+  /// Each is [..., heads]: a mean over the queries that see a key. Entropy is in nats.
+  std::optional<MutableTensorView> entropy = {}, mean_distance = {}, max_weight = {};
+  /// Likewise, the weight on the key before the query's position, at it, after it, and on key 0.
+  std::optional<MutableTensorView> previous = {}, same = {}, next = {}, first = {};
+  /// [..., heads, keys]: each key's weight, summed over the queries.
+  std::optional<MutableTensorView> received = {};
+  /// [..., heads, rows, columns], with at most as many as there are queries and keys. Query i falls in row
+  /// ⌊i·rows/queries⌋, and keys likewise. A cell is the weight on its keys, as a mean over its queries.
+  std::optional<MutableTensorView> pooled = {};
+  /// Both or neither, as [..., heads, queries, count]: each query's largest weights in falling order, and their
+  /// keys as int32. Where fewer than `count` are positive, the rest are 0 and −1.
+  std::optional<MutableTensorView> top_weights = {}, top_keys = {};
+};
+
+inline constexpr std::int64_t max_top_weights = 256;
+
+/// The statistics of what attention_weights would give.
+void head_stats(const TensorView& q, const TensorView& k, const HeadStats& results, const Options& options = {},
+                const Context& context = {});
+
+}  // namespace headwise

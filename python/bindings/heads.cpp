@@ -1,0 +1,72 @@
+// Looking at a model's heads, and removing them.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "model.h"
+#include "model/generate.h"
+#include "model/observe.h"
+#include "model/pruning.h"
+
+namespace headwise::python {
+namespace {
+
+using namespace nb::literals;
+using model::Labels;
+using model::Samples;
+using model::State;
+
+/// The calls, and the sample's ids for each input. `read(state, context)` gives the samples.
+template <class Read>
+nb::tuple observe(BoundModel& self, Index sample, const Read& read) {
+  std::vector<model::Ids> ids;
+  std::vector<model::AttentionCall> calls = self.use([&](const State& state, const Context& context) {
+    const Samples samples = read(state, context);
+    std::vector<model::AttentionCall> result = model::observe(state, samples, sample, context);
+    for (const model::Column& input : samples.inputs) {
+      ids.push_back(input.ids.empty() ? model::Ids() : model::Ids(input.ids_of(sample), input.ids_of(sample + 1)));
+    }
+    return result;
+  });
+  nb::list rows;
+  for (model::AttentionCall& call : calls) {
+    rows.append(nb::make_tuple(call.node, to_numpy(std::move(call.q)), to_numpy(std::move(call.k)), call.query_input,
+                               call.key_input));
+  }
+  return nb::make_tuple(rows, ids);
+}
+
+nb::tuple observe_data(BoundModel& self, const nb::dict& arrays, Index sample) {
+  Arguments arguments;
+  const Data data = to_data(arrays, arguments);
+  return observe(self, sample,
+                 [&](const State& state, const Context&) { return Samples(state, data, Labels::ignored); });
+}
+
+nb::tuple observe_text(BoundModel& self, const std::string& text) {
+  return observe(self, 0,
+                 [&](const State& state, const Context& context) { return sample_of_text(state, text, context); });
+}
+
+nb::tuple prune(BoundModel& self, const nb::dict& arrays, Index heads, nb::handle progress) {
+  Arguments arguments;
+  const Data data = to_data(arrays, arguments);
+  const model::Progress report = with_gil<Index, Index>(progress);
+  model::Pruned pruned = self.use([&](const State& state, const Context& context) {
+    return model::prune(state, {state, data, Labels::required}, heads, context, report);
+  });
+  return nb::make_tuple(nb::cast(new BoundModel(std::move(pruned.state)), nb::rv_policy::take_ownership), pruned.kept);
+}
+
+}  // namespace
+
+void bind_heads(nb::class_<BoundModel>& type) {
+  type.def("observe_data", observe_data)
+      .def("observe_text", observe_text)
+      .def("prune", prune, "data"_a, "heads"_a, "progress"_a.none())
+      .def("copy", [](BoundModel& self) {
+        return new BoundModel(self.use([](const State& state, const Context&) { return with_groups(state, {}); }));
+      });
+}
+
+}  // namespace headwise::python

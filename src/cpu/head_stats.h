@@ -1,0 +1,10 @@
+#pragma once
+
+#include "core/team.h"
+#include "cpu/stats_plan.h"
+
+namespace headwise::cpu {
+
+void head_stats(const Problem& problem, const StatsResults& results, Team& team);
+
+}  // namespace headwise::cpu

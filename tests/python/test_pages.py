@@ -1,0 +1,172 @@
+"""The inspector's page and the study's report, in a real browser."""
+
+import json
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+import transformers
+from networks import EXAMPLE_FOLDER
+from playwright.sync_api import expect, sync_playwright
+from support import require_program
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+import headwise
+from headwise._study.findings import _is_lower
+
+HOSTILE = [
+    "</script><script>document.title='x'</script>",
+    "<!--",
+    "<img src=//example.invalid/x>",
+    "{{ 7*7 }}",
+    '"\\\n',
+    "é😀",
+]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = require_program("chromium", "chromium-browser", "google-chrome")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a file. The test fails on a console error, or on a request for anything else."""
+    page, faults, opened = browser.new_page(viewport={"width": 1500, "height": 950}, offline=True), [], []
+    page.on("console", lambda message: message.type in ("error", "warning") and faults.append(message.text))
+    page.on("pageerror", lambda error: faults.append(str(error)))
+    page.on(
+        "request", lambda r: r.url not in opened and not r.url.startswith(("data:", "blob:")) and faults.append(r.url)
+    )
+
+    def go(path, ready="body[data-ready]"):
+        opened.append(Path(path).resolve().as_uri())
+        page.goto(opened[-1])
+        page.wait_for_selector(ready)
+        return page
+
+    yield go
+    page.close()
+    assert faults == []
+
+
+def shifted(length, *shifts):
+    """Captures a head for each shift, which puts 0.9 of its weight that many tokens back."""
+    q = np.stack([np.roll(np.eye(length), -shift, 1) for shift in shifts]) * np.log(9 * (length - 1))
+    with headwise.capture(None) as seen:
+        headwise.attention(q, np.eye(length), np.eye(length), scale=1)
+    return seen
+
+
+def test_tokens_stay_text_and_the_page_works_by_mouse_and_keyboard(visit, tmp_path):
+    shifted(6, 0, 2, 1).report(tmp_path / "a.html", tokens=HOSTILE, title="<b>&</title>")
+    page = visit(tmp_path / "a.html")
+    assert page.title() == page.text_content("h1") == "<b>&</title>"
+    assert page.locator("#key-text span").all_text_contents() == [token.replace("\n", "↵") for token in HOSTILE]
+    assert page.locator("#pooled-notice").count() == 0
+
+    page.keyboard.press("Tab")
+    page.keyboard.type("prev")
+    expect(page.locator("#head-title")).to_contain_text("Layer 0, head 2")
+    for key in ("Tab", "Tab", "End", "Home", "Tab", "ArrowUp"):
+        page.keyboard.press(key)
+    expect(page.locator("#map")).to_be_focused()
+    expect(page.locator("#readout")).to_contain_text(f"“{HOSTILE[2]}” (2) → ")
+    page.locator("#key-text span").nth(5).click()
+    expect(page.locator("#readout")).to_contain_text("(4): 0.900")
+    assert page.locator("#key-text span").nth(4).evaluate("span => span.style.backgroundColor") == "rgb(0, 114, 178)"
+    box = page.locator("#map").bounding_box()
+    page.mouse.move(box["x"] + box["width"] * 0.2, box["y"] + box["height"] * 0.2)
+    expect(page.locator("#readout")).to_have_text(f"“{HOSTILE[0]}” (0) → “{HOSTILE[0]}” (0): 0.0200")
+
+
+def test_a_long_text_keeps_its_largest_weights_and_the_chosen_heads(visit, tmp_path):
+    shifted(300, 7, 1).report(tmp_path / "a.html", heads=[(0, 1)])
+    page = visit(tmp_path / "a.html")
+    expect(page.locator("#pooled-notice")).to_contain_text("32 largest weights")
+    expect(page.locator("#readout")).to_have_text("“150” (150) → “143” (143): 0.900")
+    for key in ("+", "+", "ArrowRight"):
+        page.press("#map", key)
+    expect(page.locator("#readout")).to_contain_text("(144): at most 0.00033")
+    page.locator("#heads > div").nth(1).click()
+    expect(page.locator("#readout")).to_contain_text("(149): 0.900")
+    page.press("#map", "ArrowRight")
+    expect(page.locator("#readout")).to_contain_text("(150): 0.00033")
+
+
+def test_it_shows_in_a_notebook_with_a_picture(visit, tmp_path):
+    frame = shifted(17, 1).report(image=np.zeros((8, 8, 3)))._repr_html_()
+    (tmp_path / "notebook.html").write_text(
+        f'<!doctype html><meta charset="utf-8"><link rel="icon" href="data:,">{frame}'
+    )
+    inner = visit(tmp_path / "notebook.html", "iframe").frame_locator("iframe")
+    expect(inner.locator("body[data-ready] .patches span")).to_have_count(16)
+
+
+def test_inspect_an_encoder_decoder_of_ours(visit, cli):
+    Path("pairs.csv").write_text("source,target\n" + "good day,guten Tag\n" * 200)
+    cli("train", EXAMPLE_FOLDER / "translator.neural", "--data", "pairs.csv", "-o", "m", "--epochs", 4)
+    cli("inspect", "m", "--text", "good day")
+    page = visit("report.html")
+    page.locator("#heads > div").nth(12).click()
+    expect(page.locator("#head-title")).to_contain_text("cross-attention")
+    assert page.locator("#query-text span").all_text_contents() == ["<start>", "guten", "Tag"]
+    assert page.locator("#key-text span").all_text_contents() == ["good", "day"]
+    stats = json.loads(cli("inspect", "m", "--data", "pairs.csv", "--sample", 3, "--json").out)
+    assert (stats["tokens"], len(stats["heads"])) == (["good", "day"], 24)
+    assert "no head 9 in layer 0" in cli("inspect", "m", "--text", "day", "--heads", "0.9", status=2).err
+
+
+def test_inspect_a_transformers_folder(cli):
+    words = Tokenizer(models.WordLevel({"?": 0, "a": 1, "b": 2}, unk_token="?"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("tiny")
+    config = transformers.GPT2Config(vocab_size=3, n_positions=4, n_embd=8, n_layer=2, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
+    printed = cli("inspect", "tiny", "--text", "a b a c b", "--json", "-o", "page.html")
+    stats = json.loads(printed.out)
+    assert "is cut to the model's 4" in printed.err
+    assert stats["tokens"] == ["a", "b", "a", "?"]
+    assert [(head["layer"], head["head"], head["next"]) for head in stats["heads"]] == [
+        (0, 0, 0),
+        (0, 1, 0),
+        (1, 0, 0),
+        (1, 1, 0),
+    ]
+    assert Path("page.html").exists()
+    assert "cannot load it" in cli("inspect", "./absent/folder", "--text", "a", status=2).err
+
+
+def test_the_study(visit, cli):
+    cli("study", "--out", "my study", "--heads", "4,8", "--lengths", 10, "--lengths", 20, "--epochs", 2, "--seeds", 1)
+    results = json.loads(Path("my study/results.json").read_text())
+    runs = {(run["heads"], run["length"], run["positions"]): run for run in results["runs"]}
+    assert list(runs) == [(4, 20, True), (8, 20, True), (4, 20, False), (4, 10, True)]
+    assert {run["parameters"] for run in runs.values()} == {36_052}
+    assert runs[4, 20, True]["test_accuracy"] > 0.99 and runs[4, 20, False]["test_accuracy"] < 0.3
+    assert runs[4, 20, False]["steps_to_99"] is None and len(runs[4, 20, True]["curve"]) > 20
+    page = visit("my study/report.html", "#findings")
+    assert page.locator(".verdict").all_text_contents() == [finding["verdict"] for finding in results["findings"]]
+    assert page.locator("img").evaluate_all("all => all.map(image => image.naturalWidth > 0)") == [True] * 5
+    for command in page.text_content("#commands").splitlines():
+        cli(*shlex.split(command)[1:])
+    assert visit("my study/baseline.html").locator("#heads > div").count() == 4
+    assert "divide the model's width" in cli("study", "--out", "other", "--heads", 3, status=2).err
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "verdict"),
+    [
+        ([1, 2], [8, 9], "held"),
+        ([8, 9], [1, 2], "not held"),
+        ([5, 5], [5, 6], "not held"),
+        ([1, 9], [4, 12], "unclear"),
+        ([1], [np.inf], "held"),
+        ([np.inf], [np.inf], "unclear"),
+    ],
+)
+def test_a_verdict_follows_the_runs(first, second, verdict):
+    assert _is_lower([(first, second)], float, 1) == verdict
