@@ -1,5 +1,6 @@
 """Real models. `make test` runs the smallest, and `make test-models` the rest."""
 
+import json
 from functools import partial
 
 import pytest
@@ -86,3 +87,10 @@ def test_fine_tuning(model_class, name):
     assert_same_fine_tuning(
         models, inputs | {"labels": inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)}, 2e-5
     )
+
+
+@pytest.mark.pretrained
+def test_inspect_finds_the_previous_token_head_of_gpt2(cli):
+    heads = json.loads(cli("inspect", "openai-community/gpt2", "--text", TEXTS[0], "--json").out)["heads"]
+    best = max(heads, key=lambda head: head["previous"])
+    assert (best["layer"], best["head"]) == (4, 11)
