@@ -18,6 +18,7 @@ void bind_machine(nb::module_& module);
 void bind_model(nb::module_& module);
 void bind_neural(nb::module_& module);
 void bind_threads(nb::module_& module);
+void bind_trace(nb::module_& module);
 
 /// For text that quotes a user's file, which need not be valid UTF-8.
 [[nodiscard]] inline nb::object decoded(std::string_view text) {

@@ -31,7 +31,7 @@ nb::tuple observe(BoundModel& self, Index sample, const Read& read) {
   nb::list rows;
   for (model::AttentionCall& call : calls) {
     rows.append(nb::make_tuple(call.node, to_numpy(std::move(call.q)), to_numpy(std::move(call.k)), call.query_input,
-                               call.key_input));
+                               call.key_input, to_numpy(std::move(call.x)), to_numpy(std::move(call.context))));
   }
   return nb::make_tuple(rows, ids);
 }

@@ -36,4 +36,5 @@ NB_MODULE(_core, module) {  // NOLINT
   bind_model(module);
   bind_neural(module);
   bind_threads(module);
+  bind_trace(module);
 }

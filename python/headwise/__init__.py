@@ -10,6 +10,7 @@ from ._head_stats import head_stats
 from ._layer import KVCache, MultiHeadAttention
 from ._model import Model
 from ._runtime import call_counts, get_num_threads, set_num_threads
+from ._worksheet import write_worksheet
 
 __version__ = "0.1.0"
 
@@ -25,6 +26,7 @@ __all__ = [
     "get_num_threads",
     "head_stats",
     "set_num_threads",
+    "write_worksheet",
 ]
 
 

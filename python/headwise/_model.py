@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from . import _core, _watch
 from ._files import StrPath, check_writable
-from ._options import as_integer
+from ._options import as_integer, bounded_integer
 
 if TYPE_CHECKING:
     from ._data import Reader
@@ -29,15 +29,8 @@ class Step(NamedTuple):
     loss: float
 
 
-def _bounded(name: str, value: Any, low: int, high: int) -> int:
-    number = as_integer(name, value)
-    if not low <= number <= high:
-        raise ValueError(f"{name} is {number}; expected {low} to {high}")
-    return number
-
-
 def checked_seed(seed: Any) -> int:
-    return _bounded("seed", seed, 0, 2**63 - 1)
+    return bounded_integer("seed", seed, 0, 2**63 - 1)
 
 
 def checked_text(text: Any) -> str:
@@ -154,7 +147,7 @@ class Model:
         path = None if checkpoint is None else Path(checkpoint)
         if path is not None:
             check_writable(path, Path(data) if isinstance(data, (str, os.PathLike)) else None)
-        count = None if epochs is None else _bounded("epochs", epochs, 1, 2**24)
+        count = None if epochs is None else bounded_integer("epochs", epochs, 1, 2**24)
         reader = self._reader(True, tokens, columns)
         self._core.train(
             reader.read(data if y is None else (data, y)),
@@ -193,7 +186,7 @@ class Model:
         on_text: Callable[[str], object] | None = None,
     ) -> str:
         """What a causal model adds to `text`, or what an encoder-decoder makes of it. `on_text` gets each piece."""
-        count = _bounded("max_tokens", max_tokens, 0, 2**62)
+        count = bounded_integer("max_tokens", max_tokens, 0, 2**62)
         text = checked_text(text)
         return self._core_for(text).generate(text, count, float(temperature), checked_seed(seed), on_text)
 

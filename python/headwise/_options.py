@@ -84,6 +84,13 @@ def as_integer(name: str, value: Any) -> int:
     return integer
 
 
+def bounded_integer(name: str, value: Any, low: int, high: int) -> int:
+    number = as_integer(name, value)
+    if not low <= number <= high:
+        raise ValueError(f"{name} is {number}; expected {low} to {high}")
+    return number
+
+
 def as_number(name: str, value: Any) -> float:
     if isinstance(value, float):
         return value

@@ -33,6 +33,8 @@ class Seen:
     key_tokens: list[str] | None = None
     is_cross: bool = False
     silenced: list[int] = field(default_factory=list)
+    #: For our own models: the matrices that the queries and the keys were projected from.
+    inputs: tuple[NDArray[Any], ...] = ()
 
     @classmethod
     def of_call(cls, name: str, q: Any, k: Any, options: Options) -> "Seen":
@@ -61,7 +63,8 @@ class Seen:
                 return array
             array = array[(0,) * max(array.ndim - inner_axes - len(batch), 0) + (...,)]
             whole = np.broadcast_to(array, (*batch, *array.shape[array.ndim - inner_axes :]))
-            return whole[(*np.unravel_index(index, batch or (1,))[: len(batch)], ...)]
+            place: Any = (*np.unravel_index(index, batch or (1,))[: len(batch)], ...)
+            return whole[place]
 
         options = {name: pick(value, _INNER_AXES.get(name, 0)) for name, value in self.options.items()}
         return replace(self, q=pick(self.q, 3), k=pick(self.k, 3), options=options)
@@ -95,7 +98,7 @@ def see_model(model: _core.Model, given: str | dict[str, Any], sample: int) -> l
         return [names[token] if token < len(names) else str(token) for token in ids[stream][:length]] or None
 
     layers = []
-    for index, q, k, queries, keys in calls:
+    for index, q, k, queries, keys, x, context in calls:
         node = nodes[index]
         is_masked = nodes[node["inputs"][-1]]["padding"] is not None
         options = {
@@ -105,5 +108,7 @@ def see_model(model: _core.Model, given: str | dict[str, Any], sample: int) -> l
             "mask": np.array(ids[keys][: k.shape[1]]) != 0 if is_masked else None,
         }
         labels = tokens(queries, q.shape[1]), tokens(keys, k.shape[1])
-        layers.append(Seen(node["name"], q, k, options, *labels, is_cross=len(node["inputs"]) > 1))
+        layers.append(
+            Seen(node["name"], q, k, options, *labels, is_cross=len(node["inputs"]) > 1, inputs=(x[0], context[0]))
+        )
     return layers

@@ -5,6 +5,6 @@
 
 namespace headwise::cpu {
 
-void head_stats(const Problem& problem, const StatsResults& results, Team& team);
+void head_stats(const Problem& given, const StatsResults& results, Team& team);
 
 }  // namespace headwise::cpu

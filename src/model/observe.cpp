@@ -11,11 +11,15 @@ class Recorder final : public Probe {
  public:
   explicit Recorder(const State& state) : state_(state) {}
 
-  void attended(NodeId node, const TensorView& q, const TensorView& k) override {
+  void attended(NodeId node, const Inputs& inputs) override {
     const auto input_of = [&](NodeId id) { return state_.anatomy.nodes[id].stream.value_or(0); };
-    calls.push_back({node, to_array(q), to_array(k), input_of(node), input_of(state_.graph.nodes[node].inputs.back())});
-    for (Array* array : {&calls.back().q, &calls.back().k})
-      array->shape = {array->shape[1], array->shape[2], array->shape[3]};
+    const auto one_sample = [](const TensorView& view) {
+      Array array = to_array(view);
+      array.shape = {view.shape[1], view.shape[2], view.shape[3]};
+      return array;
+    };
+    calls.push_back({node, one_sample(inputs.x), one_sample(inputs.context), one_sample(inputs.q), one_sample(inputs.k),
+                     input_of(node), input_of(state_.graph.nodes[node].inputs.back())});
   }
 
   std::vector<AttentionCall> calls;

@@ -7,6 +7,8 @@ namespace headwise::model {
 
 struct AttentionCall {
   NodeId node;
+  /// [1, length, width].
+  Array x, context;
   /// [heads, length, size], after any rotation.
   Array q, k;
   /// The inputs that the queries and the keys come from.

@@ -140,7 +140,7 @@ Dropout Pass::dropout_of(NodeId id, double rate) const {
 Options Pass::attention_options(NodeId id, const op::Attention& layer) const {
   Options options{.causal = layer.causal, .offset = 0};
   const NodeId keys = graph_.nodes[id].inputs.back();
-  if (const bool* flags = present(keys)) options.mask = TensorView(flags, {count(), 1, 1, length_of(keys)});
+  if (present(keys) != nullptr) options.mask = TensorView(present(keys), {count(), 1, 1, length_of(keys)});
   if (layer.window) options.window = {*layer.window - 1, *layer.window - 1};
   if (part_.dropout_seed) {
     options.dropout = layer.dropout;

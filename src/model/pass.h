@@ -41,7 +41,12 @@ class Probe {
   Probe& operator=(const Probe&) = delete;
   virtual ~Probe() = default;
 
-  virtual void attended(NodeId /*node*/, const TensorView& /*q*/, const TensorView& /*k*/) {}
+  /// The layer's own inputs count as one head.
+  struct Inputs {
+    TensorView x, context, q, k;
+  };
+
+  virtual void attended(NodeId /*node*/, const Inputs& /*inputs*/) {}
   virtual void differentiated(NodeId /*node*/, const TensorView& /*heads*/, const TensorView& /*gradient*/) {}
 };
 

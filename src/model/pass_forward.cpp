@@ -20,7 +20,7 @@ void Pass::compute(NodeId id, const op::Positions& positions) {
 void Pass::compute(NodeId id, const op::Attention& layer) {
   const NodeId keys = graph_.nodes[id].inputs.back();
   const auto project = [&](std::size_t index, NodeId from, Index columns) {
-    Loan result = lend(from, columns);
+    const Loan result = lend(from, columns);
     nn::multiply(projection(id, index, layer.use_bias, values_[from], result), *team_);
     if (layer.rope && index < 2) nn::rotate(result, setting_.sinusoids(id), length_of(from), nn::Turn::forward, *team_);
     return result;
@@ -37,7 +37,9 @@ void Pass::compute(NodeId id, const op::Attention& layer) {
   const TensorView q = by_heads(kept.q, id, layer.heads);
   const TensorView k = by_heads(kept.k, keys, layer.kv_heads);
   attention(q, k, by_heads(kept.v, keys, layer.kv_heads), outputs, attention_options(id, layer), team_->context());
-  if (part_.probe != nullptr) part_.probe->attended(id, q, k);
+  if (part_.probe != nullptr) {
+    part_.probe->attended(id, {by_heads(values_[input_of(id)], id, 1), by_heads(values_[keys], keys, 1), q, k});
+  }
   nn::multiply(projection(id, 3, layer.use_bias, kept.heads, values_[id] = lend(id)), *team_);
 }
 

@@ -150,8 +150,7 @@ Scores sensitivities(const State& state, const Samples& samples, const Context& 
   return total;
 }
 
-Pruned prune(const State& state, const Samples& samples, Index heads, const Context& context,
-             const Progress& progress) {
+Pruned prune(const State& state, const Samples& samples, Index keep, const Context& context, const Progress& progress) {
   Pruned result{with_groups(state, {}), all_groups(state.graph)};
   Index total = 0;
   Index fewest = 0;
@@ -160,17 +159,17 @@ Pruned prune(const State& state, const Samples& samples, Index heads, const Cont
     fewest += group_size(state.graph, node);
   }
   if (total == 0) fail("the network ", state.graph.name, " has no attention heads");
-  if (heads < fewest || heads > total) {
-    fail("keep is ", heads, "; expected ", fewest, " to ", total, ": the model has ", total, " heads, and each of its ",
+  if (keep < fewest || keep > total) {
+    fail("keep is ", keep, "; expected ", fewest, " to ", total, ": the model has ", total, " heads, and each of its ",
          result.kept.size(), " attention layers keeps at least one head or group");
   }
   const Index step = ceil_div(total, 10);
-  for (Index left = total; left > heads;) {
+  for (Index left = total; left > keep;) {
     const auto report = [&](Index done, Index count) {
-      if (progress) progress((total - left) * count + smaller(step, left - heads) * done, (total - heads) * count);
+      if (progress) progress((total - left) * count + smaller(step, left - keep) * done, (total - keep) * count);
     };
     const Index before = left;
-    left = remove_weakest(state.graph, sensitivities(result.state, samples, context, report), left, left - step, heads,
+    left = remove_weakest(state.graph, sensitivities(result.state, samples, context, report), left, left - step, keep,
                           result.kept);
     if (left == before) break;
     result.state = with_groups(state, result.kept);

@@ -24,8 +24,8 @@ struct Pruned {
   Groups kept;
 };
 
-/// Keeps `heads` query heads, or as few more as whole groups allow. It ranks again after each tenth of them goes.
-[[nodiscard]] Pruned prune(const State& state, const Samples& samples, Index heads, const Context& context,
+/// Keeps `keep` query heads, or as few more as whole groups allow. It ranks again after each tenth of them goes.
+[[nodiscard]] Pruned prune(const State& state, const Samples& samples, Index keep, const Context& context,
                            const Progress& progress = {});
 
 }  // namespace headwise::model

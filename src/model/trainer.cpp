@@ -168,7 +168,7 @@ void run_epochs(State& state, const Data& data, const TrainOptions& options, con
     if (options.shuffle) shuffle(order, mix_bits(state.seed) + number);
     nn::Tally total;
     for (Index step = 0; step < steps; ++step) {
-      const Range batch = piece(step, batch_size, count);
+      const Range batch{step * batch_size, smaller((step + 1) * batch_size, count)};
       const nn::Tally tally = stepper.step(std::span(order).subspan(batch.begin, batch.size()));
       total += tally;
       const double loss = tally.loss / static_cast<double>(larger(tally.rows, 1));

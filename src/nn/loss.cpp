@@ -62,7 +62,7 @@ RowScore mean_over_columns(const Row& row, const Term& term) {
   double loss = 0;
   double correct = 0;
   for (Index column = 0; column < row.columns; ++column) {
-    float slope = 0;
+    float slope = 0;  // NOLINT(misc-const-correctness): the term writes it
     const RowScore one = term(row.predicted[column], row.targets[column], slope);
     loss += one.loss;
     correct += one.correct;

@@ -151,9 +151,11 @@ Row compute_row(const Problem& problem, Index entry, Index head, Index query) {
   const double sink = problem.sinks ? at.get(problem.sinks) : hidden;
   const double slope = problem.alibi ? at.get(problem.alibi) : 0;
   const std::vector<double> zeros(problem.keys);
-  Row row{.capped = zeros,
+  Row row{.products = zeros,
+          .capped = zeros,
           .scores = std::vector(zeros.size(), hidden),
           .maximum = sink,
+          .exponentials = zeros,
           .softmax = zeros,
           .dropout = zeros};
 
@@ -161,6 +163,7 @@ Row compute_row(const Problem& problem, Index entry, Index head, Index query) {
     if (!at.sees(query, key)) continue;
     double score = 0;
     for (Index d = 0; d < problem.head_size; ++d) score += at.get(problem.q, query, d) * at.get(problem.k, key, d);
+    row.products[key] = score;
     score *= problem.scale;
     if (problem.softcap > 0) score = problem.softcap * std::tanh(score / problem.softcap);
     row.capped[key] = score;
@@ -171,12 +174,13 @@ Row compute_row(const Problem& problem, Index entry, Index head, Index query) {
 
   const auto exponential = [&](double score) { return score == hidden ? 0 : std::exp(score - row.maximum); };
   row.sum = exponential(sink);
-  for (const double score : row.scores) row.sum += exponential(score);
+  std::ranges::transform(row.scores, row.exponentials.begin(), exponential);
+  for (const double term : row.exponentials) row.sum += term;
   if (row.sum == 0) return row;
   row.sink_weight = exponential(sink) / row.sum;
   const std::uint64_t hash = problem.dropout.row_hash(entry, head, query);
   for (Index key = 0; key < problem.keys; ++key) {
-    row.softmax[key] = exponential(row.scores[key]) / row.sum;
+    row.softmax[key] = row.exponentials[key] / row.sum;
     row.dropout[key] = problem.dropout.keeps(hash, key) ? problem.dropout.kept_scale : 0;
   }
   return row;

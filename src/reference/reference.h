@@ -8,6 +8,8 @@ namespace headwise::reference {
 
 /// Every intermediate of one query's attention, in float64.
 struct Row {
+  /// q·k, or 0 where the key is hidden.
+  std::vector<double> products;
   /// scale·q·k, after the soft cap.
   std::vector<double> capped;
   /// With the bias and ALiBi added; −∞ where the key is hidden.
@@ -15,6 +17,7 @@ struct Row {
   /// Both include the sink.
   double maximum = 0;
   double sum = 0;
+  std::vector<double> exponentials;
   std::vector<double> softmax;
   /// What dropout multiplies each weight by.
   std::vector<double> dropout;

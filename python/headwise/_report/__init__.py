@@ -142,7 +142,7 @@ def render(title: str, layers: list[Seen], chosen: set[tuple[int, int]], image: 
     long_rows = sum(layer.heads * layer.q.shape[-2] for layer in layers if not _is_short(layer))
     top = min(max(_TOP_BUDGET // max(long_rows, 1), _LEAST_TOP), _MOST_TOP)
     texts: dict[tuple[str, ...] | int, int] = {}
-    described = []
+    described: list[dict[str, Any]] = []
     for number, layer in enumerate(layers):
         sides = {"queryText": (layer.query_tokens, layer.q), "keyText": (layer.key_tokens, layer.k)}
         places = {

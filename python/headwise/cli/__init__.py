@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from .. import __version__
-from . import _bench, _check, _demo, _export, _inspect, _prune, _run, _study, _summary, _train
+from . import _bench, _check, _demo, _export, _inspect, _prune, _run, _study, _summary, _train, _worksheet
 from ._output import printable, show_notes
 
 __all__ = ["main"]
@@ -26,6 +26,7 @@ for _command in (
     _inspect.inspect,
     _prune.prune,
     _study.study,
+    _worksheet.worksheet,
 ):
     _app.command()(_command)
 

@@ -65,17 +65,23 @@ void softmax_backward(Matrix y, Matrix dy, Destination dx) {
 void activate_columns(Activation function, Matrix x, Matrix y, Range columns) {
   switch (function) {
     case Activation::relu:
-      return map(x, y, columns, [](Floats v) HEADWISE_LAMBDA { return maximum(Floats{}, v); });
+      map(x, y, columns, [](Floats v) HEADWISE_LAMBDA { return maximum(Floats{}, v); });
+      break;
     case Activation::gelu:
-      return map(x, y, columns, [](Floats v) HEADWISE_LAMBDA { return v * gaussian(v).cumulative; });
+      map(x, y, columns, [](Floats v) HEADWISE_LAMBDA { return v * gaussian(v).cumulative; });
+      break;
     case Activation::tanh:
-      return map(x, y, columns, [](Floats v) HEADWISE_LAMBDA { return hyperbolic_tangent(v); });
+      map(x, y, columns, [](Floats v) HEADWISE_LAMBDA { return hyperbolic_tangent(v); });
+      break;
     case Activation::sigmoid:
-      return map(x, y, columns, [](Floats v) HEADWISE_LAMBDA { return logistic(v); });
+      map(x, y, columns, [](Floats v) HEADWISE_LAMBDA { return logistic(v); });
+      break;
     case Activation::swish:
-      return map(x, y, columns, [](Floats v) HEADWISE_LAMBDA { return v * logistic(v); });
+      map(x, y, columns, [](Floats v) HEADWISE_LAMBDA { return v * logistic(v); });
+      break;
     default:
-      return map(x, y, columns, [](Floats v) HEADWISE_LAMBDA { return v; });
+      map(x, y, columns, [](Floats v) HEADWISE_LAMBDA { return v; });
+      break;
   }
 }
 
@@ -84,25 +90,32 @@ void activate(Activation function, Matrix x, Matrix y) { activate_columns(functi
 void activate_backward(Activation function, Matrix x, Matrix y, Matrix dy, Destination dx) {
   switch (function) {
     case Activation::linear:
-      return chain(y, dy, dx, [](Floats) HEADWISE_LAMBDA { return splat(1.0F); });
+      chain(y, dy, dx, [](Floats) HEADWISE_LAMBDA { return splat(1.0F); });
+      break;
     case Activation::relu:
-      return chain(y, dy, dx, [](Floats v) HEADWISE_LAMBDA { return v > 0.0F ? splat(1.0F) : Floats{}; });
+      chain(y, dy, dx, [](Floats v) HEADWISE_LAMBDA { return v > 0.0F ? splat(1.0F) : Floats{}; });
+      break;
     case Activation::gelu:
-      return chain(x, dy, dx, [](Floats v) HEADWISE_LAMBDA {
+      chain(x, dy, dx, [](Floats v) HEADWISE_LAMBDA {
         const Gaussian normal = gaussian(v);
         return multiply_add(v, normal.density, normal.cumulative);
       });
+      break;
     case Activation::tanh:
-      return chain(y, dy, dx, [](Floats v) HEADWISE_LAMBDA { return 1.0F - v * v; });
+      chain(y, dy, dx, [](Floats v) HEADWISE_LAMBDA { return 1.0F - v * v; });
+      break;
     case Activation::sigmoid:
-      return chain(y, dy, dx, [](Floats v) HEADWISE_LAMBDA { return v * (1.0F - v); });
+      chain(y, dy, dx, [](Floats v) HEADWISE_LAMBDA { return v * (1.0F - v); });
+      break;
     case Activation::swish:
-      return chain(x, dy, dx, [](Floats v) HEADWISE_LAMBDA {
+      chain(x, dy, dx, [](Floats v) HEADWISE_LAMBDA {
         const Floats gate = logistic(v);
         return gate * (1.0F + v * (1.0F - gate));
       });
+      break;
     case Activation::softmax:
-      return softmax_backward(y, dy, dx);
+      softmax_backward(y, dy, dx);
+      break;
   }
 }
 

@@ -203,7 +203,7 @@ class Summary {
       // log w = x + log(factor)
       totals_[entropy] -= sums.weighted_scores[lane] + mass * __builtin_log(factors_[row]);
       totals_[distance] += sums.distance[lane];
-      totals_[largest_weight] += __builtin_isnan(mass) ? mass : sums.largest[lane];
+      totals_[largest_weight] += __builtin_isnan(mass) != 0 ? mass : sums.largest[lane];
     }
   }
 

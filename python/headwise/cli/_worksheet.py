@@ -1,0 +1,68 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .._files import check_writable
+from .._model import Model
+from .._worksheet import write_worksheet
+from ._models import Network
+from ._output import progress_bar
+
+
+def worksheet(
+    steps: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="With --exercise, the steps to leave blank: q, k, v, scores, scaled, softmax (or maximum, "
+            "exponentials, sum, weights), heads, concatenation, output or all.",
+            show_default="scores weights heads",
+        ),
+    ] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The xlsx file.")] = Path("attention.xlsx"),
+    tokens: Annotated[int | None, typer.Option(help="How many tokens.", show_default="3")] = None,
+    text: Annotated[str | None, typer.Option(help="Words to label the rows with, or for --model to read.")] = None,
+    matrix: Annotated[
+        Path | None, typer.Option("--input", help="A CSV or xlsx file with a row for each token.")
+    ] = None,
+    width: Annotated[int | None, typer.Option(help="The numbers in a token.", show_default="4")] = None,
+    heads: Annotated[int | None, typer.Option(help="How many heads.", show_default="2")] = None,
+    kv_heads: Annotated[int | None, typer.Option(help="Grouped heads: how many key and value heads.")] = None,
+    causal: Annotated[bool, typer.Option("--causal", help="Hide later tokens.")] = False,
+    context_tokens: Annotated[int | None, typer.Option(help="Cross-attention to this many other tokens.")] = None,
+    context_text: Annotated[str | None, typer.Option(help="Cross-attention to these words.")] = None,
+    context: Annotated[Path | None, typer.Option(help="Cross-attention to the rows of this file.")] = None,
+    model: Annotated[Path | None, typer.Option(help="Take the weights from a saved model or .neural file.")] = None,
+    layer: Annotated[int | None, typer.Option(help="Which attention layer of --model.", show_default="0")] = None,
+    data: Annotated[Path | None, typer.Option(help="A data file for --model to read.")] = None,
+    sample: Annotated[int, typer.Option(help="Which sample of --data.")] = 0,
+    network: Network = "",
+    exercise: Annotated[bool, typer.Option("--exercise", help="Leave steps blank, and add a solution.")] = False,
+    seed: Annotated[int, typer.Option(min=0, help="Draws the numbers.")] = 0,
+) -> None:
+    """Write a spreadsheet of the whole calculation, in which every step is a live formula."""
+    if steps and not exercise:
+        raise ValueError(f"{steps[0]!r} is taken as a step to leave blank, which needs --exercise; -o names the file")
+    check_writable(output, model)
+    with progress_bar() as advance:
+        write_worksheet(
+            output,
+            tokens=tokens,
+            text=text,
+            input=matrix,
+            width=width,
+            heads=heads,
+            kv_heads=kv_heads,
+            causal=causal,
+            context_tokens=context_tokens,
+            context_text=context_text,
+            context=context,
+            model=model and Model.load(model, network=network, seed=seed),
+            layer=layer,
+            data=data,
+            sample=sample,
+            exercise=steps or exercise,
+            seed=seed,
+            on_progress=lambda done, total: advance(done, total, "writing cells"),
+        )
+    print(f"Wrote {output}.")
