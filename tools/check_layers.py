@@ -27,6 +27,7 @@ PYTHON_LEVELS = {
     "torch": 1,
     "transformers": 2,
     "keras": 2,
+    "distributed": 2,
     "_bench": 3,
     "_demo": 3,
     "_pretrained": 3,
@@ -35,7 +36,7 @@ PYTHON_LEVELS = {
 }
 #: The only parts that may import each framework.
 FRAMEWORK_USERS = {
-    "torch": {"torch", "transformers", "_bench", "_demo", "_pretrained"},
+    "torch": {"torch", "transformers", "distributed", "_bench", "_demo", "_pretrained"},
     "transformers": {"transformers", "_bench", "_demo", "_pretrained"},
     "keras": {"keras"},
     "onnx": {"_export", "_bench"},

@@ -139,6 +139,14 @@ Options Arguments::options(const nb::tuple& options) {
   return result;
 }
 
+Call Arguments::call(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& options, const Rows& rows,
+                     const Block& block) {
+  const TensorView queries = input(q, "q");
+  const TensorView keys = input(k, "k");
+  const std::optional<TensorView> values = optional_input(v, "v");
+  return {queries, keys, values ? &*values : nullptr, this->options(options), rows, {block[0], block[1], block[2]}};
+}
+
 nb::tuple to_tuple(const Dims& dims) {
   nb::list sizes;
   for (const Index size : dims) sizes.append(size);

@@ -1,15 +1,20 @@
 // Python's arrays and options as the C++ API's, without a copy.
 #pragma once
 
+#include <array>
 #include <list>
 #include <optional>
 #include <string_view>
 #include <vector>
 
+#include "attention/validate.h"
 #include "bindings.h"
 #include "headwise/attention.h"
 
 namespace headwise::python {
+
+/// The tokens beside a block of a longer sequence, as in Placement.
+using Block = std::array<Index, 3>;
 
 /// Keeps the memory of the arrays that it has viewed alive.
 class Arguments {
@@ -27,6 +32,10 @@ class Arguments {
 
   /// `options` is a headwise._options.Options.
   [[nodiscard]] Options options(const nb::tuple& options);
+
+  /// `v` is None for the weights.
+  [[nodiscard]] Call call(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& options, const Rows& rows = {},
+                          const Block& block = {});
 
   [[nodiscard]] bool has_torch_tensors() const { return !tensors_.empty(); }
 

@@ -1,3 +1,4 @@
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
@@ -16,9 +17,9 @@ using namespace nb::literals;
 class BoundCall {
  public:
   BoundCall(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& options, std::optional<std::vector<Index>> rows,
-            bool reference)
+            bool reference, const Block& block)
       : rows_(std::move(rows)),
-        call_(checked(q, k, v, options)),
+        call_(arguments_.call(q, k, v, options, rows_ ? Rows(*rows_) : std::nullopt, block)),
         backend_(reference ? reference::backend : backend_for(call_.problem())) {}
 
   [[nodiscard]] nb::tuple output_shape() const { return to_tuple(call_.output_shape()); }
@@ -53,14 +54,6 @@ class BoundCall {
   }
 
  private:
-  Call checked(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& options) {
-    const TensorView queries = arguments_.input(q, "q");
-    const TensorView keys = arguments_.input(k, "k");
-    const std::optional<TensorView> values = arguments_.optional_input(v, "v");
-    return {queries, keys, values ? &*values : nullptr, arguments_.options(options),
-            rows_ ? Rows(*rows_) : std::nullopt};
-  }
-
   Arguments arguments_;
   std::optional<std::vector<Index>> rows_;
   Call call_;
@@ -76,8 +69,10 @@ CallCounts& call_counts() {
 
 void bind_attention(nb::module_& module) {
   nb::class_<BoundCall>(module, "Call")
-      .def(nb::init<nb::handle, nb::handle, nb::handle, const nb::tuple&, std::optional<std::vector<Index>>, bool>(),
-           "q"_a, "k"_a, "v"_a.none(), "options"_a, "rows"_a.none() = nb::none(), "reference"_a = false)
+      .def(nb::init<nb::handle, nb::handle, nb::handle, const nb::tuple&, std::optional<std::vector<Index>>, bool,
+                    const Block&>(),
+           "q"_a, "k"_a, "v"_a.none(), "options"_a, "rows"_a.none() = nb::none(), "reference"_a = false,
+           "block"_a = Block())
       .def_prop_ro("output_shape", &BoundCall::output_shape)
       .def("forward", &BoundCall::forward, "output"_a, "lse"_a.none(), "statistics"_a.none())
       .def("head_stats", &BoundCall::head_stats)

@@ -2,7 +2,6 @@
 #include "reference/trace.h"
 
 #include "arguments.h"
-#include "attention/validate.h"
 #include "core/fail.h"
 #include "core/views.h"
 #include "nn/rotary.h"
@@ -34,7 +33,7 @@ void rotate(nb::handle matrix, Index head_size) {
 
 void trace(nb::handle q, nb::handle k, const nb::tuple& options, nb::handle steps) {
   Arguments arguments;
-  const Call call(arguments.input(q, "q"), arguments.input(k, "k"), nullptr, arguments.options(options));
+  const Call call = arguments.call(q, k, nb::none(), options);
   reference::trace(call.problem(), arguments.result(steps, "steps"));
 }
 

@@ -1,4 +1,4 @@
-"""Exact multi-head attention. `headwise.torch`, `headwise.transformers` and `headwise.keras` adapt it."""
+"""Exact multi-head attention. The modules `torch`, `transformers`, `keras` and `distributed` adapt it."""
 
 import importlib
 from types import ModuleType
@@ -31,6 +31,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("torch", "transformers", "keras"):
+    if name in ("torch", "transformers", "keras", "distributed"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

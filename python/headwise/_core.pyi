@@ -19,6 +19,7 @@ class Call:
         options: tuple[Any, ...],
         rows: Sequence[int] | None = None,
         reference: bool = False,
+        block: tuple[int, int, int] = (0, 0, 0),
     ) -> None: ...
     @property
     def output_shape(self) -> tuple[int, ...]: ...

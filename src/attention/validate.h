@@ -6,11 +6,23 @@
 
 namespace headwise {
 
+/// Where a call's tensors lie.
+struct Placement {
+  /// They may be a block of a longer sequence. Only the mask and the bias are then cut to fit; the other options
+  /// describe the whole.
+  Index queries_before = 0;
+  Index keys_before = 0;
+  Index keys_after = 0;
+  /// In a GPU's memory, so that their values cannot be checked without waiting for it.
+  bool on_device = false;
+};
+
 /// A checked call. It refers to the caller's tensors, and to `rows`.
 class Call {
  public:
   /// A null `v` asks for the weights of `rows`.
-  Call(const TensorView& q, const TensorView& k, const TensorView* v, const Options& options, const Rows& rows = {});
+  Call(const TensorView& q, const TensorView& k, const TensorView* v, const Options& options, const Rows& rows = {},
+       const Placement& placement = {});
 
   [[nodiscard]] const Problem& problem() const { return problem_; }
   [[nodiscard]] const Dims& output_shape() const { return output_shape_; }
@@ -30,6 +42,6 @@ class Call {
 };
 
 /// Checks `options` against the sizes that `problem` already has, and adds them to it.
-void apply_options(const Options& options, Problem& problem);
+void apply_options(const Options& options, const Placement& placement, Problem& problem);
 
 }  // namespace headwise

@@ -37,14 +37,9 @@ void for_each_distinct(TensorView view, int axes, const Visit& visit) {
   for (Index index = 0; index < count; ++index) visit(slice_address(view, axes, index));
 }
 
-Operand batch_integers(std::string_view name, const TensorView& view, const Problem& problem, Index low, Index high) {
+Operand batch_integers(std::string_view name, const TensorView& view, const Problem& problem) {
   check_integers(name, view);
-  const Operand operand = broadcast(name, view, problem, {}, "one for each batch entry");
-  for_each_distinct(view, view.shape.rank(), [&](const std::byte* element) {
-    const Index value = read_integer(element, view.dtype);
-    if (value < low || value > high) fail(name, " holds ", value, "; expected ", low, " to ", high);
-  });
-  return operand;
+  return broadcast(name, view, problem, {}, "one for each batch entry");
 }
 
 Operand head_numbers(std::string_view name, const TensorView& view, const Problem& problem) {
@@ -54,21 +49,38 @@ Operand head_numbers(std::string_view name, const TensorView& view, const Proble
 
 Operand checked_segments(const TensorView& view, const Problem& problem) {
   check_integers("segments", view);
-  Operand operand = broadcast("segments", view, problem, {problem.keys}, "[batch, keys]");
-  if (view.shape.rank() == 0 || view.shape[-1] != problem.keys) {
-    fail("segments has shape ", view.shape, "; expected one integer for each of the ", problem.keys, " keys");
+  Operand operand = broadcast("segments", view, problem, {problem.all_keys()}, "[batch, keys]");
+  if (view.shape.rank() == 0 || view.shape[-1] != problem.all_keys()) {
+    fail("segments has shape ", view.shape, "; expected one integer for each of the ", problem.all_keys(), " keys");
   }
   std::swap(operand.head_stride, operand.column_stride);
-  for_each_distinct(view, view.shape.rank() - 1, [&](const std::byte* row) {
-    for (Index key = 1; key < problem.keys && operand.column_stride != 0; ++key) {
-      const Index before = read_integer(row + (key - 1) * operand.column_stride, view.dtype);
-      const Index id = read_integer(row + key * operand.column_stride, view.dtype);
+  return operand;
+}
+
+void check_between(std::string_view name, const TensorView& view, Index low, Index high) {
+  for_each_distinct(view, view.shape.rank(), [&](const std::byte* element) {
+    const Index value = read_integer(element, view.dtype);
+    if (value < low || value > high) fail(name, " holds ", value, "; expected ", low, " to ", high);
+  });
+}
+
+void check_never_decreasing(const TensorView& segments) {
+  const Index stride = segments.strides[-1] * size_of(segments.dtype);
+  for_each_distinct(segments, segments.shape.rank() - 1, [&](const std::byte* row) {
+    for (Index key = 1; key < segments.shape[-1] && stride != 0; ++key) {
+      const Index before = read_integer(row + (key - 1) * stride, segments.dtype);
+      const Index id = read_integer(row + key * stride, segments.dtype);
       if (id < before) {
         fail("segments falls from ", before, " to ", id, " at key ", key, "; expected rows that never decrease");
       }
     }
   });
-  return operand;
+}
+
+void check_values(const Options& options, const Problem& problem) {
+  if (options.segments) check_never_decreasing(*options.segments);
+  if (options.key_lengths) check_between("key_lengths", *options.key_lengths, 0, problem.all_keys());
+  if (options.offsets) check_between("offset", *options.offsets, -max_offset, max_offset);
 }
 
 Index window_side(const std::optional<Index>& side, std::string_view name) {
@@ -83,11 +95,9 @@ void apply_positions(const Options& options, Problem& problem) {
   problem.window_right = window_side(options.window.right, "right");
   if (options.causal) problem.window_right = 0;
   if (options.segments) problem.segments = checked_segments(*options.segments, problem);
-  if (options.key_lengths) {
-    problem.key_lengths = batch_integers("key_lengths", *options.key_lengths, problem, 0, problem.keys);
-  }
+  if (options.key_lengths) problem.key_lengths = batch_integers("key_lengths", *options.key_lengths, problem);
   if (options.offset && options.offsets) fail("both offset and offsets are set; expected at most one of them");
-  if (options.offsets) problem.offsets = batch_integers("offset", *options.offsets, problem, -max_offset, max_offset);
+  if (options.offsets) problem.offsets = batch_integers("offset", *options.offsets, problem);
   problem.offset = options.offset.value_or(0);
   if (problem.offset < -max_offset || problem.offset > max_offset) {
     fail("offset is ", problem.offset, "; expected ", -max_offset, " to ", max_offset);
@@ -146,10 +156,19 @@ void apply_numbers(const Options& options, Problem& problem) {
 
 }  // namespace
 
-void apply_options(const Options& options, Problem& problem) {
+void apply_options(const Options& options, const Placement& placement, Problem& problem) {
+  for (const Index count : {placement.queries_before, placement.keys_before, placement.keys_after}) {
+    if (count < 0 || count > max_length) fail("a block has ", count, " tokens beside it; expected 0 to ", max_length);
+  }
+  problem.keys_before = placement.keys_before;
+  problem.keys_after = placement.keys_after;
   apply_scores(options, problem);
   apply_positions(options, problem);
   apply_numbers(options, problem);
+  if (!placement.on_device) check_values(options, problem);
+  problem.offset += placement.queries_before - placement.keys_before;
+  problem.dropout.first_query = placement.queries_before;
+  problem.dropout.first_key = placement.keys_before;
 }
 
 }  // namespace headwise

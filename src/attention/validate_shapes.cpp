@@ -47,8 +47,9 @@ Operand shared_heads(std::string_view name, const TensorView& view, const Proble
   return operand;
 }
 
-void select_rows(std::span<const Index> rows, Problem& problem) {
-  for (const Index row : rows) {
+void select_rows(std::span<const Index> rows, const Placement& placement, Problem& problem) {
+  if (problem.queries == 0 && !rows.empty()) fail("rows is not empty, and there are no queries");
+  for (const Index row : rows.first(placement.on_device ? 0 : rows.size())) {
     if (row < 0 || row >= problem.queries) {
       fail("rows holds ", row, "; expected the index of one of the ", problem.queries, " queries");
     }
@@ -59,7 +60,8 @@ void select_rows(std::span<const Index> rows, Problem& problem) {
 
 }  // namespace
 
-Call::Call(const TensorView& q, const TensorView& k, const TensorView* v, const Options& options, const Rows& rows)
+Call::Call(const TensorView& q, const TensorView& k, const TensorView* v, const Options& options, const Rows& rows,
+           const Placement& placement)
     : q_shape_(q.shape), k_shape_(k.shape) {
   const TensorView& values = v != nullptr ? *v : k;
   check_input("q", q, q);
@@ -92,8 +94,8 @@ Call::Call(const TensorView& q, const TensorView& k, const TensorView* v, const 
     p.group = std::gcd(p.group, p.v.head_group);
     v_shape_ = v->shape;
   }
-  if (rows) select_rows(*rows, p);
-  apply_options(options, p);
+  if (rows) select_rows(*rows, placement, p);
+  apply_options(options, placement, p);
   if (options.bias) bias_shape_ = options.bias->shape;
   if (options.sinks) sinks_shape_ = options.sinks->shape;
 

@@ -15,10 +15,14 @@ class KeyRanges {
         length_(problem.keys),
         segments_(problem.segments ? problem.address(problem.segments, entry) : nullptr) {
     // Clamped although validated: another thread may be writing to the caller's arrays.
-    if (problem.offsets) offset_ = clamped(integer(problem.offsets, entry), -max_offset, max_offset);
-    if (problem.key_lengths) length_ = clamped(integer(problem.key_lengths, entry), 0, problem.keys);
+    if (problem.offsets) offset_ += clamped(integer(problem.offsets, entry), -max_offset, max_offset);
+    if (problem.key_lengths) {
+      const Index before = problem.keys_before;
+      length_ = clamped(integer(problem.key_lengths, entry), before, before + problem.keys) - before;
+    }
   }
 
+  [[nodiscard]] HEADWISE_INLINE Index length() const { return length_; }
   [[nodiscard]] HEADWISE_INLINE Index position(Index query) const { return query + offset_; }
 
   [[nodiscard]] HEADWISE_INLINE Range visible(Index query) {
@@ -33,7 +37,8 @@ class KeyRanges {
   }
 
   [[nodiscard]] HEADWISE_INLINE Index segment_id(Index key) const {
-    return read_integer(segments_ + key * problem_.segments.column_stride, problem_.segments.dtype);
+    return read_integer(segments_ + (problem_.keys_before + key) * problem_.segments.column_stride,
+                        problem_.segments.dtype);
   }
 
   /// The first key of `keys` for which "is in segment `id`" equals `member`, by bisection.
@@ -46,10 +51,11 @@ class KeyRanges {
   }
 
   [[nodiscard]] HEADWISE_INLINE Range segment_at(Index at) {
-    if (at < 0 || at >= problem_.keys) return {};
+    const Range all{-problem_.keys_before, problem_.keys + problem_.keys_after};
+    if (!all.contains(at)) return {};
     if (!last_segment_.contains(at)) {
       const Index id = segment_id(at);
-      last_segment_ = {first_key({0, at}, id, true), first_key({at, problem_.keys}, id, false)};
+      last_segment_ = {first_key({all.begin, at}, id, true), first_key({at, all.end}, id, false)};
     }
     return last_segment_;
   }

@@ -58,6 +58,12 @@ struct Problem {
   Index rows = 0;
   const Index* selected_queries = nullptr;
 
+  /// Where this is a block of a longer sequence: the keys of that on each side. `key_lengths` and `segments` count
+  /// them.
+  Index keys_before = 0;
+  Index keys_after = 0;
+
+  /// Added to `offsets`, if there are any.
   Index offset = 0;
   /// A causal problem has window_right 0.
   Index window_left = unbounded;
@@ -66,6 +72,8 @@ struct Problem {
   /// 0 for none.
   double softcap = 0;
   Dropout dropout;
+
+  [[nodiscard]] HEADWISE_INLINE Index all_keys() const { return keys_before + keys + keys_after; }
 
   [[nodiscard]] HEADWISE_INLINE Index query_of(Index row) const {
     return selected_queries != nullptr ? selected_queries[row] : row;

@@ -88,7 +88,8 @@ class Backward {
   }
 
   [[nodiscard]] bool bias_is_constant_in_rows() const {
-    return gradients_.bias && extent(gradients_.bias->shape, 1) == 1;
+    const bool is_one_key_of_many = problem_.keys == 1 && problem_.all_keys() > 1;
+    return gradients_.bias && extent(gradients_.bias->shape, 1) == 1 && !is_one_key_of_many;
   }
 
   Chains place_bias_gradient() {

@@ -36,17 +36,19 @@ struct Head {
   }
 
   [[nodiscard]] Index position(Index query) const {
-    return query + (problem.offsets ? integer(problem.offsets) : problem.offset);
+    return query + problem.offset + (problem.offsets ? integer(problem.offsets) : 0);
   }
 
   [[nodiscard]] bool sees(Index query, Index key) const {
     const Index at = position(query);
     if (key < at - problem.window_left || key > at + problem.window_right) return false;
-    if (problem.key_lengths && key >= integer(problem.key_lengths)) return false;
+    if (problem.key_lengths && problem.keys_before + key >= integer(problem.key_lengths)) return false;
     if (problem.mask && get(problem.mask, query, key) == 0) return false;
     if (problem.bias && get(problem.bias, query, key) == hidden) return false;
     if (!problem.segments) return true;
-    return at >= 0 && at < problem.keys && integer(problem.segments, at) == integer(problem.segments, key);
+    const Index own = problem.keys_before + at;
+    return own >= 0 && own < problem.all_keys() &&
+           integer(problem.segments, own) == integer(problem.segments, problem.keys_before + key);
   }
 };
 

@@ -43,7 +43,7 @@ def _dense_mask(shape: Shape) -> NDArray[np.bool_] | None:
     return mask if shape.window is None else mask & ~np.tri(shape.queries, shape.keys, offset - shape.window, bool)
 
 
-def _with_backward(function: Callable[[], Any], inputs: list[Any]) -> Callable[[], Any]:
+def with_backward(function: Callable[[], Any], inputs: list[Any]) -> Callable[[], Any]:
     import torch
 
     for tensor in inputs:
@@ -87,7 +87,7 @@ def contenders(shape: Shape) -> tuple[dict[str, Callable[[], Any]], dict[str, Ca
     if is_installed("torch"):
         functions["PyTorch"], asides = _torch_peers(shape, inputs, mask)
     if shape.backward:
-        functions = {name: _with_backward(function, inputs) for name, function in functions.items()}
+        functions = {name: with_backward(function, inputs) for name, function in functions.items()}
     return functions, asides
 
 

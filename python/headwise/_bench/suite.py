@@ -14,7 +14,7 @@ from .head_stats import stats_workloads
 from .shapes import TABLES, Shape
 from .workload import Limits, Workload, is_installed, measure
 
-TABLE_NAMES = (*TABLES, "layer", "model", "epoch", "stats", "memory")
+TABLE_NAMES = (*TABLES, "layer", "model", "epoch", "stats", "memory", "distributed")
 _PEERS = ("torch", "onnxruntime", "transformers")
 
 
@@ -64,6 +64,11 @@ def run_suite(
         if table["skipped"] is None and name == "memory":
             on_row("memory")
             table["rows"] = [memory.peak_memory(shape) for shape in memory.SHAPES]
+        elif table["skipped"] is None and name == "distributed":
+            from .distributed import measure_ranks
+
+            on_row("distributed")
+            table["rows"] = measure_ranks(rounds)
         elif table["skipped"] is None:
             for workload in _workloads(name, shapes, get_num_threads()):
                 on_row(f"{name}: {workload.name}")

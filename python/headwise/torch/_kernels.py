@@ -42,16 +42,24 @@ def empty_output(q: Tensor, v: Tensor | None, shape: Sequence[int]) -> Tensor:
     return q.new_empty(shape) if v is None else empty_in_layout_of(q, shape)
 
 
-def _checked_call(q: Tensor, k: Tensor, v: Tensor | None, options: Options, rows: Tensor | None) -> _core.Call:
+def checked_call(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None,
+    options: Options,
+    rows: Tensor | None,
+    block: tuple[int, int, int] = (0, 0, 0),
+) -> _core.Call:
+    """`block` counts the queries before, the keys before and the keys after these, in a longer sequence."""
     if isinstance(options.seed, Tensor):
         options = options._replace(seed=int(options.seed))
-    return _core.Call(q, k, v, options, None if rows is None else rows.tolist())
+    return _core.Call(q, k, v, options, None if rows is None else rows.tolist(), block=block)
 
 
 def forward(
     q: Tensor, k: Tensor, v: Tensor | None, options: Options, rows: Tensor | None, want_lse: bool, want_statistics: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    call = _checked_call(q, k, v, options, rows)
+    call = checked_call(q, k, v, options, rows)
     shape = call.output_shape
     output = empty_output(q, v, shape)
     lse = q.new_empty(shape[:-1], dtype=statistics_type(q)) if want_lse else None
@@ -72,7 +80,7 @@ def backward(
     """`upstream` is the output, its statistics, and the gradients of the output and of the log-sum-exp."""
     gradients = empty_gradients(q, k, v, options, wanted)
     output, statistics, output_gradient, lse_gradient = upstream
-    _checked_call(q, k, v, options, rows).backward(output, statistics, output_gradient, lse_gradient, tuple(gradients))
+    checked_call(q, k, v, options, rows).backward(output, statistics, output_gradient, lse_gradient, tuple(gradients))
     return gradients
 
 

@@ -45,7 +45,7 @@ def scaled_dot_product_attention(
         if _tensors.check_input("attn_mask", attn_mask).dtype == torch.bool:
             mask = attn_mask
         elif attn_mask.is_floating_point():
-            bias = _tensors.autocast(attn_mask) if torch.is_autocast_enabled("cpu") else attn_mask
+            bias = _tensors.autocast(attn_mask)
         else:
             raise TypeError(f"attn_mask has type {attn_mask.dtype}; expected bool or floating-point numbers")
     dropout = as_number("dropout_p", dropout_p)

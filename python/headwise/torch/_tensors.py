@@ -57,10 +57,18 @@ def empty(shape: Sequence[int], like: Tensor) -> Tensor:
 
 
 def autocast(tensor: Any) -> Any:
-    """Casts as PyTorch's attention does under autocast, which the caller has found to be on."""
+    """Casts as PyTorch's attention does, if autocast is on."""
     if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dtype != torch.float64:
-        return tensor.to(torch.get_autocast_dtype("cpu"))
+        device = tensor.device.type
+        if device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
+            return tensor.to(torch.get_autocast_dtype(device))
     return tensor
+
+
+def check_devices(q: Tensor, k: Tensor, v: Tensor | None, options: Options) -> None:
+    for name, tensor in zip(("k", "v", *Options._fields[:7]), (k, v, *options[:7]), strict=True):
+        if tensor is not None and tensor.device != q.device:
+            raise ValueError(f"{name} is on {tensor.device}; expected {'the CPU' if q.is_cpu else q.device}, like q")
 
 
 def unsupported_reason(q: Tensor, v: Tensor | None) -> str | None:
@@ -108,9 +116,7 @@ def attend(q: Any, k: Any, v: Any, options: Options, want_lse: bool, rows: Any =
     if has_tangents and any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
         _ops.refuse_forward_mode()
     needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    for name, tensor in zip(("k", "v", *Options._fields[:7]), (k, v, *options[:7]), strict=True):
-        if tensor is not None and not tensor.is_cpu:
-            raise ValueError(f"{name} is on {tensor.device}; expected the CPU, like q")
+    check_devices(q, k, v, options)
     if _ops.is_plain_eager(tensors):
         output, lse, _ = _ops.Eager.apply(q, k, v, rows, *options, want_lse, needs_gradient)
     elif not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
