@@ -6,9 +6,11 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 PIP := .venv/bin/python -m pip install --quiet --constraint constraints.txt
 # Installs the Python sources in place, with some extras. CMake builds the extension beside them.
 EDITABLE := $(PIP) --no-build-isolation -C wheel.cmake=false -C editable.mode=inplace --editable
-CXX_FILES = $(shell find include src python tests examples -name '*.h' -o -name '*.cpp')
+CXX_FILES = $(shell find include src python tests examples tools -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+EMULATION := build/dev/tests/cuda/libheadwise_cuda_emulated.so
 
-.PHONY: demo test test-models test-asan test-tsan test-wide test-neon test-packages fuzz bench extension lint format clean
+.PHONY: demo test test-models test-asan test-tsan test-wide test-neon test-packages test-gpu cuda fuzz bench
+.PHONY: extension lint format clean
 .NOTPARALLEL:
 
 demo: .venv/.demo extension
@@ -19,6 +21,8 @@ test: .venv/.all build/googletest
 	.venv/bin/cmake --build build/dev
 	.venv/bin/ctest --test-dir build/dev --output-on-failure --parallel 2
 	.venv/bin/pytest -q -m "not pretrained"
+	@if [ -f $(EMULATION) ]; then HEADWISE_CUDA=1 HEADWISE_CUDA_LIBRARY=$(EMULATION) .venv/bin/pytest -q tests/cuda; \
+	else echo "Skipped: the emulation of the CUDA kernels needs Linux on x86-64."; fi
 
 test-models: .venv/.all extension
 	.venv/bin/pytest -q -m pretrained
@@ -33,6 +37,16 @@ test-asan test-tsan test-wide test-neon: test-%: .venv/.tools build/googletest
 
 test-packages: .venv/.all
 	tools/test_packages.sh
+
+# It uses the caller's own Python and tools, not .venv.
+test-gpu: PATH := $(subst $(CURDIR)/.venv/bin:,,$(PATH))
+test-gpu:
+	PYTHON=$(PYTHON) tools/test_gpu.sh $(CMAKE_FLAGS)
+
+# It needs nvcc, but no GPU.
+cuda: .venv/.tools
+	.venv/bin/cmake --preset cuda $(CMAKE_FLAGS)
+	.venv/bin/cmake --build build/cuda --target headwise_cuda headwise_time_kernel
 
 FUZZ_SECONDS ?= 600
 fuzz: .venv/.tools

@@ -12,8 +12,8 @@ function(headwise_configure target)
     POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON CXX_SCAN_FOR_MODULES OFF)
   # Only explicit multiply-adds fuse, so that the backward pass recomputes the forward pass's very bits. A parent
   # project's -ffast-math would break the handling of NaN and of hidden keys.
-  target_compile_options(${target} PRIVATE -fno-fast-math -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi
-    $<$<BOOL:${HEADWISE_WARNINGS_AS_ERRORS}>:-Werror>)
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-fast-math -ffp-contract=off -fno-math-errno
+    -Wall -Wextra -Wno-psabi $<$<BOOL:${HEADWISE_WARNINGS_AS_ERRORS}>:-Werror>>)
   if(HEADWISE_SANITIZE)
     target_compile_options(${target} PRIVATE -fsanitize=${HEADWISE_SANITIZE} -fno-sanitize-recover=all -g1)
     target_link_options(${target} PUBLIC -fsanitize=${HEADWISE_SANITIZE})

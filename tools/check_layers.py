@@ -15,12 +15,13 @@ CPP_LAYERS = {
     "src/core": set(),
     "src/reference": {"core"},
     "src/cpu": {"core"},
-    "src/attention": {"core", "cpu", "reference"},
+    "src/cuda": {"core"},
+    "src/attention": {"core", "cpu", "cuda", "reference"},
     "src/nn": {"core", "cpu", "attention"},
     "src/neural": {"core", "nn"},
     "src/store": {"core"},
     "src/model": {"core", "cpu", "nn", "neural", "store"},
-    "python/bindings": {"core", "cpu", "reference", "attention", "nn", "neural", "store", "model"},
+    "python/bindings": {"core", "cpu", "cuda", "reference", "attention", "nn", "neural", "store", "model"},
 }
 #: A part of the package may import those of its own level or below. Unlisted parts are level 0.
 PYTHON_LEVELS = {
@@ -54,7 +55,8 @@ def cpp_faults() -> Iterator[str]:
             for header in re.findall(r'#include [<"](.+?)[>"]', path.read_text()):
                 layer = header.partition("/")[0]
                 is_upward = f"src/{layer}" in CPP_LAYERS and layer not in {*allowed, Path(folder).name}
-                is_simd = re.search("kernels/|intrin|arm_neon", header) and not folder.startswith("src/c")
+                is_simd = re.search("kernels/|intrin|arm_neon", header) and folder not in ("src/cpu", "src/cuda")
+                is_simd = is_simd and path != ROOT / "src/core/float_mode.h"
                 if is_upward or is_simd or (layer == "nanobind" and folder != "python/bindings"):
                     yield f"{path.relative_to(ROOT)} includes {header}"
 

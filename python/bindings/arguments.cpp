@@ -56,7 +56,8 @@ Arguments::~Arguments() {
 }
 
 MutableTensorView Arguments::view(nb::handle array, std::string_view name, bool writable) {
-  return PyObject_CheckBuffer(array.ptr()) != 0 ? view_buffer(array, name, writable) : view_tensor(array, name);
+  const bool is_buffer = !device_.is_valid() && PyObject_CheckBuffer(array.ptr()) != 0;
+  return is_buffer ? view_buffer(array, name, writable) : view_tensor(array, name);
 }
 
 MutableTensorView Arguments::view_buffer(nb::handle array, std::string_view name, bool writable) {
@@ -82,8 +83,9 @@ MutableTensorView Arguments::view_tensor(nb::handle given, std::string_view name
                offset = interned("storage_offset"), data = interned("data_ptr"), bytes = interned("nbytes");
   } names;
   const DType dtype = tensor_dtype(given.attr(names.dtype), name);
-  if (!nb::cast<bool>(given.attr(names.is_cpu))) {
-    fail(name, " is on ", nb::str(given.attr("device")).c_str(), "; expected the CPU, like the other tensors");
+  if (device_.is_valid() ? !device_.equal(given.attr("device")) : !nb::cast<bool>(given.attr(names.is_cpu))) {
+    fail(name, " is on ", nb::str(given.attr("device")).c_str(), "; expected ",
+         device_.is_valid() ? nb::str(device_).c_str() : "the CPU", ", like the other tensors");
   }
   const nb::object tensor =
       nb::cast<bool>(given.attr(names.is_neg)()) ? given.attr("resolve_neg")() : nb::borrow(given);
@@ -144,7 +146,28 @@ Call Arguments::call(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& 
   const TensorView queries = input(q, "q");
   const TensorView keys = input(k, "k");
   const std::optional<TensorView> values = optional_input(v, "v");
-  return {queries, keys, values ? &*values : nullptr, this->options(options), rows, {block[0], block[1], block[2]}};
+  return {queries,
+          keys,
+          values ? &*values : nullptr,
+          this->options(options),
+          rows,
+          {block[0], block[1], block[2], device_.is_valid()}};
+}
+
+Outputs Arguments::outputs(nb::handle output, nb::handle lse, nb::handle statistics) {
+  return {result(output, "output"), optional_result(lse, "lse"), optional_result(statistics, "statistics")};
+}
+
+Upstream Arguments::upstream(nb::handle output, nb::handle statistics, nb::handle output_gradient,
+                             nb::handle lse_gradient) {
+  return {input(output, "output"), input(statistics, "statistics"), input(output_gradient, "output_gradient"),
+          optional_input(lse_gradient, "lse_gradient")};
+}
+
+Gradients Arguments::gradients(const nb::tuple& wanted) {
+  if (wanted.size() != 5) fail<InvalidType>("expected the gradients of q, k, v, bias and sinks");
+  const auto gradient = [&](std::size_t index) { return optional_result(wanted[index], "a gradient"); };
+  return {gradient(0), gradient(1), gradient(2), gradient(3), gradient(4)};
 }
 
 nb::tuple to_tuple(const Dims& dims) {

@@ -20,6 +20,8 @@ using Block = std::array<Index, 3>;
 class Arguments {
  public:
   Arguments() = default;
+  /// For PyTorch tensors that all lie on a GPU.
+  explicit Arguments(nb::object device) : device_(std::move(device)) {}
   Arguments(const Arguments&) = delete;
   Arguments& operator=(const Arguments&) = delete;
   ~Arguments();
@@ -37,6 +39,11 @@ class Arguments {
   [[nodiscard]] Call call(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& options, const Rows& rows = {},
                           const Block& block = {});
 
+  [[nodiscard]] Outputs outputs(nb::handle output, nb::handle lse, nb::handle statistics);
+  [[nodiscard]] Upstream upstream(nb::handle output, nb::handle statistics, nb::handle output_gradient,
+                                  nb::handle lse_gradient);
+  [[nodiscard]] Gradients gradients(const nb::tuple& wanted);
+
   [[nodiscard]] bool has_torch_tensors() const { return !tensors_.empty(); }
 
  private:
@@ -44,6 +51,7 @@ class Arguments {
   MutableTensorView view_buffer(nb::handle array, std::string_view name, bool writable);
   MutableTensorView view_tensor(nb::handle given, std::string_view name);
 
+  nb::object device_;
   std::list<Py_buffer> buffers_;
   std::vector<nb::object> tensors_;
 };

@@ -4,7 +4,6 @@
 
 #include "arguments.h"
 #include "attention/run.h"
-#include "core/fail.h"
 #include "reference/reference.h"
 #include "threads.h"
 
@@ -25,8 +24,7 @@ class BoundCall {
   [[nodiscard]] nb::tuple output_shape() const { return to_tuple(call_.output_shape()); }
 
   void forward(nb::handle output, nb::handle lse, nb::handle statistics) {
-    const Outputs outputs{arguments_.result(output, "output"), arguments_.optional_result(lse, "lse"),
-                          arguments_.optional_result(statistics, "statistics")};
+    const Outputs outputs = arguments_.outputs(output, lse, statistics);
     run_released(arguments_.has_torch_tensors(),
                  [&](const Context& context) { run_forward(backend_, call_, outputs, context); });
     ++(call_.problem().v ? call_counts().forward : call_counts().weights);
@@ -34,12 +32,8 @@ class BoundCall {
 
   void backward(nb::handle output, nb::handle statistics, nb::handle output_gradient, nb::handle lse_gradient,
                 const nb::tuple& wanted) {
-    if (wanted.size() != 5) fail<InvalidType>("expected the gradients of q, k, v, bias and sinks");
-    const Upstream upstream{arguments_.input(output, "output"), arguments_.input(statistics, "statistics"),
-                            arguments_.input(output_gradient, "output_gradient"),
-                            arguments_.optional_input(lse_gradient, "lse_gradient")};
-    const auto gradient = [&](std::size_t index) { return arguments_.optional_result(wanted[index], "a gradient"); };
-    const Gradients gradients{gradient(0), gradient(1), gradient(2), gradient(3), gradient(4)};
+    const Upstream upstream = arguments_.upstream(output, statistics, output_gradient, lse_gradient);
+    const Gradients gradients = arguments_.gradients(wanted);
     run_released(arguments_.has_torch_tensors(),
                  [&](const Context& context) { run_backward(backend_, call_, upstream, gradients, context); });
     ++call_counts().backward;

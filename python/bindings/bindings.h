@@ -12,6 +12,7 @@ namespace headwise::python {
 
 void bind_arguments(nb::module_& module);
 void bind_attention(nb::module_& module);
+void bind_cuda(nb::module_& module);
 void bind_direct(nb::module_& module);
 void bind_layer(nb::module_& module);
 void bind_machine(nb::module_& module);

@@ -30,6 +30,7 @@ NB_MODULE(_core, module) {  // NOLINT
   nb::register_exception_translator(translate);
   bind_arguments(module);
   bind_attention(module);
+  bind_cuda(module);
   bind_direct(module);
   bind_layer(module);
   bind_machine(module);

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from . import _core
+from . import _core, _cuda
 
 
 def _processor() -> str:
@@ -24,5 +24,6 @@ def describe_machine() -> dict[str, Any]:
         "processor": _processor(),
         "isa": isa,
         "available_isas": available,
+        "cuda": _cuda.obstacle(0) or "in use",
         "threads": _core.get_num_threads(),
     }

@@ -53,7 +53,7 @@ def is_scalar(value: Any) -> bool:
     return isinstance(value, (int, np.integer)) and not isinstance(value, bool)
 
 
-def as_seed(seed: Any) -> int:
+def as_seed(seed: Any, like: Any = None) -> int:
     return secrets.randbits(63) if seed is None else signed_seed(seed)
 
 

@@ -60,7 +60,7 @@ class Framework(Protocol):
     def is_scalar(self, value: Any) -> bool:
         """Whether `value` is a plain or symbolic integer."""
 
-    def as_seed(self, seed: Any) -> Any:
+    def as_seed(self, seed: Any, like: Any) -> Any:
         """A checked seed, or a fresh one for None."""
 
     def attend(self, q: Any, k: Any, v: Any, options: Options, want_lse: bool, rows: Any = None) -> tuple[Any, Any]:
@@ -173,7 +173,7 @@ def collect(
         None if segments is None else convert("segments", segments, like),
         None if alibi is None else convert("alibi", alibi, like),
         None if sinks is None else convert("sinks", sinks, like),
-        None if seed is None and not dropout > 0 else framework.as_seed(seed),
+        None if seed is None and not dropout > 0 else framework.as_seed(seed, like),
         causal if causal is True or causal is False else as_flag("causal", causal),
         left,
         right,

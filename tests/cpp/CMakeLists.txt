@@ -1,10 +1,17 @@
+add_library(headwise_cases OBJECT arrays.cpp cases.cpp)
+headwise_configure(headwise_cases)
+target_compile_options(headwise_cases PRIVATE -O1)
+if(NOT HEADWISE_BUILD_TESTS)
+  return()
+endif()
+
 include(${PROJECT_SOURCE_DIR}/cmake/GoogleTest.cmake)
 
-file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp main.cpp)
 add_executable(headwise_tests ${test_sources})
 headwise_configure(headwise_tests)
 target_compile_options(headwise_tests PRIVATE -O1)
-target_link_libraries(headwise_tests PRIVATE headwise GTest::gtest)
+target_link_libraries(headwise_tests PRIVATE headwise_cases headwise GTest::gtest)
 
 # Only compiled here, so that it stays in step and is linted. `make fuzz` links it.
 add_library(headwise_fuzzer OBJECT ../fuzz/network_fuzzer.cpp)

@@ -5,6 +5,7 @@
 #include <deque>
 #include <functional>
 #include <limits>
+#include <memory_resource>
 #include <vector>
 
 #include "headwise/headwise.h"
@@ -31,7 +32,8 @@ class Arrays {
   MutableTensorView scrambled(DType dtype, const Dims& shape, Random& random);
 
  private:
-  std::deque<std::vector<std::byte>> memory_;
+  /// From the default resource, which the GPU tests replace.
+  std::deque<std::pmr::vector<std::byte>> memory_;
 };
 
 void fill(const MutableTensorView& view, const std::function<double(Index index)>& value);

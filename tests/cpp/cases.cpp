@@ -1,7 +1,10 @@
 #include "cases.h"
 
+#include <cstdlib>
+
 #include "attention/run.h"
 #include "core/element.h"
+#include "core/fail.h"
 #include "core/views.h"
 #include "cpu/plans.h"
 #include "reference/reference.h"
@@ -170,6 +173,16 @@ class Generator {
   Case case_;
 };
 
+/// The size of the terms that make up a result. A result that cancels to less, such as dq when a row sees one
+/// key, is judged against them.
+double size_of_terms(const Case& input, const std::string& name, const Results& expected) {
+  if (name == "output" || name == "dv") return 0.1;
+  if (name == "lse") return 1;
+  double squares = 0;
+  for (const double value : expected.at("output")) squares += value * value;
+  return std::max(1.0, std::sqrt(squares) * (input.q.strides[-2] == 0 ? 4 : 1) / 2);
+}
+
 }  // namespace
 
 Case plain_case(const Sizes& sizes, DType dtype) {
@@ -216,6 +229,39 @@ Results run(const Case& input, const Backend& backend, const Context& context) {
   Results results;
   for (const auto& [name, view] : views) results[name] = values_of(view);
   return results;
+}
+
+std::uint64_t case_count(std::uint64_t usual) {
+  const char* count = std::getenv("HEADWISE_TEST_CASES");
+  return count != nullptr ? std::stoull(count) : usual;
+}
+
+double tolerance(DType dtype, bool gradient) {
+  switch (dtype) {
+    case DType::float64:
+      return gradient ? 1e-12 : 1e-13;
+    case DType::float16:
+      return gradient ? 3e-3 : 1e-3;
+    case DType::bfloat16:
+      return gradient ? 2e-2 : 8e-3;
+    default:
+      return gradient ? 2e-5 : 5e-6;
+  }
+}
+
+std::string mismatches(const Case& input, const Backend& backend) {
+  const Results expected = run(input, reference::backend);
+  std::string faults;
+  for (const auto& [name, actual] : run(input, backend)) {
+    double allowed = tolerance(name == "lse" ? compute_type(input.q.dtype) : input.q.dtype, name[0] == 'd');
+    for (const auto& [own_name, argument] : {std::pair{"dbias", input.options.bias}, {"dsinks", input.options.sinks}}) {
+      if (argument && name == own_name) allowed = std::max(allowed, tolerance(argument->dtype, true));
+    }
+    const double error = relative_error(actual, expected.at(name), size_of_terms(input, name, expected));
+    if (error > allowed || std::isnan(error))
+      faults += concatenate(name, " is off by ", error, ", over ", allowed, "; ");
+  }
+  return faults.empty() ? faults : concatenate(faults, "case ", input.seed, ": ", input.description);
 }
 
 }  // namespace headwise::test

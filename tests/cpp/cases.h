@@ -42,4 +42,13 @@ using Results = std::map<std::string, Values>;
 /// The reference writes float64; other back ends write the type of each argument.
 Results run(const Case& input, const Backend& backend, const Context& context = {});
 
+/// HEADWISE_TEST_CASES overrides it: more for a long soak, fewer under a sanitizer.
+std::uint64_t case_count(std::uint64_t usual);
+
+/// The contract's accuracy.
+double tolerance(DType dtype, bool gradient);
+
+/// Which of a back end's results are too far from the reference's, or nothing.
+std::string mismatches(const Case& input, const Backend& backend);
+
 }  // namespace headwise::test

@@ -1,7 +1,6 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "attention/validate.h"
 #include "cases.h"
@@ -15,48 +14,7 @@
 namespace headwise::test {
 namespace {
 
-/// HEADWISE_TEST_CASES sets how many: more for a long soak, fewer under an emulator.
-std::uint64_t case_count() {
-  const char* count = std::getenv("HEADWISE_TEST_CASES");
-  return count != nullptr ? std::stoull(count) : 800;
-}
-
-/// The contract's accuracy.
-double tolerance(DType dtype, bool gradient) {
-  switch (dtype) {
-    case DType::float64:
-      return gradient ? 1e-12 : 1e-13;
-    case DType::float16:
-      return gradient ? 3e-3 : 1e-3;
-    case DType::bfloat16:
-      return gradient ? 2e-2 : 8e-3;
-    default:
-      return gradient ? 2e-5 : 5e-6;
-  }
-}
-
-/// The size of the terms that make up a result. A result that cancels to less, such as dq when a row sees one
-/// key, is judged against them.
-double size_of_terms(const Case& input, const std::string& name, const Results& expected) {
-  if (name == "output" || name == "dv") return 0.1;
-  if (name == "lse") return 1;
-  double squares = 0;
-  for (const double value : expected.at("output")) squares += value * value;
-  return std::max(1.0, std::sqrt(squares) * (input.q.strides[-2] == 0 ? 4 : 1) / 2);
-}
-
-void expect_matches_reference(const Case& input) {
-  const Results expected = run(input, reference::backend);
-  for (const auto& [name, actual] : run(input, cpu::backend)) {
-    const bool gradient = name[0] == 'd';
-    double allowed = tolerance(name == "lse" ? compute_type(input.q.dtype) : input.q.dtype, gradient);
-    for (const auto& [own_name, argument] : {std::pair{"dbias", input.options.bias}, {"dsinks", input.options.sinks}}) {
-      if (argument && name == own_name) allowed = std::max(allowed, tolerance(argument->dtype, true));
-    }
-    EXPECT_LE(relative_error(actual, expected.at(name), size_of_terms(input, name, expected)), allowed)
-        << name << " of case " << input.seed << ": " << input.description;
-  }
-}
+void expect_matches_reference(const Case& input) { EXPECT_EQ(mismatches(input, cpu::backend), ""); }
 
 void expect_same_bits_on_any_threads(const Case& input) {
   const Results alone = run(input, cpu::backend, {.threads = 1});
@@ -69,16 +27,16 @@ void expect_same_bits_on_any_threads(const Case& input) {
 }
 
 TEST(RandomCases, AttentionMatchesTheReference) {
-  for (std::uint64_t seed = 0; seed < case_count(); ++seed) expect_matches_reference(random_case(seed, false));
+  for (std::uint64_t seed = 0; seed < case_count(800); ++seed) expect_matches_reference(random_case(seed, false));
 }
 
 TEST(RandomCases, WeightsMatchTheReference) {
-  for (std::uint64_t seed = 0; seed < case_count() / 3; ++seed)
+  for (std::uint64_t seed = 0; seed < case_count(800) / 3; ++seed)
     expect_matches_reference(random_case(1'000'000 + seed, true));
 }
 
 TEST(RandomCases, BitsDoNotDependOnThreads) {
-  for (std::uint64_t seed = 0; seed < case_count() / 4; ++seed)
+  for (std::uint64_t seed = 0; seed < case_count(800) / 4; ++seed)
     expect_same_bits_on_any_threads(random_case(2'000'000 + seed, seed % 4 == 0));
 }
 
@@ -161,7 +119,7 @@ void expect_stats_match_weights(Case input) {
 }
 
 TEST(RandomCases, HeadStatsMatchTheWeights) {
-  for (std::uint64_t seed = 0; seed < case_count() / 4; ++seed)
+  for (std::uint64_t seed = 0; seed < case_count(800) / 4; ++seed)
     expect_stats_match_weights(random_case(3'000'000 + seed, true));
 }
 

@@ -12,7 +12,7 @@ from .._attention import attention
 from .shapes import Shape
 from .workload import OURS, Workload, is_installed, relative_difference
 
-_TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 
 
 def _inputs(shape: Shape) -> list[Any]:
@@ -20,12 +20,13 @@ def _inputs(shape: Shape) -> list[Any]:
     heads = (shape.heads, shape.kv_heads, shape.kv_heads)
 
     def draw(*sizes: int) -> Any:
-        values = random.standard_normal(sizes, np.float32)
         if not is_installed("torch"):
-            return values.astype(shape.dtype)
+            return random.standard_normal(sizes, np.float32).astype(shape.dtype)
         import torch
 
-        return torch.from_numpy(values).to(getattr(torch, shape.dtype), copy=True)
+        if shape.device != "cpu":
+            return torch.randn(sizes, dtype=getattr(torch, shape.dtype), device=shape.device)
+        return torch.from_numpy(random.standard_normal(sizes, np.float32)).to(getattr(torch, shape.dtype), copy=True)
 
     if not shape.packed:
         lengths = (shape.queries, shape.keys, shape.keys)
@@ -48,7 +49,7 @@ def with_backward(function: Callable[[], Any], inputs: list[Any]) -> Callable[[]
 
     for tensor in inputs:
         tensor.requires_grad_()
-    gradient = torch.randn(inputs[0].shape, generator=torch.Generator().manual_seed(0)).to(inputs[0].dtype)
+    gradient = torch.randn(inputs[0].shape, generator=torch.Generator().manual_seed(0)).to(inputs[0])
     return lambda: torch.autograd.grad(function(), inputs, gradient)
 
 
@@ -72,7 +73,7 @@ def contenders(shape: Shape) -> tuple[dict[str, Callable[[], Any]], dict[str, Ca
     if mask is not None and is_installed("torch"):
         import torch
 
-        mask = torch.from_numpy(mask)
+        mask = torch.from_numpy(mask).to(shape.device)
     options: dict[str, Any] = {"dropout": shape.dropout} if shape.dropout else {}
     if shape.dense_mask:
         options["mask"] = mask
@@ -91,6 +92,11 @@ def contenders(shape: Shape) -> tuple[dict[str, Callable[[], Any]], dict[str, Ca
     return functions, asides
 
 
+def without_dropout(shape: Shape) -> Shape:
+    """Patterns differ between libraries, so results are compared without."""
+    return replace(shape, dropout=0.0)
+
+
 def needs_torch(shape: Shape) -> bool:
     return shape.backward or shape.dtype == "bfloat16"
 
@@ -107,7 +113,7 @@ def attention_workload(shape: Shape, threads: int) -> Workload:
         functions |= onnx_peers(shape, [np.ascontiguousarray(x) for x in _inputs(shape)], _dense_mask(shape), threads)
 
     def compare_without_dropout() -> float:
-        results = [function() for function in contenders(replace(shape, dropout=0.0))[0].values()]
+        results = [function() for function in contenders(without_dropout(shape))[0].values()]
         return relative_difference(results[0], results[-1])
 
     return Workload(
@@ -117,6 +123,6 @@ def attention_workload(shape: Shape, threads: int) -> Workload:
         asides=asides,
         operations=shape.operations,
         bytes_read=shape.cache_bytes if shape.queries == 1 and shape.cache_bytes >= 1 << 26 else None,
-        tolerance=_TOLERANCES[shape.dtype],
+        tolerance=TOLERANCES[shape.dtype],
         check=compare_without_dropout if shape.dropout else None,
     )

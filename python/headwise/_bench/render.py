@@ -63,6 +63,10 @@ def as_table(name: str, table: dict[str, Any]) -> Table | str:
     return result
 
 
+def hardware(report: dict[str, Any]) -> str:
+    return str(report["machine"].get("gpu") or "{processor}, {isa}, {threads} threads".format(**report["machine"]))
+
+
 def write_plot(report: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -85,5 +89,5 @@ def write_plot(report: dict[str, Any], path: Path) -> None:
         axes.xaxis.set_major_formatter("{x:g}×")
         axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xlabel("Headwise's speed over the fastest peer's" if has_peers else "GFLOP/s")
-    axes.set_title("{processor}, {isa}, {threads} threads".format(**report["machine"]), fontsize=10)
+    axes.set_title(hardware(report), fontsize=10)
     save_figure(figure, path)

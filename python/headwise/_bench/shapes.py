@@ -24,6 +24,7 @@ class Shape:
     dtype: str = "float32"
     backward: bool = False
     dropout: float = 0.0
+    device: str = "cpu"
 
     def __str__(self) -> str:
         heads = f"{self.heads}" if self.heads == self.kv_heads else f"{self.heads}/{self.kv_heads}"
@@ -91,4 +92,32 @@ TABLES: dict[str, tuple[Shape, ...]] = {
     "window": (_WINDOW, replace(_WINDOW, name="The same as a mask", dense_mask=True)),
     "training": tuple(replace(shape, backward=True) for shape in PREFILL),
     "dropout": tuple(replace(shape, backward=True, dropout=0.1) for shape in PREFILL),
+}
+
+
+def _on_gpu(name: str, text: str, causal: bool = False) -> Shape:
+    return replace(_named(name, text, causal), dtype="bfloat16", device="cuda")
+
+
+#: 16,384 tokens of width 2,048 in each.
+_DENSE = (
+    *(
+        _on_gpu("Causal" if causal else "Full", f"{16384 // length},{2048 // size},{length},{size}", causal)
+        for size in (64, 128)
+        for length in (1024, 4096, 16384)
+        for causal in (False, True)
+    ),
+    _on_gpu("Granite 8B", "4,32/8,4096,128", causal=True),
+)
+
+GPU_TABLES: dict[str, tuple[Shape, ...]] = {
+    "prefill": _DENSE,
+    "training": tuple(replace(shape, backward=True) for shape in _DENSE),
+    "decode": (
+        _on_gpu("Grouped", "1,32/8,1x32768,128"),
+        _on_gpu("Grouped, batched", "32,32/8,1x8192,128"),
+        _on_gpu("Multi-query", "32,48/1,1x8192,128"),
+    ),
+    "window": (replace(_on_gpu("Window of 1,024 as a mask", "1,16,16384,128", True), window=1024, dense_mask=True),),
+    "dropout": (replace(_DENSE[-1], backward=True, dropout=0.1),),
 }

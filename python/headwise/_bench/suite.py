@@ -1,6 +1,5 @@
 """Runs the chosen tables, and gathers the report."""
 
-import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from importlib import metadata
@@ -12,7 +11,7 @@ from . import memory
 from .attention import attention_workload, needs_torch
 from .head_stats import stats_workloads
 from .shapes import TABLES, Shape
-from .workload import Limits, Workload, is_installed, measure
+from .workload import Limits, Workload, as_report_table, is_installed, measure
 
 TABLE_NAMES = (*TABLES, "layer", "model", "epoch", "stats", "memory", "distributed")
 _PEERS = ("torch", "onnxruntime", "transformers")
@@ -40,6 +39,24 @@ def _obstacle(table: str, shapes: Sequence[Shape]) -> str | None:
     return "needs Linux" if table == "memory" and not memory.is_measurable() else None
 
 
+def _rows(
+    table: str, shapes: Sequence[Shape], limits: Limits, rounds: int, on_row: Callable[[str], None]
+) -> list[dict[str, Any]]:
+    if table == "memory":
+        on_row(table)
+        return [memory.peak_memory(shape) for shape in memory.SHAPES]
+    if table == "distributed":
+        from .distributed import measure_ranks
+
+        on_row(table)
+        return measure_ranks(rounds)
+    rows = []
+    for workload in _workloads(table, shapes, get_num_threads()):
+        on_row(f"{table}: {workload.name}")
+        rows.append(asdict(measure(workload, limits, rounds)))
+    return rows
+
+
 def run_suite(
     tables: Sequence[str],
     own_shapes: Sequence[Shape],
@@ -60,21 +77,8 @@ def run_suite(
     report: dict[str, Any] = {"machine": describe_machine() | limits.measure(rounds), "peers": peers, "tables": {}}
     for name in [*tables, *(["custom"] if own_shapes else [])]:
         shapes = own_shapes if name == "custom" else TABLES.get(name, ())
-        table: dict[str, Any] = {"rows": [], "skipped": _obstacle(name, shapes)}
-        if table["skipped"] is None and name == "memory":
-            on_row("memory")
-            table["rows"] = [memory.peak_memory(shape) for shape in memory.SHAPES]
-        elif table["skipped"] is None and name == "distributed":
-            from .distributed import measure_ranks
-
-            on_row("distributed")
-            table["rows"] = measure_ranks(rounds)
-        elif table["skipped"] is None:
-            for workload in _workloads(name, shapes, get_num_threads()):
-                on_row(f"{name}: {workload.name}")
-                table["rows"].append(asdict(measure(workload, limits, rounds)))
-        speedups = [row["speedup"] for row in table["rows"] if row.get("speedup")]
-        table["geometric_mean"] = statistics.geometric_mean(speedups) if speedups else None
-        report["tables"][name] = table
-        on_table(name, table)
+        skipped = _obstacle(name, shapes)
+        rows = [] if skipped else _rows(name, shapes, limits, rounds, on_row)
+        report["tables"][name] = as_report_table(rows, skipped)
+        on_table(name, report["tables"][name])
     return report

@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -49,9 +50,20 @@ class Row:
     difference: float | None
 
 
+def as_report_table(rows: list[dict[str, Any]], skipped: str | None = None) -> dict[str, Any]:
+    speedups = [row["speedup"] for row in rows if row.get("speedup")]
+    return {
+        "rows": rows,
+        "skipped": skipped,
+        "geometric_mean": statistics.geometric_mean(speedups) if speedups else None,
+    }
+
+
 def relative_difference(first: Any, second: Any) -> float:
     if isinstance(first, (tuple, list)):
         return max(relative_difference(*pair) for pair in zip(first, second, strict=True))
+    if getattr(first, "is_cuda", False):
+        return float((first.detach().float() - second.detach()).norm() / second.detach().float().norm())
     ours, theirs = (x if isinstance(x, np.ndarray) else x.detach().double().numpy() for x in (first, second))
     return float(np.linalg.norm(ours.astype(np.float64) - theirs) / np.linalg.norm(theirs.astype(np.float64)))
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ._output import check_figure_path, console, print_json
+from ._output import check_figure_path, console, print_json, require
 
 _TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
 _OWN = "Your own shape"
@@ -23,6 +23,7 @@ def bench(
     dtype: Annotated[str, typer.Option(help="fp32, bf16, fp16 or fp64.", rich_help_panel=_OWN)] = "fp32",
     backward: Annotated[bool, typer.Option("--backward", help="Time both passes.", rich_help_panel=_OWN)] = False,
     dropout: Annotated[float, typer.Option(min=0, max=0.99, help="The dropout rate.", rich_help_panel=_OWN)] = 0.0,
+    device: Annotated[str, typer.Option(help="cpu, or cuda for the GPU tables.")] = "cpu",
     threads: Annotated[int | None, typer.Option(min=1, help="For Headwise and every peer.")] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Timings to take the median of.")] = 9,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
@@ -31,9 +32,12 @@ def bench(
     """Time Headwise beside the installed peers and this machine's limits."""
     from .._bench import render, shapes, suite
 
+    if device not in ("cpu", "cuda"):
+        raise ValueError(f"--device is {device!r}; expected cpu or cuda")
+    known = suite.TABLE_NAMES if device == "cpu" else tuple(shapes.GPU_TABLES)
     for name in tables or []:
-        if name not in suite.TABLE_NAMES:
-            raise ValueError(f"there is no table {name!r}; expected any of {', '.join(suite.TABLE_NAMES)}")
+        if name not in known:
+            raise ValueError(f"there is no table {name!r}; expected any of {', '.join(known)}")
     if _TYPES.get(dtype, dtype) not in _TYPES.values():
         raise ValueError(f"--dtype is {dtype!r}; expected one of {', '.join(_TYPES)}")
     if not shape and (causal or window or backward or dropout or dtype != "fp32"):
@@ -48,6 +52,7 @@ def bench(
             dtype=_TYPES.get(dtype, dtype),
             backward=backward,
             dropout=dropout,
+            device=device,
         )
         for text in shape or []
     ]
@@ -57,16 +62,23 @@ def bench(
         if not as_json:
             out.print(render.as_table(name, table))
 
-    # Plain lines: a spinner's thread would disturb the timings.
-    chosen = tables or ([] if own else suite.TABLE_NAMES)
-    report = suite.run_suite(
-        chosen, own, threads, rounds, lambda row: progress.print(f"timing {row}", style="dim"), show
-    )
+    def announce(row: str) -> None:
+        progress.print(f"timing {row}", style="dim")  # A spinner's thread would disturb the timings.
+
+    chosen = tables or ([] if own else known)
+    if device == "cpu":
+        report = suite.run_suite(chosen, own, threads, rounds, announce, show)
+    else:
+        require("torch", "torch")
+        from .._bench.gpu import run_gpu_suite
+
+        report = run_gpu_suite(chosen, own, rounds, announce, show)
     if as_json:
         print_json(report)
     else:
-        out.print("{processor}, {isa}, {threads} threads".format(**report["machine"]))
-        out.print("FMA peak {fma_gflops:.0f} GFLOP/s, read {read_gb_per_second:.0f} GB/s".format(**report["machine"]))
+        out.print(render.hardware(report))
+        limits = "FMA peak {fma_gflops:.0f} GFLOP/s, read" if device == "cpu" else "A copy moves"
+        out.print((limits + " {read_gb_per_second:.0f} GB/s").format(**report["machine"]))
         out.print(
             "Peers: "
             + (", ".join(f"{name} {version}" for name, version in report["peers"].items()) or "none installed")

@@ -20,6 +20,7 @@ def check(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] =
         out.print("Headwise {version}, built with {compiler}, on Python {python}, {system}".format(**machine))
         out.print(f"Processor: {machine['processor']}")
         out.print(f"Instruction set: {machine['isa']} (available: {', '.join(machine['available_isas'])})")
+        out.print(f"CUDA: {machine['cuda']}")
         out.print(f"Threads: {machine['threads']}\n")
         for outcome in outcomes:
             verdict = "ok" if outcome.passed else "FAILED"

@@ -1,4 +1,4 @@
-"""Runs the engine on plain CPU tensors: allocates the results and passes pointers."""
+"""Runs the engine on plain tensors: allocates the results and passes pointers."""
 
 import ctypes
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import _core
 from .._options import Options
+from . import _device
 
 
 def _share_torch_threads() -> None:
@@ -49,8 +50,10 @@ def checked_call(
     options: Options,
     rows: Tensor | None,
     block: tuple[int, int, int] = (0, 0, 0),
-) -> _core.Call:
+) -> _core.Call | _device.Call:
     """`block` counts the queries before, the keys before and the keys after these, in a longer sequence."""
+    if _device.is_on_device(q):
+        return _device.Call(q, k, v, options, rows, block)
     if isinstance(options.seed, Tensor):
         options = options._replace(seed=int(options.seed))
     return _core.Call(q, k, v, options, None if rows is None else rows.tolist(), block=block)

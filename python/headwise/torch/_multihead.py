@@ -42,7 +42,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        if not query.is_cpu or self.head_dim > _core.MAX_HEAD_SIZE:
+        if _tensors.device_obstacle(query) or self.head_dim > _core.MAX_HEAD_SIZE:
             _tensors.fall_back(_tensors.unsupported_reason(query, None) or "the head size is too large")
             return super().forward(
                 query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
@@ -63,7 +63,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             mask = None if mask is None else functional.pad(mask, (added, 0), value=True)
             bias = None if bias is None else functional.pad(bias, (added, 0))
         dropout = float(self.dropout) if self.training else 0.0
-        seed = _tensors.as_seed(None) if dropout > 0 else None
+        seed = _tensors.as_seed(None, query) if dropout > 0 else None
         options = Options(
             mask, bias, seed=seed, causal=bool(is_causal) and attn_mask is None, offset=added, dropout=dropout
         )

@@ -173,8 +173,9 @@ class _TransformableBackward(torch.autograd.Function):
     jvp = staticmethod(refuse_forward_mode)
 
 
-_library.impl("attention", _forward, "CPU")
-_library.impl("attention_backward", _backward, "CPU")
+for _key in ("CPU", "CUDA"):
+    _library.impl("attention", _forward, _key)
+    _library.impl("attention_backward", _backward, _key)
 torch.library.register_fake(attention, _fake_forward, lib=_library)
 torch.library.register_fake(attention_backward, _fake_backward, lib=_library)
 torch.library.register_autograd(attention, _differentiate, setup_context=_save, lib=_library)

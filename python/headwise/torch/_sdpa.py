@@ -52,7 +52,7 @@ def scaled_dot_product_attention(
     options = Options(
         mask=mask,
         bias=bias,
-        seed=_tensors.as_seed(None) if dropout > 0 else None,
+        seed=_tensors.as_seed(None, query) if dropout > 0 else None,
         causal=causal,
         offset=offset,
         scale=None if scale is None else as_number("scale", scale),

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from .. import _core, _numpy, _watch
 from .._fallback import report_fallback
 from .._options import Options, signed_seed
-from . import _ops, _stock, _vmap
+from . import _device, _kernels, _ops, _stock, _vmap
 
 _vmap.register()
 
@@ -44,9 +44,9 @@ def is_scalar(value: Any) -> bool:
     return isinstance(value, (int, torch.SymInt, np.integer)) and not isinstance(value, bool)
 
 
-def as_seed(seed: Any) -> Tensor:
-    if seed is None:
-        return torch.randint(2**62, (), device="cpu")
+def as_seed(seed: Any, like: Tensor) -> Tensor:
+    if seed is None:  # Drawn on a GPU, it is a fresh one at each replay of a CUDA graph.
+        return torch.randint(2**62, (), device=like.device if like.is_cuda else "cpu")
     if isinstance(seed, Tensor) and seed.dim() == 0 and seed.dtype in (torch.int64, torch.int32):
         return seed
     return torch.tensor(signed_seed(seed), device="cpu")
@@ -71,10 +71,20 @@ def check_devices(q: Tensor, k: Tensor, v: Tensor | None, options: Options) -> N
             raise ValueError(f"{name} is on {tensor.device}; expected {'the CPU' if q.is_cpu else q.device}, like q")
 
 
+def device_obstacle(q: Tensor) -> str | None:
+    if q.is_cpu:
+        return None
+    if not q.is_cuda or torch.version.hip:
+        return f"the tensors are on {q.device.type}, for which Headwise has no kernels"
+    if reason := _device.obstacle(q.device.index):
+        return f"the tensors are on cuda, and {reason}"
+    return "the tensors are float64, which only the CPU kernels take" if q.dtype == torch.float64 else None
+
+
 def unsupported_reason(q: Tensor, v: Tensor | None) -> str | None:
     """Why a call that PyTorch itself accepts is beyond the engine."""
-    if not q.is_cpu:
-        return f"the tensors are on {q.device.type}, and this build has only CPU kernels"
+    if not q.is_cpu and (reason := device_obstacle(q)):
+        return reason
     if q.is_nested:
         return "the tensors are nested"
     if q.dim() > _core.MAX_RANK:
@@ -98,7 +108,8 @@ def attend(q: Any, k: Any, v: Any, options: Options, want_lse: bool, rows: Any =
         return watcher.attend(attend, q, k, v, options, want_lse)
     autocasts = torch.is_autocast_enabled("cpu")
     has_tangents = forward_ad._current_level >= 0
-    if not (want_lse or autocasts or has_tangents or _ops.is_being_watched()) and options.seed is None:
+    is_plain = not (want_lse or autocasts or has_tangents or _device.IS_EMULATED or _ops.is_being_watched())
+    if is_plain and options.seed is None:
         output = _core.attend_directly(q, k, v, options)
         if output is not None:
             return output, None
@@ -107,17 +118,20 @@ def attend(q: Any, k: Any, v: Any, options: Options, want_lse: bool, rows: Any =
     check_input("k", k)
     if v is not None:
         check_input("v", v)
-    if not q.is_cpu:
-        fall_back(unsupported_reason(q, v) or "")
+    if reason := device_obstacle(q):
+        fall_back(reason)
         return _stock.attend(q, k, v, options, want_lse, rows)
-    if autocasts:
+    if autocasts or q.is_cuda:
         q, k, v = autocast(q), autocast(k), autocast(v)
     tensors = [tensor for tensor in (q, k, v, *options[:7]) if tensor is not None]
     if has_tangents and any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
         _ops.refuse_forward_mode()
     needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     check_devices(q, k, v, options)
-    if _ops.is_plain_eager(tensors):
+    is_eager = _ops.is_plain_eager(tensors)
+    if is_eager and not needs_gradient:
+        output, lse, _ = _kernels.forward(q, k, v, options, rows, want_lse, False)
+    elif is_eager:
         output, lse, _ = _ops.Eager.apply(q, k, v, rows, *options, want_lse, needs_gradient)
     elif not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
         output, lse, _ = _ops.Transformable.apply(q, k, v, rows, *options, want_lse, torch.is_grad_enabled())

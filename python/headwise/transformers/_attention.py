@@ -72,7 +72,7 @@ def attention_forward(
     options = options._replace(
         bias=bias,
         sinks=None if sinks is None else sinks.reshape(-1),
-        seed=_tensors.as_seed(None) if dropout > 0 else None,
+        seed=_tensors.as_seed(None, query) if dropout > 0 else None,
         scale=None if scaling is None else float(scaling),
         softcap=float(softcap) if softcap else None,
         dropout=float(dropout),

@@ -29,9 +29,14 @@ class LazyMask(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(
-        cls, options: Options, build: Callable[[], Tensor], shape: tuple[int, ...], dtype: torch.dtype
+        cls,
+        options: Options,
+        build: Callable[[], Tensor],
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        device: torch.device,
     ) -> "LazyMask":
-        mask: LazyMask = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
+        mask: LazyMask = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         mask._options, mask._build, mask._dense = options, build, None
         return mask
 
@@ -93,7 +98,8 @@ def make_mask(**arguments: Any) -> Tensor | None:
         return mask
     # A compiler cannot carry a LazyMask. A static cache, whose offset is a tensor, is made to be compiled.
     static = isinstance(arguments.get("q_offset"), Tensor) and arguments["q_length"] == 1
-    if static or _ops.is_being_watched() or torch.device(arguments.get("device", "cpu")).type != "cpu":
+    device = arguments.get("device", "cpu")
+    if static or _ops.is_being_watched() or _tensors.device_obstacle(like := torch.empty(0, device=device)):
         mask = masking_utils.sdpa_mask(**arguments)
         return mask
 
@@ -115,5 +121,9 @@ def make_mask(**arguments: Any) -> Tensor | None:
             mask=_padding(arguments.get("attention_mask"), shape[3], kv_offset), offset=q_offset - kv_offset
         )
     return LazyMask(
-        options, functools.partial(masking_utils.eager_mask, **arguments), shape, arguments.get("dtype", torch.float32)
+        options,
+        functools.partial(masking_utils.eager_mask, **arguments),
+        shape,
+        arguments.get("dtype", torch.float32),
+        like.device,
     )

@@ -1,0 +1,32 @@
+// What the host asks of the device. gpu/ answers with the CUDA runtime, and emulation/ without it.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+namespace headwise::cuda {
+
+/// Makes a device current, and then puts the former one back.
+class DeviceScope {
+ public:
+  explicit DeviceScope(std::optional<int> device);
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+  ~DeviceScope();
+
+ private:
+  std::optional<int> former_;
+};
+
+[[nodiscard]] const char* obstacle(int device);
+
+[[nodiscard]] int current_device();
+
+/// False if the device cannot be used.
+[[nodiscard]] bool select_device(int device);
+
+[[nodiscard]] int multiprocessors();
+
+void queue_zeros(std::byte* memory, std::size_t bytes, void* stream);
+
+}  // namespace headwise::cuda
