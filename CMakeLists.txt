@@ -27,7 +27,7 @@ set_source_files_properties(src/attention/build_info.cpp PROPERTIES COMPILE_DEFI
 # Reading a file is never the slow part, and this compiles in half the time.
 set(language_sources ${sources})
 list(FILTER language_sources INCLUDE REGEX "/src/(neural/|store/json|model/(graph_json|model_file|state|text))")
-set_source_files_properties(${language_sources} PROPERTIES COMPILE_OPTIONS -Os)
+set_source_files_properties(${language_sources} PROPERTIES COMPILE_OPTIONS $<IF:$<BOOL:${HEADWISE_SANITIZE}>,-O0,-Os>)
 include(cmake/Kernels.cmake)
 include(cmake/Cuda.cmake)
 

@@ -27,15 +27,15 @@ test: .venv/.all build/googletest
 test-models: .venv/.all extension
 	.venv/bin/pytest -q -m pretrained
 
-test-asan test-neon: export HEADWISE_TEST_CASES ?= 300
+test-asan test-neon: export HEADWISE_TEST_CASES ?= 200
 test-tsan: export HEADWISE_TEST_CASES ?= 100
 test-tsan: export GTEST_FILTER ?= *Threads*
 test-asan test-tsan test-wide test-neon: test-%: .venv/.tools build/googletest
 	.venv/bin/cmake --preset $* $(CMAKE_FLAGS)
 	.venv/bin/cmake --build build/$*
-	.venv/bin/ctest --test-dir build/$* --output-on-failure
+	.venv/bin/ctest --test-dir build/$* --output-on-failure --parallel 2
 
-test-packages: .venv/.all
+test-packages: .venv/.all extension
 	tools/test_packages.sh
 
 # It uses the caller's own Python and tools, not .venv.

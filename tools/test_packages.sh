@@ -24,13 +24,11 @@ check_cpp_example() {
   example/train
 }
 
-# This builds an sdist, and then the wheel from that.
-python3 -m build --outdir dist "$root"
+# This builds an sdist, and then the wheel from that. `make test` has compiled the other instruction sets.
+python3 -m build --outdir dist -Ccmake.define.HEADWISE_ISAS=portable "$root"
 check_pip_install dist/*.whl
 
-cmake -S "$root" -B library -G Ninja -DHEADWISE_ISAS=portable
-cmake --build library
-cmake --install library --prefix prefix
+cmake --install "$root/build/dev" --prefix prefix
 check_cpp_example -DCMAKE_PREFIX_PATH="$work/prefix"
 
 if [ "${1:-}" = --all ]; then

@@ -24,16 +24,21 @@ constexpr int most_stacks(Index element_bytes, int size) { return element_bytes 
 
 /// The keys in a step of the forward pass.
 constexpr int forward_step(Index element_bytes, int size, int stacks) {
-  return element_bytes * size * stacks <= 256 ? 64 : 32;
+  if (element_bytes == 4) return size == 64 ? 32 : 16;
+  return size * stacks <= 128 ? 64 : 32;
 }
 
-/// The keys, or queries, in a step of the backward pass.
-constexpr int backward_step(Index element_bytes, int size) {
-  if (element_bytes * size > 256) return 16;
-  return element_bytes * size == 256 ? 32 : 64;
+/// The keys in a step of the kernel for dQ.
+constexpr int query_gradient_step(Index element_bytes, int size) {
+  return static_cast<int>(8192 / (element_bytes * size));
 }
+
+/// The queries in a step of the kernel for dK and dV, which holds two sums.
+constexpr int key_gradient_step(Index element_bytes, int size) { return element_bytes * size > 256 ? 16 : 32; }
 
 /// The columns of dK and dV that one block sums.
-inline constexpr int most_gradient_columns = 128;
+constexpr int gradient_columns(Index element_bytes, int size) {
+  return static_cast<int>(smaller(size, 256 / element_bytes));
+}
 
 }  // namespace headwise::cuda

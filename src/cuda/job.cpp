@@ -58,6 +58,8 @@ Sources prepare_sources(const Problem& problem, Job& job) {
   const bool scans_bias = may_scan && problem.bias && problem.bias.head_stride == 0;
   return {.problem = problem,
           .seed = job.launch().seed,
+          .scale = static_cast<float>(problem.scale),
+          .softcap = static_cast<float>(problem.softcap),
           .mask_scan = may_scan && problem.mask ? scan(problem, problem.mask, job) : Operand(),
           .bias_scan = scans_bias ? scan(problem, problem.bias, job) : Operand(),
           .is_q_wide = is_wide(problem.q),

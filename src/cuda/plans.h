@@ -37,6 +37,8 @@ static_assert(sizeof(Row) == 80);
 struct Sources {
   Problem problem;
   const Index* seed;
+  /// The problem's, since many GPUs are slow at float64.
+  float scale, softcap;
   /// A Scanned for each row of the mask, and of the bias, if they were scanned.
   Operand mask_scan, bias_scan;
   /// Whether the rows can be copied 16 bytes at a time.

@@ -83,6 +83,17 @@ void every_kernel_on_several_tiles() {
   }
 }
 
+void scores_that_keep_rising() {
+  for (const DType dtype : {DType::float16, DType::float32}) {
+    Case input = plain_case({{4}, 1, 1, 3, 400, 8, 8}, dtype);
+    const MutableTensorView bias = input.arrays.filled(DType::float32, {400});
+    fill(bias, [](Index key) { return static_cast<double>(key - 400) / 25; });
+    input.options.bias = bias;
+    input.description = "a maximum that lags by up to its margin";
+    expect_matches_reference(input);
+  }
+}
+
 void long_sums_in_float32() {
   Case input = plain_case({{4}, 1, 1, 1, 8000, 8, 8});
   fill(input.v.value_or(input.k), [](Index index) { return 1 + static_cast<double>(index % 7) / 9; });
@@ -158,6 +169,7 @@ int main() try {
   for (const Index size : {16, 300}) {
     for (const DType dtype : {DType::bfloat16, DType::float32}) hazards(dtype, size);
   }
+  scores_that_keep_rising();
   long_sums_in_float32();
   every_kernel_on_several_tiles();
   random_cases();

@@ -15,7 +15,11 @@ namespace headwise::cuda::ptx {
 using Word = std::uint32_t;
 inline constexpr Word all_lanes = 0xffff'ffff;
 
-HEADWISE_DEVICE int thread() { return static_cast<int>(threadIdx.x); }
+HEADWISE_DEVICE int thread() {
+  __builtin_assume(threadIdx.x < block_threads);
+  return static_cast<int>(threadIdx.x);
+}
+
 HEADWISE_DEVICE Index block() { return blockIdx.x; }
 
 HEADWISE_DEVICE std::byte* shared_memory() {
@@ -106,8 +110,9 @@ HEADWISE_MMA(float, "m16n8k8.row.col.f32.tf32.tf32.f32")
 /// Throws std::runtime_error unless `status` is success.
 void check(cudaError_t status);
 
+/// Two blocks may take all the registers. Left to itself, the compiler spills to make room for a third.
 template <class Kernel, class Plan>
-__global__ void __launch_bounds__(block_threads) kernel(const __grid_constant__ Plan plan) {
+__global__ void __launch_bounds__(block_threads, 2) kernel(const __grid_constant__ Plan plan) {
   Kernel::run(plan);
 }
 

@@ -54,20 +54,27 @@ struct Forward {
     return intersect({first + task.split * share, first + (task.split + 1) * share}, {first, seen.end});
   }
 
-  /// Makes unnormalised weights of the scores, and rescales what was summed under a lower maximum.
+  /// Makes unnormalised weights of the scores. Rescaling the sums costs as much as all the rest, so it waits until a
+  /// score passes its row's maximum by a margin.
   HEADWISE_DEVICE static void weigh(typename Scores::Registers& scores, Softmaxes& softmaxes, Sums& sums) {
-    float factors[Sums::own_rows];
+    float largest[Sums::own_rows];
     HEADWISE_UNROLL
-    for (float& largest : factors) largest = hidden;
-    scores.for_each([&](float score, Element at) { factors[at.own_row()] = fmaxf(factors[at.own_row()], score); });
+    for (float& each : largest) each = hidden;
+    scores.for_each([&](float score, Element at) { largest[at.own_row()] = fmaxf(largest[at.own_row()], score); });
+    bool passes = false;
     HEADWISE_UNROLL
-    for (int own = 0; own < Sums::own_rows; ++own)
-      factors[own] = softmaxes[own].raise_to(maximum_across<4>(factors[own]));
+    for (int own = 0; own < Sums::own_rows; ++own) passes |= largest[own] - softmaxes[own].maximum > maximum_margin;
+    if (ptx::ballot(passes) != 0) {
+      float factors[Sums::own_rows];
+      HEADWISE_UNROLL
+      for (int own = 0; own < Sums::own_rows; ++own)
+        factors[own] = softmaxes[own].raise_to(maximum_across<4>(largest[own]));
+      sums.for_each([&](float& sum, Element at) { sum *= factors[at.own_row()]; });
+    }
     scores.for_each([&](float& score, Element at) {
       score = exponential(score - softmaxes[at.own_row()].shift());
       softmaxes[at.own_row()].sum += score;
     });
-    sums.for_each([&](float& sum, Element at) { sum *= factors[at.own_row()]; });
   }
 
   HEADWISE_DEVICE static void end(const ForwardPlan& plan, const Shared& shared, Softmaxes& softmaxes,

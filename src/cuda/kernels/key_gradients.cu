@@ -8,8 +8,8 @@ namespace {
 
 template <class T, int Size>
 struct KeyGradients {
-  static constexpr int step = backward_step(sizeof(T), Size);
-  static constexpr int columns = Size < most_gradient_columns ? Size : most_gradient_columns;
+  static constexpr int step = key_gradient_step(sizeof(T), Size);
+  static constexpr int columns = gradient_columns(sizeof(T), Size);
   using Scores = ScoreTile<step, stack_rows, true>;
   using Sums = RegisterTile<1, columns>;
 

@@ -99,8 +99,8 @@ struct Head {
     float cap_derivative = 1;
     const float own = score(row, key, cap_derivative);
     if (own == hidden) return {};
-    // The maximum may be a tile kernel's, which rounds otherwise.
-    const float softmax = weight_of(own > row.maximum ? row.maximum : own, row);
+    // The maximum may be a tile kernel's, which rounds a huge score otherwise.
+    const float softmax = weight_of(own - row.maximum > 2 * maximum_margin ? row.maximum : own, row);
     const float kept = keeps(row, key) ? static_cast<float>(dropout.kept_scale) : 0;
     const float gradient = softmax * (kept * (p.v ? dot(upstream, v[key], p.value_size) : upstream[key]) - row.delta);
     return {softmax * kept, gradient, gradient * cap_derivative};

@@ -7,7 +7,7 @@ namespace {
 
 template <class T, int Size>
 struct QueryGradients {
-  static constexpr int step = backward_step(sizeof(T), Size);
+  static constexpr int step = query_gradient_step(sizeof(T), Size);
   using Scores = ScoreTile<stack_rows, step>;
 
   struct Shared {

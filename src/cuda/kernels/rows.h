@@ -47,7 +47,9 @@ HEADWISE_DEVICE Row describe_row(const Sources& sources, Index entry, Index head
   return row;
 }
 
-HEADWISE_DEVICE bool is_in_range(const Row& row, Word key) { return key >= row.keys.begin && key < row.keys.end; }
+HEADWISE_DEVICE bool is_in_range(const Row& row, Word key) {
+  return key - row.keys.begin < row.keys.end - row.keys.begin;
+}
 
 HEADWISE_DEVICE bool is_visible(const Problem& p, const Row& row, Word key) {
   return is_in_range(row, key) && (row.mask == nullptr || row.mask[key * p.mask.column_stride] != std::byte{0});
@@ -70,6 +72,9 @@ HEADWISE_DEVICE float with_alibi(float score, const Row& row, Word first_key, in
 HEADWISE_DEVICE float weight_of(float score, const Row& row) {
   return exponential(score - row.maximum) * row.inverse_sum;
 }
+
+/// How far a score may lie above what its row keeps as the maximum. The weight, at most e⁴, still fits float16.
+inline constexpr float maximum_margin = 4;
 
 /// A softmax under way.
 struct Softmax {

@@ -16,14 +16,18 @@ class ScoreTile {
       : sources_(sources), rows_(rows), first_key_(first_key) {
     bool any = false;
     bool all = true;
+    bool masked = false;
     HEADWISE_UNROLL
     for (int first = 0; first < Queries; first += warp_size) {
       const Row& row = rows[(first + lane()) % Queries];
-      any = any || (row.keys.begin < first_key + Keys && row.keys.end > first_key);
-      all = all && row.keys.begin <= first_key && row.keys.end >= first_key + Keys && row.mask == nullptr;
+      const KeySpan keys = row.keys;
+      any |= keys.begin < first_key + Keys && keys.end > first_key;
+      all &= keys.begin <= first_key && keys.end >= first_key + Keys;
+      masked |= row.mask != nullptr;
     }
     is_seen_ = ptx::ballot(any) != 0;
-    is_full_ = ptx::ballot(all) == ptx::all_lanes;
+    has_mask_ = ptx::ballot(masked) != 0;
+    is_full_ = ptx::ballot(all) == ptx::all_lanes && !has_mask_;
   }
 
   [[nodiscard]] HEADWISE_DEVICE bool is_seen() const { return is_seen_; }
@@ -34,12 +38,9 @@ class ScoreTile {
   template <class OnCap>
   HEADWISE_DEVICE void adjust(Registers& scores, const OnCap& on_cap) const {
     const Problem& p = sources_.problem;
-    const auto scale = static_cast<float>(p.scale);
-    scores.for_each([&](float& score, Element) { score *= scale; });
-    if (p.softcap > 0) {
-      const auto softcap = static_cast<float>(p.softcap);
-      scores.for_each([&](float& score, Element at) { on_cap(at, cap(score, softcap)); });
-    }
+    scores.for_each([&](float& score, Element) { score *= sources_.scale; });
+    if (sources_.softcap > 0)
+      scores.for_each([&](float& score, Element at) { on_cap(at, cap(score, sources_.softcap)); });
     if (p.bias) {
       visit_floating(p.bias.dtype, [&]<class B>(Tag<B>) {
         scores.for_each([&](float& score, Element at) {
@@ -50,7 +51,9 @@ class ScoreTile {
     }
     if (p.alibi)
       scores.for_each([&](float& score, Element at) { score = with_alibi(score, row(at), first_key_, ahead(at)); });
-    if (!is_full_)
+    if (is_full_) return;
+    scores.for_each([&](float& score, Element at) { score = is_in_range(row(at), key(at)) ? score : hidden; });
+    if (has_mask_)
       scores.for_each([&](float& score, Element at) { score = is_visible(p, row(at), key(at)) ? score : hidden; });
   }
 
@@ -93,7 +96,7 @@ class ScoreTile {
   const Sources& sources_;
   const Row* rows_;
   Word first_key_;
-  bool is_seen_, is_full_;
+  bool is_seen_, has_mask_, is_full_;
 };
 
 /// The keys that any of a block's rows sees.

@@ -11,7 +11,14 @@ struct SharedTile {
   static constexpr int element_bytes = sizeof(T);
   static constexpr int pitch = Size * element_bytes + 16;
 
+  static constexpr int chunks = Size * element_bytes / 16;
+  static constexpr int rows_per_pass = block_threads / chunks;
+
   alignas(16) std::byte bytes[Rows * pitch];
+
+  /// Where this thread's 16 bytes lie, in the first pass of a copy.
+  HEADWISE_DEVICE static int own_row() { return ptx::thread() / chunks; }
+  HEADWISE_DEVICE static int own_start() { return ptx::thread() % chunks * 16; }
 
   [[nodiscard]] HEADWISE_DEVICE const std::byte* row(int index) const { return bytes + index * pitch; }
 
@@ -21,12 +28,11 @@ struct SharedTile {
   HEADWISE_DEVICE void fetch(const Operand& operand, bool is_wide, Index count, Index size, const Source& source) {
     const auto rows = static_cast<int>(smaller(count, Rows));
     if (is_wide) {
-      constexpr int chunks = Size * element_bytes / 16;
-      const int start = ptx::thread() % chunks * 16;
+      const int start = own_start();
       const auto filled = static_cast<int>(clamped(size * element_bytes - start, 0, 16));
       HEADWISE_UNROLL
-      for (int pass = 0; pass < Rows * chunks / block_threads; ++pass) {
-        const int index = pass * (block_threads / chunks) + ptx::thread() / chunks;
+      for (int row = 0; row < Rows; row += rows_per_pass) {
+        const int index = row + own_row();
         const bool exists = index < rows && filled > 0;
         ptx::copy_async(bytes + index * pitch + start, exists ? source(index) + start : operand.data,
                         exists ? filled : 0);
@@ -48,7 +54,16 @@ struct SharedTile {
   HEADWISE_DEVICE void fetch(const Operand& operand, bool is_wide, const std::byte* head, Index first, Index end,
                              Index size) {
     const std::byte* start = head + first * operand.row_stride;
-    fetch(operand, is_wide, end - first, size, [&](int index) { return start + index * operand.row_stride; });
+    if (!is_wide || size != Size || end - first < Rows) {
+      fetch(operand, is_wide, end - first, size, [&](int index) { return start + index * operand.row_stride; });
+      return;
+    }
+    // A whole tile needs no bounds, which would take more instructions than the copies.
+    const std::byte* source = start + own_row() * operand.row_stride + own_start();
+    HEADWISE_UNROLL
+    for (int row = 0; row < Rows; row += rows_per_pass, source += rows_per_pass * operand.row_stride) {
+      ptx::copy_async(bytes + (row + own_row()) * pitch + own_start(), source, 16);
+    }
   }
 };
 
