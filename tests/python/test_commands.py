@@ -6,7 +6,10 @@ from support import python
 
 import headwise
 
-EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.py"))
+# The one that needs torchrun is tested with the ranks.
+EXAMPLES = [
+    path for path in sorted((Path(__file__).parents[2] / "examples").glob("*.py")) if "torchrun" not in path.read_text()
+]
 
 
 def command(*arguments, **environment):
