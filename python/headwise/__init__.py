@@ -1,7 +1,7 @@
 """Exact multi-head attention. The modules `torch`, `transformers`, `keras` and `distributed` adapt it."""
 
-import importlib
-from types import ModuleType
+from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
 
 from ._attention import attention, attention_weights
 from ._capture import capture
@@ -30,7 +30,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> _ModuleType:
     if name in ("torch", "transformers", "keras", "distributed"):
-        return importlib.import_module(f"{__name__}.{name}")
+        return _import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

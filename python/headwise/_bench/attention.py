@@ -37,6 +37,8 @@ def _inputs(shape: Shape) -> list[Any]:
 
 def _dense_mask(shape: Shape) -> NDArray[np.bool_] | None:
     """For what the peers have no option for."""
+    if shape.padded:
+        return np.arange(shape.keys) < shape.key_lengths[:, None, None, None]
     if shape.window is None and not (shape.causal and shape.queries != shape.keys):
         return None
     offset = shape.keys - shape.queries
@@ -75,7 +77,7 @@ def contenders(shape: Shape) -> tuple[dict[str, Callable[[], Any]], dict[str, Ca
 
         mask = torch.from_numpy(mask).to(shape.device)
     options: dict[str, Any] = {"dropout": shape.dropout} if shape.dropout else {}
-    if shape.dense_mask:
+    if shape.dense_mask or shape.padded:
         options["mask"] = mask
     elif shape.causal:
         options |= {

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Shape:
     dense_mask: bool = False
     #: q, k and v are views of one [batch, length, 3, heads, size] projection.
     packed: bool = False
+    #: A mask hides up to half of each entry's keys, at the end.
+    padded: bool = False
     dtype: str = "float32"
     backward: bool = False
     dropout: float = 0.0
@@ -32,12 +35,18 @@ class Shape:
         return f"{self.batch},{heads},{length},{self.size}"
 
     @property
+    def key_lengths(self) -> NDArray[np.int64]:
+        return self.keys - np.arange(self.batch) * self.keys // (2 * self.batch)
+
+    @property
     def operations(self) -> float:
         seen = (
             np.arange(self.queries) + self.keys - self.queries + 1 if self.causal else np.full(self.queries, self.keys)
         )
-        pairs = int(seen.clip(0, self.window or self.keys).sum())
-        return 4.0 * self.batch * self.heads * pairs * self.size * (3.5 if self.backward else 1)
+        if self.padded:
+            seen = np.minimum(seen, self.key_lengths[:, None])
+        pairs = (1 if self.padded else self.batch) * int(seen.clip(0, self.window or self.keys).sum())
+        return 4.0 * self.heads * pairs * self.size * (3.5 if self.backward else 1)
 
     @property
     def cache_bytes(self) -> int:
@@ -76,6 +85,22 @@ PREFILL = (
     _named("Granite 8B", "1,32/8,2048,128", causal=True),
     _named("Shifted copy", "64,4,20,16"),
 )
+#: Sizes that no tile fits, and uses that the other tables leave out.
+AWKWARD = (
+    _named("Odd length", "3,12,77,64", causal=True),
+    _named("Odd length", "2,6,1025,64"),
+    _named("Size 40", "2,8,1024,40"),
+    _named("Size 72", "2,16,256,72"),
+    _named("Size 96", "1,16,777,96", causal=True),
+    _named("Size 256", "1,8/4,1024,256", causal=True),
+    _named("One head", "1,1,1024,512"),
+    _named("One short head", "1,1,100,64"),
+    _named("Cross, few keys", "2,8,4096x77,40"),
+    _named("Cross, few queries", "4,8,50x1500,64"),
+    *(_named(f"{count} queries", f"1,12,{count}x4096,64") for count in (2, 5, 9, 16)),
+    _named("4 grouped queries", "1,32/8,4x4096,128", causal=True),
+    replace(_named("Padded batch", "16,12,128,64"), padded=True),
+)
 _LONG_CACHES = (_named("Grouped", "1,32/8,1x16384,128"), _named("Multi-query", "1,48/1,1x8192,128"))
 _WINDOW = replace(_named("Window of 256", "1,8,4096,64", causal=True), window=256)
 
@@ -89,6 +114,7 @@ TABLES: dict[str, tuple[Shape, ...]] = {
         *(replace(shape, name=f"{shape.name}, bf16", dtype="bfloat16") for shape in _LONG_CACHES),
         _named("Short cache", "1,12,1x128,64"),
     ),
+    "awkward": AWKWARD,
     "window": (_WINDOW, replace(_WINDOW, name="The same as a mask", dense_mask=True)),
     "training": tuple(replace(shape, backward=True) for shape in PREFILL),
     "dropout": tuple(replace(shape, backward=True, dropout=0.1) for shape in PREFILL),

@@ -1,0 +1,130 @@
+"""Every snippet of the README and the docs runs. Small random models stand in for the pretrained ones."""
+
+import ast
+import inspect
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import transformers as hf
+from PIL import Image
+from support import python, qkv, require_program
+from tokenizers import Tokenizer, models
+
+import headwise
+import headwise.transformers
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GPT2, VIT = "openai-community/gpt2", "google/vit-base-patch16-224"
+NETWORK = "network N { input: (5,) layers: Embedding(9, 8) TransformerEncoder(num_heads=8, ff_dim=8) Output(9) }"
+
+
+def snippets(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.S | re.M)
+
+
+def pages_with(language):
+    return pytest.mark.parametrize("page", [page for page in PAGES if snippets(page, language)], ids=lambda p: p.name)
+
+
+@pytest.fixture
+def _files(cli):
+    """What the snippets take for granted. A folder of the same name comes before a model hub."""
+    Path("examples").symlink_to(ROOT / "examples")
+    hf.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"?": 0}, "?"))).save_pretrained(GPT2)
+    hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=3, n_embd=12, n_layer=5, n_head=12)).save_pretrained(GPT2)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    hf.ViTModel(hf.ViTConfig(**sizes)).save_pretrained(VIT)
+    Path(VIT, "preprocessor_config.json").write_text('{"image_processor_type": "ViTImageProcessor"}')
+    Image.new("RGB", (40, 30)).save("cat.jpg")
+    headwise.Model(NETWORK).save("model.safetensors")
+    for name in ("train", "test"):
+        np.savez(name, x=np.ones((4, 5), int), y=np.ones((4, 5), int))
+
+
+@pytest.mark.usefixtures("_files")
+@pages_with("sh")
+def test_commands(page, cli):
+    for line in "".join(snippets(page, "sh")).splitlines():
+        program, *arguments = shlex.split(line, comments=True)
+        if program == "headwise":
+            shorter = {"study": "--epochs 1 --seeds 1 --heads 4 --lengths 20", "train": "--epochs 1"}
+            cli(*arguments, *shorter.get(arguments[0], "").split())
+        elif program == "python":
+            assert python(*arguments).returncode == 0
+        elif program == "make":
+            assert re.search(rf"^{arguments[0]}:", (ROOT / "Makefile").read_text(), re.M)
+        else:
+            assert program.startswith("build/cuda/"), "it needs a GPU"
+
+
+def assert_signatures_are_current(code):
+    for name, parameters in re.findall(r"([\w.]+)\((.*?)\)(?:  #.*?)?$", code, re.S | re.M):
+        function = headwise.MultiHeadAttention.__call__ if name == "layer" else getattr(headwise, name.split(".")[1])
+        namespace = {}
+        exec(f"def stated({parameters}): ...", namespace)
+        stated, actual = (
+            [(p.name, p.default) for p in inspect.signature(f).parameters.values() if p.name != "self"]
+            for f in (namespace["stated"], function)
+        )
+        assert stated == actual, name
+
+
+@pytest.mark.usefixtures("_files")
+@pages_with("python")
+def test_python(page, tmp_path):
+    namespace = dict(zip("qkv", qkv(2, 2, 8, 4), strict=True)) | {
+        "headwise": headwise,
+        "lengths": [8, 5],
+        "name": GPT2,
+        "AutoModel": hf.AutoModel,
+        "AutoModelForCausalLM": hf.AutoModelForCausalLM,
+        "layer": headwise.MultiHeadAttention(8, 2),
+        "prompt": torch.randn(1, 3, 8),
+        "next_token": torch.randn(1, 1, 8),
+        "model": hf.AutoModel.from_pretrained(GPT2, attn_implementation="headwise"),
+        "inputs": {"input_ids": torch.tensor([[1, 2]])},
+        "tokens": ["a", "b"],
+    }
+    dist.init_process_group("gloo", (tmp_path / "store").as_uri(), world_size=1, rank=0)
+    try:
+        for code in snippets(page, "python"):
+            if ", *, " in code:
+                assert_signatures_are_current(code)
+                continue
+            for statement in ast.parse(code).body:
+                if "torch.convert" in ast.unparse(statement):
+                    namespace["model"] = torch.nn.TransformerEncoderLayer(8, 2)
+                exec(ast.unparse(statement), namespace)
+    finally:
+        dist.destroy_process_group()
+
+
+@pages_with("cpp")
+def test_cpp_compiles(page):
+    given = {
+        "api.md": "float* q, float* k, float* v, float* output, int batch, int heads, int length, int size",
+        "cuda.md": "TensorView q, TensorView k, TensorView v, MutableTensorView output, void* stream, "
+        "std::byte* memory",
+    }
+    for code in snippets(page, "cpp"):
+        body = re.sub("#include.*", "", code)
+        headers = "#include <headwise/headwise.h>\n#include <headwise/cuda.h>\nusing namespace headwise;"
+        command = [require_program("c++"), "-std=c++20", "-fsyntax-only", f"-I{ROOT}/include", "-xc++", "-"]
+        subprocess.run(command, input=f"{headers} void f({given[page.name]}) {{{body}}}", text=True, check=True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], anchor

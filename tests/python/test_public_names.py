@@ -1,0 +1,72 @@
+"""Users' programs rely on every line of tests/data/public_names.txt. Add to it with a new name; never take away."""
+
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import typer
+
+from headwise import _capture, cli
+
+ROOT = Path(__file__).parents[2]
+MODULES = ["headwise", *(f"headwise.{name}" for name in ("torch", "transformers", "keras", "distributed", "cli"))]
+
+
+def parameters(name, function):
+    yield name
+    for index, parameter in enumerate(inspect.signature(function).parameters.values()):
+        place = f"{index}:" if parameter.kind == parameter.POSITIONAL_OR_KEYWORD else ""
+        default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
+        if parameter.name != "self":
+            yield f"{name}({place}{parameter.name}{default})"
+
+
+def described(name, value):
+    if not inspect.isclass(value):
+        yield from parameters(name, value)
+        return
+    yield name
+    for member, own in vars(value).items():
+        if isinstance(own, property) and member[0] != "_":
+            yield f"{name}.{member}"
+        elif member[0] != "_" or member == "__call__" or (member == "__init__" and value is not _capture.Capture):
+            yield from parameters(f"{name}.{member}", getattr(value, member))
+
+
+def python_names():
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            yield from described(f"{module.__name__}.{name}", getattr(module, name))
+    yield from described("headwise.capture()", _capture.Capture)
+
+
+def command_names():
+    for name, command in typer.main.get_command(cli._app).commands.items():
+        yield f"headwise {name}"
+        for parameter in command.params:
+            yield from (f"headwise {name} {flag}" for flag in parameter.opts if flag.startswith("-"))
+
+
+def cpp_names():
+    """The types, functions, fields and constants that each header declares outside its private parts."""
+    for header in sorted((ROOT / "include/headwise").glob("*.h")):
+        code = re.sub(r"//.*|#.*|\".*?\"|\[\[.*?\]\]", "", header.read_text())
+        code = re.sub(r"^ private:.*?^};", "", code, flags=re.S | re.M)
+        code = re.sub(r"\)[^;(){}=]*\{$.*?^ {0,2}}$|\)[^;(){}=\n]*\{.*?}$", ");", code, flags=re.S | re.M)
+        names = re.findall(r"\b(?:struct|class(?! \w+>)|using) (\w+)\b(?!::)", code)
+        names += re.findall(r"[\w>&*] (\w+)\(", code)
+        while "(" in code:
+            code = re.sub(r"\([^()]*\)", "", code)
+        names += re.findall(
+            r"[\w>&*,{] (?!(?:const|noexcept|default|delete)\b)([a-z]\w*)(?: = [^;,]+|\{\})?(?=[;,]| })", code
+        )
+        yield from (f"{header.name} {name}" for name in names)
+
+
+def current_names():
+    return sorted({*python_names(), *command_names(), *cpp_names()})
+
+
+def test_the_public_names_are_the_pinned_ones():
+    assert current_names() == (ROOT / "tests/data/public_names.txt").read_text().splitlines()
