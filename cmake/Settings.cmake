@@ -19,3 +19,9 @@ function(headwise_configure target)
     target_link_options(${target} PUBLIC -fsanitize=${HEADWISE_SANITIZE})
   endif()
 endfunction()
+
+# For code that is never the slow part. It compiles in half the time, which counts most under a sanitizer.
+set(cold_optimisation -Os)
+if(HEADWISE_SANITIZE)
+  set(cold_optimisation -O0)
+endif()

@@ -10,7 +10,7 @@ include(${PROJECT_SOURCE_DIR}/cmake/GoogleTest.cmake)
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp main.cpp)
 add_executable(headwise_tests ${test_sources})
 headwise_configure(headwise_tests)
-target_compile_options(headwise_tests PRIVATE $<IF:$<BOOL:${HEADWISE_SANITIZE}>,-O0,-O1>)
+target_compile_options(headwise_tests PRIVATE ${cold_optimisation})
 target_link_libraries(headwise_tests PRIVATE headwise_cases headwise GTest::gtest)
 
 # Only compiled here, so that it stays in step and is linted. `make fuzz` links it.
