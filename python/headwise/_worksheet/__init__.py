@@ -129,6 +129,8 @@ def write_worksheet(
         x = _side("input", tokens, text, input) or Side(["the", "cat", "sat"])
         return x, _side("context", context_tokens, context_text, context)
 
+    if data is None:
+        _refuse("without data", sample=sample or None)
     if model is None:
         _refuse("without a model", layer=layer, data=data)
         example = _drawn(*sides(), width, heads, kv_heads, causal, seed)

@@ -158,7 +158,7 @@ class Sheet:
             sheet.set_column(last + 2, last + 1 + self._columns, None, None, {"hidden": True})
         sheet.hide_gridlines(2)
         sheet.set_zoom(120)
-        sheet.ignore_errors({"number_stored_as_text": "A:XFD", "formula_differs": "A:XFD", "formula_range": "A:XFD"})
+        sheet.ignore_errors({"number_stored_as_text": "A1:XFD1048576"})  # Labels such as 1 and 2.
 
         width = (_TEXT_WIDTH + label_width + _NUMBER_WIDTH * self._columns) * _CHARACTER_POINTS
         page_width, page_height = _PORTRAIT

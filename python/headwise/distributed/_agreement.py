@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 _MESSAGE_BYTES = 2048
-_ERRORS = {"TypeError": TypeError, "ValueError": ValueError}
+_ERRORS = (TypeError, ValueError, RuntimeError)
 T = TypeVar("T")
 Facts = dict[str, Any]
 
@@ -34,9 +34,9 @@ def exchange(group: dist.ProcessGroup, prepare: Callable[[], tuple[T, Facts]]) -
     """Runs `prepare`, and returns its result with every rank's facts. If it fails on any rank, all raise."""
     try:
         result, facts = prepare()
-    except (TypeError, ValueError) as error:
-        facts = {"error": "TypeError" if isinstance(error, TypeError) else "ValueError", "message": str(error)[:300]}
-    text = bytearray(json.dumps(facts).encode().ljust(_MESSAGE_BYTES))
+    except _ERRORS as error:
+        facts = {"error": [isinstance(error, kind) for kind in _ERRORS].index(True), "message": str(error)[:300]}
+    text = bytearray(json.dumps(facts, ensure_ascii=False).encode(errors="replace").ljust(_MESSAGE_BYTES))
     device = "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
     messages = torch.empty(group.size(), _MESSAGE_BYTES, dtype=torch.uint8, device=device)
     dist.all_gather(list(messages), torch.frombuffer(text, dtype=torch.uint8).to(device), group)
