@@ -16,7 +16,7 @@ inline constexpr int block_rows = block_warps * stack_rows;
 inline int padded_size(const Problem& problem) {
   const Index size = larger(problem.head_size, problem.value_size);
   if (!problem.v || size > (problem.q.dtype == DType::float32 ? 128 : 256)) return 0;
-  return size <= 64 ? 64 : size <= 128 ? 128 : 256;
+  return size <= 64 ? 64 : static_cast<int>(round_up(size, 128));
 }
 
 /// Two stacks read each key from shared memory half as often.

@@ -4,6 +4,7 @@
 #include <iostream>
 
 #include "cases.h"
+#include "core/fail.h"
 #include "core/views.h"
 #include "cuda/library.h"
 #include "kernel_memory.h"
@@ -130,7 +131,7 @@ void hazards(DType dtype, Index size) {
     fill(sliced(x, 2, {70, 100}), [](Index) { return not_a_number; });
   }
   for (const auto& [name, values] : run(unread, backend<false>)) {
-    expect(all_are(values, is_finite), "NaN past key_lengths is not read for " + name + on);
+    expect(all_are(values, is_finite), concatenate("NaN past key_lengths is not read for ", name, on));
   }
 
   Case masked = plain_case({{}, 1, 1, 3, 5, size, size}, dtype);

@@ -74,18 +74,18 @@ struct KeyGradients {
     const std::byte* q = head_of(p.q);
     const std::byte* output_gradient = head_of(upstream);
     Index member = 0;
-    Index first = 0;
     const auto advance = [&](Index start) {
-      first = next_step(plan.stack_keys + table / stack_rows, start, count, first_key);
-      if (first == count) return;
-      while (first >= (member + 1) * plan.padded_rows) ++member;
+      const Index row = next_step(plan.stack_keys + table / stack_rows, start, count, first_key);
+      if (row == count) return row;
+      while (row >= (member + 1) * plan.padded_rows) ++member;
       shared.output_gradient.fetch(upstream, plan.is_gradient_wide, output_gradient + member * upstream.head_stride,
-                                   first - member * plan.padded_rows, p.rows, p.value_size);
+                                   row - member * plan.padded_rows, p.rows, p.value_size);
+      return row;
     };
     Sums dk;
     Sums dv;
 
-    for (advance(0); first < count;) {
+    for (Index first = advance(0); first < count;) {
       arrive();
       shared.q.fetch(p.q, sources.is_q_wide, q + member * p.q.head_stride, first - member * plan.padded_rows, p.rows,
                      p.head_size);
@@ -99,7 +99,7 @@ struct KeyGradients {
         add_product(dv, weights, shared.output_gradient, first_column());
       }
       ptx::sync_block();
-      advance(first + step);
+      first = advance(first + step);
       if (tile.is_seen()) add_product(dk, gradients, shared.q, first_column());
     }
     ptx::wait_for_copies();

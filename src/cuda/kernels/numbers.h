@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cfloat>
+#include <numbers>
 
 #include "cuda/kernels/lanes.h"
 
@@ -39,7 +40,7 @@ HEADWISE_DEVICE void store(std::byte* address, DType dtype, float value) {
 }
 
 /// Callers subtract the maximum first. Folding log₂e into the scores would overflow on a bias near the lowest float.
-HEADWISE_DEVICE float exponential(float x) { return ptx::exp2(x * 1.44269504F); }
+HEADWISE_DEVICE float exponential(float x) { return ptx::exp2(x * std::numbers::log2e_v<float>); }
 
 /// One row of an operand.
 struct Vector {
