@@ -58,17 +58,18 @@ class Forward {
               [&](Worker& worker) { kernels_.merge(plan, worker); });
   }
 
-  /// Large blocks read k and v less often. They stop at what a level-2 cache holds beside a tile of keys, and
-  /// shrink until every thread has several tasks.
+  /// Large blocks read k and v less often, which pays even where large heads overflow a level-2 cache. They shrink
+  /// until every thread has several tasks, and more where the rows see unequal numbers of keys.
   void choose_blocks(ForwardPlan& plan, double cost) const {
-    constexpr Index block_bytes = Index{192} << 10;
+    constexpr Index most_rows = 384;
     const Index width = kernels_.panel_width;
-    const Index row_bytes = larger(problem_.head_size + plan.value_size, 128) * size_of(type_);
     const Index panels = ceil_div(problem_.unit_rows(), width);
     const Index threads = team_.threads_for(cost);
-    const Index for_cache = ceil_div(panels, larger(block_bytes / row_bytes / width, 2));
-    const Index for_threads = threads > 1 ? ceil_div(4 * threads, problem_.units() * plan.splits) : 1;
-    plan.block_rows = ceil_div(panels, larger(for_cache, for_threads)) * width;
+    const bool is_even =
+        problem_.window_right == unbounded && !problem_.segments && !problem_.mask && !problem_.key_lengths;
+    const Index for_size = ceil_div(panels, most_rows / width);
+    const Index for_threads = threads > 1 ? ceil_div((is_even ? 2 : 4) * threads, problem_.units() * plan.splits) : 1;
+    plan.block_rows = ceil_div(panels, larger(for_size, for_threads)) * width;
     plan.blocks = ceil_div(problem_.unit_rows(), plan.block_rows);
   }
 

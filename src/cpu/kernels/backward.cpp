@@ -209,7 +209,8 @@ class Backward {
         Transfer<T>::stage(matrix(problem_.k, unit_, seen.begin), seen.size(), problem_.head_size, spare_keys_);
     Tile<T> v{};
     if (problem_.v && needs_scores_gradient_) {
-      v = Transfer<T>::stage(matrix(problem_.v, unit_, seen.begin), seen.size(), problem_.value_size, spare_values_);
+      v = Transfer<T>::stage(matrix(problem_.v, unit_, seen.begin), seen.size(), problem_.value_size, spare_values_,
+                             Walk::along_rows);
     }
     block_.hash_keys(seen);
     for (const Panel<T>& panel : block_) {

@@ -39,7 +39,8 @@ class Summary {
         lookahead_.add(keys.from(tile.end), smaller(forward_tile_keys, block_.keys().end - tile.end),
                        problem_.head_size);
         lookahead_.spread_over(tile.size() * rows.size() / lanes<T> * problem_.head_size);
-        add_tile(tile, Transfer<T>::stage(keys.from(tile.begin), tile.size(), problem_.head_size, spare_keys_));
+        add_tile(tile, Transfer<T>::stage(keys.from(tile.begin), tile.size(), problem_.head_size, spare_keys_,
+                                          Walk::along_rows));
         return !worker_.stopped();
       });
       end_block();

@@ -102,7 +102,7 @@ class Prefill {
       if (!staged) {
         staged = true;
         k = Transfer<T>::stage(matrix(problem_.k, block_.unit(), tile.begin), tile.size(), problem_.head_size,
-                               spare_keys_);
+                               spare_keys_, Walk::along_rows);
         v = Transfer<T>::stage(matrix(problem_.v, block_.unit(), tile.begin), tile.size(), plan_.value_size,
                                spare_values_);
         block_.hash_keys(tile);

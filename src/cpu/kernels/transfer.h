@@ -25,6 +25,9 @@ struct Scattered {
   Index column_stride;
 };
 
+/// How a product reads its broadcast operand: a few rows from end to end, or a few columns of every row.
+enum class Walk : std::uint8_t { along_rows, down_columns };
+
 template <class T>
 struct Transfer {
   /// Fills each row's last vector up with zeros.
@@ -33,7 +36,7 @@ struct Transfer {
   static void store_rows(Tile<T> source, Index rows, Index columns, T factor, const Strided& destination);
 
   /// The rows where they lie if the kernels can read them well there, and otherwise a copy in `spare`.
-  static Tile<T> stage(const Strided& source, Index rows, Index columns, Tile<T> spare);
+  static Tile<T> stage(const Strided& source, Index rows, Index columns, Tile<T> spare, Walk walk = Walk::down_columns);
 
   /// Transposes: column c of the source's rows becomes row c of the panel, `width` lanes wide.
   static void load_panel(const Scattered<T>& source, Index width, Index columns, T factor, Tile<T> panel);
