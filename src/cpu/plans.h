@@ -17,7 +17,7 @@ inline constexpr Index most_backward_rows = 192;
 inline constexpr Index matmul_depth = 256;
 
 /// Up to this many rows in a unit, the head size goes across the SIMD lanes; past it, the rows do.
-inline constexpr Index most_decode_rows = 8;
+inline constexpr Index most_decode_rows = 10;
 /// Up to this many rows in a unit, its keys are split between tasks.
 inline constexpr Index most_split_rows = 64;
 

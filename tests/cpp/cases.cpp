@@ -77,8 +77,8 @@ class Generator {
 
   void choose_sizes() {
     const auto length = [&] {
-      return pick<Index>({0, 1, 1, 2, 3, 7, 8, 9, 16, 17, 33, 65, cpu::backward_tile_keys + 1, 25,
-                          cpu::forward_tile_keys + 1, 197, 300});
+      return pick<Index>({0, 1, 1, 2, 3, 7, cpu::most_decode_rows, cpu::most_decode_rows + 1, 16, 17, 33, 65,
+                          cpu::backward_tile_keys + 1, 25, cpu::forward_tile_keys + 1, 197, 300});
     };
     const auto size = [&] { return pick<Index>({0, 1, 3, 8, 8, 16, 16, 17, 32, 40, 64, 80, 128, max_head_size}); };
     do {
