@@ -10,7 +10,7 @@ import numpy as np
 from .._files import StrPath, check_writable
 from .._model import Model, checked_seed, checked_text
 from .._options import as_flag, bounded_integer
-from .drawn import Side, draw_example
+from .drawn import Side, draw_example, numbered
 from .example import MOST_HEADS, MOST_TOKENS, MOST_WIDTH, Example
 
 _STEPS = (
@@ -49,8 +49,6 @@ def _read_matrix(name: str, given: Any) -> tuple[list[str] | None, Any]:
 
 def _side(name: str, count: int | None, text: str | None, given: Any) -> Side | None:
     """The input or the context, from whichever of a count, a text and a matrix there are."""
-    from .trained import numbered
-
     prefix = "" if name == "input" else "context_"
     labels, matrix = (None, None) if given is None else _read_matrix(name, given)
     counts = {} if matrix is None else {name: len(matrix)}

@@ -22,6 +22,10 @@ class Side:
     matrix: Matrix | None = None
 
 
+def numbered(count: int, word: str) -> list[str]:
+    return [f"{word} {number + 1}" for number in range(count)]
+
+
 def _below(count: int, generator: random.Random) -> int:
     """Only `random()` is promised to give the same numbers in every version of Python."""
     return int(generator.random() * count)

@@ -8,14 +8,10 @@ import numpy as np
 from .._export.graph import Graph, Node
 from .._model import Model
 from .._seen import see_model
-from .drawn import Side, causal_mask, draw_tokens
+from .drawn import Side, causal_mask, draw_tokens, numbered
 from .example import Example, Tokens, check_size
 
 _PROJECTIONS = {"Q": "query", "K": "key", "V": "value", "O": "output"}
-
-
-def numbered(count: int, word: str) -> list[str]:
-    return [f"{word} {number + 1}" for number in range(count)]
 
 
 class TrainedLayer:

@@ -56,9 +56,10 @@ def require_same(everyone: list[Facts], key: str = "same") -> None:
                 raise ValueError(f"the ranks disagree on {name}: rank 0 has {ours}, and rank {rank} has {other}")
 
 
-def outline(tensor: Tensor, dim: int) -> str:
-    """What the ranks' slices of one tensor have in common."""
+def outline(tensor: Tensor, dim: int | None = None) -> str:
+    """What the ranks' slices of one tensor have in common. `dim` is the axis that it is cut along, if any."""
     shape = [str(size) for size in tensor.shape]
-    shape[dim] = "length"
+    if dim is not None:
+        shape[dim] = "length"
     gradient = " with a gradient" * (tensor.requires_grad and torch.is_grad_enabled())
     return f"{str(tensor.dtype).removeprefix('torch.')} [{', '.join(shape)}] on {tensor.device.type}{gradient}"

@@ -53,9 +53,7 @@ def _describe(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: str, is
             facts[name] = torch.atleast_1d(value).shape[-1]
             facts[f"{name} values"] = {f"the values of {name}": checksum(value)}
         elif isinstance(value, Tensor):
-            same[_NAMES.get(name, name)] = f"{outline(value[None], 0)} and checksum {checksum(value)}".replace(
-                "length, ", ""
-            )
+            same[_NAMES.get(name, name)] = f"{outline(value)} and checksum {checksum(value)}"
         elif value is not None:
             same[_NAMES.get(name, name)] = value
     return facts

@@ -20,6 +20,9 @@ class Keys(NamedTuple):
     span: range
     tensors: tuple[Tensor, ...]
 
+    def zeroed(self) -> "Keys":
+        return Keys(self.span, tuple(x.zero_() for x in self.tensors))
+
     def cut(self, span: range) -> "Keys":
         return Keys(span, tuple(x.narrow(-2, span.start - self.span.start, len(span)) for x in self.tensors))
 
@@ -144,10 +147,8 @@ class Ring:
                 _add(own[parcel.part].cut(parcel.keys).tensors, gradients.tensors)
 
         for step, parcels in self._travel(k, v):
-            totals = own if step is None else [self._empty(keys.span, (dk, dv)) for keys in parcels]
+            totals = own if step is None else [self._empty(keys.span, (dk, dv)).zeroed() for keys in parcels]
             for keys, total in zip(parcels, totals, strict=True):
-                for x in total.tensors:
-                    x.zero_()
                 differentiate(keys, total)
             if step is not None:
                 collect()
