@@ -57,6 +57,11 @@ class Job {
     return {first, smaller(first + count, tasks_)};
   }
 
+  /// Whether a worker that is still busy can claim more without leaving another idle.
+  [[nodiscard]] bool has_plenty() const {
+    return !is_brief_ && tasks_ - next_.load(std::memory_order_relaxed) > 2 * Index{workers_ - 1};
+  }
+
   bool stopped(bool is_caller) {
     const Context& context = team_.context_;
     if ((context.cancel != nullptr && *context.cancel) || (is_caller && context.interrupted && poll())) {
@@ -107,6 +112,8 @@ bool Worker::claim() {
   claimed_ = stopped() ? Range{} : job_.claim();
   return !claimed_.empty();
 }
+
+bool Worker::claim_early() { return job_.has_plenty() && claim(); }
 
 bool Worker::stopped() { return job_.stopped(is_caller_); }
 

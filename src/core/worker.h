@@ -20,8 +20,8 @@ class Worker {
     return true;
   }
 
-  /// The task that this worker will take next, or −1 if that is not settled yet.
-  [[nodiscard]] HEADWISE_INLINE Index upcoming() const { return claimed_.empty() ? -1 : claimed_.begin; }
+  /// The task that this worker will take next, or −1 if too few are left to settle that yet.
+  [[nodiscard]] HEADWISE_INLINE Index upcoming() { return !claimed_.empty() || claim_early() ? claimed_.begin : -1; }
 
   /// Long tasks ask this now and then, and give up when it is true.
   [[nodiscard]] bool stopped();
@@ -34,6 +34,7 @@ class Worker {
 
  private:
   bool claim();
+  bool claim_early();
   void* take_bytes(Index bytes);
 
   Job& job_;

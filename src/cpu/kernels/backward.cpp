@@ -323,7 +323,7 @@ class Backward {
       Product<T>{k.from(skip), score_gradients_.from(skip, panel.first),
                  dq_of(panel), problem_.head_size,
                  keys.size(),  panel.width,
-                 Update::add}
+                 Update::add, nullptr, visible.stairs()}
           .run_transposed(lookahead_);
     }
   }

@@ -110,7 +110,7 @@ class Prefill {
       block_.score(panel, visible, k.from(keys.begin - tile.begin), scores_, lookahead_);
       alignas(vector_bytes) T rescale[width];
       for (Index lane = 0; lane < panel.width; lane += lanes<T>) {
-        store(rescale + lane, update_softmax(panel.first + lane, scores_.data + lane, keys.size()));
+        store(rescale + lane, update_softmax(panel.first + lane, scores_.data + lane, visible.counts[lane / lanes<T>]));
       }
       if (plan_.value_size == 0) continue;
       block_.drop(panel, keys, scores_);
@@ -123,7 +123,7 @@ class Prefill {
                  keys.size(),
                  panel.width,
                  started ? Update::rescale_and_add : Update::overwrite,
-                 rescale}
+                 rescale, visible.stairs()}
           .run_transposed(lookahead_);
       started = true;
     }

@@ -47,10 +47,11 @@ HEADWISE_INLINE void register_tile(const Product<T>& product, const T* a, Step& 
   HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) {
     HEADWISE_UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = Vec<T>{};
   }
-  const auto steps = [&]<int Count>(Constant<Count>) HEADWISE_LAMBDA {
+  // Takes Count steps on the vectors from First on.
+  const auto steps = [&]<int Count, int First>(Constant<Count>, Constant<First>) HEADWISE_LAMBDA {
     HEADWISE_UNROLL for (int step = 0; step < Count; ++step) {
       Vec<T> right[Vectors];
-      HEADWISE_UNROLL for (int v = 0; v < Vectors; ++v) {
+      HEADWISE_UNROLL for (int v = First; v < Vectors; ++v) {
         obscure(b_step.once);
         obscure(b_step.thrice);
         right[v] = load(b_step.row(b, step) + v * lanes<T>);
@@ -60,7 +61,7 @@ HEADWISE_INLINE void register_tile(const Product<T>& product, const T* a, Step& 
         obscure(a_step.thrice);
         const Vec<T> left = splat(Transposed ? a_step.row(a_rows[0], step)[row]
                                              : a_step.row(a_rows[row / 4 % pointers], row % 4)[step]);
-        HEADWISE_UNROLL for (int v = 0; v < Vectors; ++v) accumulate(sums[row][v], left, right[v]);
+        HEADWISE_UNROLL for (int v = First; v < Vectors; ++v) accumulate(sums[row][v], left, right[v]);
       }
     }
     b = b_step.row(b, Count);
@@ -70,8 +71,15 @@ HEADWISE_INLINE void register_tile(const Product<T>& product, const T* a, Step& 
       obscure(row);
     }
   };
-  for (Index left = product.depth >> 2; left > 0; --left) steps(Constant<4>{});
-  for (Index left = product.depth & 3; left > 0; --left) steps(Constant<1>{});
+  const Index* stairs = Transposed && product.stairs != nullptr ? product.stairs + column / lanes<T> : nullptr;
+  const Index depth = stairs != nullptr ? stairs[0] : product.depth;
+  for (Index left = depth >> 2; left > 0; --left) steps(Constant<4>{}, Constant<0>{});
+  for (Index left = depth & 3; left > 0; --left) steps(Constant<1>{}, Constant<0>{});
+  if (stairs != nullptr) {
+    for_each_constant<Vectors - 1>([&]<int Ended>(Constant<Ended>) HEADWISE_LAMBDA {
+      for (Index left = stairs[Ended + 1] - stairs[Ended]; left > 0; --left) steps(Constant<1>{}, Constant<Ended + 1>{});
+    });
+  }
 
   const Index c_stride = product.c.stride;
   const auto finish = [&](const auto& combine) HEADWISE_LAMBDA {

@@ -19,6 +19,8 @@ struct Product {
   Update update = Update::overwrite;
   /// For rescale_and_add, what each column of the old c is multiplied by. For add_to_row, what stands in for the old c.
   const T* row = nullptr;
+  /// For run_transposed: the depth at which each vector of b ends, if some end early. They never decrease.
+  const Index* stairs = nullptr;
 
   void run(Lookahead& lookahead) const;
   /// The same, where `a` holds the transpose: [depth × rows].

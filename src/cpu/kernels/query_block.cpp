@@ -44,12 +44,13 @@ void QueryBlock<T>::describe(Unit unit, Range rows) {
   keys_ = {};
   for (Index first = 0; first < row_count_; first += panel_width<T>) {
     const Index count = smaller(panel_width<T>, row_count_ - first);
-    Panel<T> panel{rows_ + first, first, count, round_up(count, lanes<T>), {}, {0, problem_.keys}, false, false};
+    Panel<T> panel{rows_ + first, first, count, round_up(count, lanes<T>), {}, {0, problem_.keys}, false, false, {}};
     for (const Row* row = panel.rows; row != panel.rows + count; ++row) {
       panel.any = hull(panel.any, row->keys);
       panel.all = intersect(panel.all, row->keys);
       panel.masked |= row->masked;
       panel.biased |= row->biased;
+      panel.ends[(row - panel.rows) / lanes<T>] = panel.any.empty() ? 0 : panel.any.end;
     }
     keys_ = hull(keys_, panel.any);
     panels_[first / panel_width<T>] = panel;
@@ -116,6 +117,9 @@ Visible QueryBlock<T>::visible(const Panel<T>& panel, Range tile) const {
   Visible result{intersect(tile, panel.any)};
   if (panel.masked && !result.keys.empty()) trim(problem_.mask, panel, result.keys, result.masked);
   if (panel.biased && !result.keys.empty()) trim(problem_.bias, panel, result.keys, result.biased);
+  for (Index vector = 0; vector < panel.width / lanes<T>; ++vector) {
+    result.counts[vector] = clamped(panel.ends[vector] - result.keys.begin, 0, result.keys.size());
+  }
   return result;
 }
 
@@ -126,7 +130,13 @@ void QueryBlock<T>::score(const Panel<T>& panel, const Visible& visible, Tile<T>
   const Index size = problem_.head_size;
   const Vec<T> hidden = splat(minus_infinity<T>);
   // Sᵀ = K·(scale·Q)ᵀ
-  Product<T>{k, {queries_ + panel.first * size, panel_width<T>}, scores, keys.size(), size, panel.width}.run(lookahead);
+  const Tile<T> queries{queries_ + panel.first * size, panel_width<T>};
+  for (Index lane = 0, key = 0; lane < panel.width; lane += lanes<T>) {
+    const Index count = visible.counts[lane / lanes<T>] - key;
+    if (count == 0) continue;
+    Product<T>{k.from(key), queries.from(0, lane), scores.from(key, lane), count, size, panel.width - lane}.run(lookahead);
+    key += count;
+  }
   if (problem_.softcap > 0) cap(panel, keys.size(), scores, cap_slopes);
   if (problem_.alibi) add_alibi(panel, keys, scores);
   if (visible.biased) {

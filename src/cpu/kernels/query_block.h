@@ -21,6 +21,8 @@ struct Panel {
   /// The keys that any row may see, and those that every row may.
   Range any, all;
   bool masked, biased;
+  /// For each vector, where the keys end that its rows or earlier ones may see.
+  Index ends[tile_vectors];
 };
 
 /// What is left of a tile of keys for one panel.
@@ -28,6 +30,10 @@ struct Visible {
   Range keys;
   bool masked = false;
   bool biased = false;
+  /// For each vector, how many of `keys` it needs. On a causal diagonal these rise like stairs.
+  Index counts[tile_vectors] = {};
+
+  [[nodiscard]] HEADWISE_INLINE const Index* stairs() const { return counts[0] < keys.size() ? counts : nullptr; }
 };
 
 template <class T>

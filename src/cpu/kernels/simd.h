@@ -232,6 +232,15 @@ HEADWISE_INLINE V sum_of_lanes(V x) {
   return across_lanes(x, [](V a, V b) HEADWISE_LAMBDA { return a + b; });
 }
 
+/// Calls `body(Constant<N>)` for N from 0 to Count − 1.
+template <int Count, class Body>
+HEADWISE_INLINE void for_each_constant(const Body& body) {
+  if constexpr (Count > 0) {
+    for_each_constant<Count - 1>(body);
+    body(Constant<Count - 1>{});
+  }
+}
+
 /// Calls `body(Constant<N>, index)` over [0, count), with N = Step for as long as that fits.
 template <int Step, class Body>
 HEADWISE_INLINE void in_steps(Index count, const Body& body) {
