@@ -22,14 +22,14 @@ struct Step {
   }
 };
 
-/// sum += a·b. AVX2's tile fills every register, and GCC spills unless it is told that a sum stays where it is.
+/// sum += a·b. The tile fills nearly every register, and GCC spills unless it is told that a sum stays where it is.
 template <class V>
 HEADWISE_INLINE void accumulate(V& sum, V a, V b) {
-#if defined(HEADWISE_ISA_avx2)
+#if defined(HEADWISE_ISA_avx2) || defined(HEADWISE_ISA_avx512)
   if constexpr (sizeof(Scalar<V>) == 4) {
-    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   } else {
-    asm volatile("vfmadd231pd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    asm volatile("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   }
 #else
   sum = multiply_add(a, b, sum);
