@@ -5,75 +5,84 @@
 
 namespace headwise::cpu::HEADWISE_ISA {
 
-/// Memory that will be needed soon. The products fetch it a few lines at a time, so that the wait for it hides
-/// behind their arithmetic.
+/// `count` pieces of memory, `step` bytes apart. Four addresses `spacing` apart touch every line of a piece.
+struct Pieces {
+  std::uintptr_t next = 0;
+  Index step = 0, spacing = 0, count = 0;
+
+  HEADWISE_INLINE void fetch_half(int half) const {
+    prefetch(next + 2 * half * spacing);
+    prefetch(next + (2 * half + 1) * spacing);
+  }
+};
+
+/// Memory that will be needed soon. The products fetch it from within their inner loop, so that the wait for it hides
+/// behind their arithmetic. Dozens of requests at once would fill the core's queue of misses, and stall it.
 class Lookahead {
  public:
   HEADWISE_INLINE void clear() {
-    count_ = current_ = lines_ = 0;
+    count_ = current_ = pieces_ = 0;
     countdown_ = never;
   }
 
   /// Queues the rows, unless their elements lie apart or the queue is full.
   HEADWISE_INLINE void add(const Strided& matrix, Index rows, Index columns) {
-    Index bytes = columns * matrix.column_stride;
+    const Index bytes = columns * matrix.column_stride;
     if (count_ == capacity || rows <= 0 || bytes <= 0 || matrix.column_stride > 8) return;
-    if (matrix.row_stride == bytes) {
-      bytes *= rows;
-      rows = 1;
-    }
     // Counted from the start of a line, so that a misaligned row's last line is not missed.
     const auto lead = static_cast<Index>(reinterpret_cast<std::uintptr_t>(matrix.data) % line);
-    const Index row_lines = ceil_div(bytes + lead, line);
-    regions_[count_++] = {reinterpret_cast<std::uintptr_t>(matrix.data), row_lines, row_lines,
-                          matrix.row_stride - row_lines * line, rows};
-    lines_ += rows * row_lines;
+    const std::uintptr_t first = reinterpret_cast<std::uintptr_t>(matrix.data) - lead;
+    Region& region = regions_[count_++];
+    if (matrix.row_stride == bytes) {
+      region = {{first, 4 * line, line, ceil_div(bytes * rows + lead, 4 * line)}, 0, 0, 1};
+    } else {
+      const Index lines = ceil_div(bytes + lead, line);
+      const Index passes = ceil_div(lines, 4);
+      const Index piece_lines = ceil_div(lines, passes);
+      region = {{first, matrix.row_stride, ceil_div((piece_lines - 1) * line, 3), rows},
+                rows,
+                piece_lines * line - rows * matrix.row_stride,
+                passes};
+    }
+    pieces_ += region.pieces.count * region.passes;
   }
 
   /// Sets the pace so that the queue lasts for most of the next `operations` multiply-adds of vectors.
   HEADWISE_INLINE void spread_over(Index operations) {
-    interval_ = larger(operations * burst * 3 / (4 * larger(lines_, 1)), 12 * burst);
-    countdown_ = lines_ > 0 ? 0 : never;
+    interval_ = operations * 3 / (4 * larger(pieces_, 1)) + 1;
+    countdown_ = pieces_ > 0 ? 0 : never;
   }
 
-  HEADWISE_INLINE void advance(Index operations) {
+  /// What to fetch during the next `operations`: up to `most` pieces.
+  [[nodiscard]] HEADWISE_INLINE Pieces take(Index operations, Index most) {
     countdown_ -= operations;
-    if (countdown_ < 0) [[unlikely]]
-      fetch();
+    if (countdown_ >= 0) return {};
+    Region& region = regions_[current_];
+    Pieces due = region.pieces;
+    due.count = smaller(smaller(ceil_div(-countdown_, interval_), most), due.count);
+    countdown_ += due.count * interval_;
+    region.pieces.next += due.count * due.step;
+    region.pieces.count -= due.count;
+    if (region.pieces.count > 0) return due;
+    region.pieces.next += region.to_next_pass;
+    region.pieces.count = region.rows;
+    if (--region.passes == 0 && ++current_ == count_) countdown_ = never;
+    return due;
   }
 
  private:
   static constexpr Index capacity = 12;
   static constexpr Index line = 64;
-  static constexpr Index burst = 8;
   static constexpr Index never = Index{1} << 62;
 
-  HEADWISE_INLINE void fetch() {
-    for (; countdown_ < 0; countdown_ += interval_) {
-      Region& region = regions_[current_];
-      if (region.lines_left > burst) {
-        HEADWISE_UNROLL for (Index index = 0; index < burst; ++index) prefetch(region.next + index * line);
-        region.next += burst * line;
-        region.lines_left -= burst;
-        continue;
-      }
-      for (Index fetched = 0; fetched < burst && region.lines_left <= burst && region.rows > 0; --region.rows) {
-        for (Index index = 0; index < region.lines_left; ++index) prefetch(region.next + index * line);
-        fetched += region.lines_left;
-        region.next += region.lines_left * line + region.gap;
-        region.lines_left = region.row_lines;
-      }
-      if (region.rows == 0 && ++current_ == count_) countdown_ = never;
-    }
-  }
-
+  /// Rows that lie apart and are longer than a piece take several passes.
   struct Region {
-    std::uintptr_t next;
-    Index lines_left, row_lines, gap, rows;
+    Pieces pieces;
+    Index rows, to_next_pass, passes;
   };
 
   Region regions_[capacity] = {};
-  Index count_ = 0, current_ = 0, lines_ = 0, interval_ = 0, countdown_ = never;
+  Index count_ = 0, current_ = 0, pieces_ = 0, interval_ = 0, countdown_ = never;
 };
 
 }  // namespace headwise::cpu::HEADWISE_ISA

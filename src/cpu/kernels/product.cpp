@@ -39,7 +39,7 @@ HEADWISE_INLINE void accumulate(V& sum, V a, V b) {
 /// Rows × Vectors sums, held in registers for the whole depth.
 template <class T, bool Transposed, int Rows, int Vectors>
 HEADWISE_INLINE void register_tile(const Product<T>& product, const T* a, Step& a_step, const T* b, Step& b_step, T* c,
-                                   Index column) {
+                                   Index column, Lookahead& lookahead) {
   constexpr int pointers = Transposed ? 1 : (Rows + 3) / 4;
   const T* a_rows[pointers];
   HEADWISE_UNROLL for (int index = 0; index < pointers; ++index) a_rows[index] = a_step.row(a, 4 * index);
@@ -61,7 +61,14 @@ HEADWISE_INLINE void register_tile(const Product<T>& product, const T* a, Step& 
         obscure(a_step.thrice);
         const Vec<T> left = splat(Transposed ? a_step.row(a_rows[0], step)[row]
                                              : a_step.row(a_rows[row / 4 % pointers], row % 4)[step]);
-        HEADWISE_UNROLL for (int v = First; v < Vectors; ++v) accumulate(sums[row][v], left, right[v]);
+        HEADWISE_UNROLL for (int v = First; v < Vectors; ++v) {
+          // With one vector, AVX-512 can broadcast within the instruction, if the compiler is left to it.
+          if constexpr (Vectors == 1) {
+            sums[row][v] = multiply_add(left, right[v], sums[row][v]);
+          } else {
+            accumulate(sums[row][v], left, right[v]);
+          }
+        }
       }
     }
     b = b_step.row(b, Count);
@@ -73,11 +80,20 @@ HEADWISE_INLINE void register_tile(const Product<T>& product, const T* a, Step& 
   };
   const Index* stairs = Transposed && product.stairs != nullptr ? product.stairs + column / lanes<T> : nullptr;
   const Index depth = stairs != nullptr ? stairs[0] : product.depth;
-  for (Index left = depth >> 2; left > 0; --left) steps(Constant<4>{}, Constant<0>{});
+  Pieces pieces = lookahead.take(depth * Rows * Vectors, depth >> 2);
+  const Index rest = (depth >> 2) - pieces.count;
+  for (; pieces.count > 0; --pieces.count, pieces.next += pieces.step) {
+    HEADWISE_UNROLL for (int half = 0; half < 2; ++half) {
+      pieces.fetch_half(half);
+      steps(Constant<2>{}, Constant<0>{});
+    }
+  }
+  for (Index left = rest; left > 0; --left) steps(Constant<4>{}, Constant<0>{});
   for (Index left = depth & 3; left > 0; --left) steps(Constant<1>{}, Constant<0>{});
   if (stairs != nullptr) {
     for_each_constant<Vectors - 1>([&]<int Ended>(Constant<Ended>) HEADWISE_LAMBDA {
-      for (Index left = stairs[Ended + 1] - stairs[Ended]; left > 0; --left) steps(Constant<1>{}, Constant<Ended + 1>{});
+      for (Index left = stairs[Ended + 1] - stairs[Ended]; left > 0; --left)
+        steps(Constant<1>{}, Constant<Ended + 1>{});
     });
   }
 
@@ -112,12 +128,10 @@ template <class T, bool Transposed, int Rows, int Vectors>
   T* c = product.c.row(row) + column;
   Step a_step{product.a.stride * Index{sizeof(T)}, product.a.stride * Index{3 * sizeof(T)}};
   Step b_step{product.b.stride * Index{sizeof(T)}, product.b.stride * Index{3 * sizeof(T)}};
-  const Index operations = product.depth * Rows * Vectors;
   Index left = product.rows - row;
   for (; left >= Rows; left -= Rows, a = Transposed ? a + Rows : a_step.row(a, Rows), c += Rows * product.c.stride) {
     if (Rows > shortest_good && left > Rows && left < Rows + shortest_good) break;
-    lookahead.advance(operations);
-    register_tile<T, Transposed, Rows, Vectors>(product, a, a_step, b, b_step, c, column);
+    register_tile<T, Transposed, Rows, Vectors>(product, a, a_step, b, b_step, c, column, lookahead);
   }
   if constexpr (Rows > 1) {
     if (left > 0) strip<T, Transposed, Rows - 1, Vectors>(product, product.rows - left, column, lookahead);
