@@ -320,10 +320,11 @@ class Backward {
         checked = true;
       }
       const Index skip = keys.begin - seen.begin;
-      Product<T>{k.from(skip), score_gradients_.from(skip, panel.first),
-                 dq_of(panel), problem_.head_size,
-                 keys.size(),  panel.width,
-                 Update::add, nullptr, visible.stairs()}
+      Product<T>{k.from(skip),    score_gradients_.from(skip, panel.first),
+                 dq_of(panel),    problem_.head_size,
+                 keys.size(),     panel.width,
+                 Update::add,     nullptr,
+                 visible.stairs()}
           .run_transposed(lookahead_);
     }
   }

@@ -123,7 +123,8 @@ class Prefill {
                  keys.size(),
                  panel.width,
                  started ? Update::rescale_and_add : Update::overwrite,
-                 rescale, visible.stairs()}
+                 rescale,
+                 visible.stairs()}
           .run_transposed(lookahead_);
       started = true;
     }

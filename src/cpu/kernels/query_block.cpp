@@ -134,7 +134,8 @@ void QueryBlock<T>::score(const Panel<T>& panel, const Visible& visible, Tile<T>
   for (Index lane = 0, key = 0; lane < panel.width; lane += lanes<T>) {
     const Index count = visible.counts[lane / lanes<T>] - key;
     if (count == 0) continue;
-    Product<T>{k.from(key), queries.from(0, lane), scores.from(key, lane), count, size, panel.width - lane}.run(lookahead);
+    Product<T>{k.from(key), queries.from(0, lane), scores.from(key, lane), count, size, panel.width - lane}.run(
+        lookahead);
     key += count;
   }
   if (problem_.softcap > 0) cap(panel, keys.size(), scores, cap_slopes);
