@@ -17,6 +17,7 @@ SHARED_ARGUMENTS = 4 + len(Options._fields)
 #: Where q, k, v, the bias and the sinks stand among the arguments.
 DIFFERENTIABLE = (0, 1, 2, 4 + Options._fields.index("bias"), 4 + Options._fields.index("sinks"))
 TENSOR_ARGUMENTS = 4 + Options._fields.index("causal")
+_ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 
 _SHARED = (
     "Tensor q, Tensor k, Tensor? v, Tensor? rows, Tensor? mask, Tensor? bias, Tensor? offsets, Tensor? key_lengths, "
@@ -49,7 +50,7 @@ def is_plain_eager(tensors: Sequence[Tensor | None]) -> bool:
     """Whether the dispatcher, which costs more than a small call's arithmetic, can be left out."""
     if is_being_watched():
         return False
-    return all(x is None or (type(x) in (Tensor, torch.nn.Parameter) and torch._C._has_storage(x)) for x in tensors)
+    return all(type(x) in _ORDINARY_TYPES and torch._C._has_storage(x) for x in tensors if x is not None)
 
 
 def _unflatten(arguments: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor | None, Options, Tensor | None]:
@@ -110,25 +111,31 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.set_materialize_grads(False)
 
 
+def _gradients(shared: Sequence[Any], upstream: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+    """For q, k, v, the bias and the sinks. `upstream` is as in `_kernels.backward`."""
+    output, statistics, output_gradient, lse_gradient = upstream
+    if output_gradient is None:
+        upstream = (output, statistics, torch.zeros_like(output), lse_gradient)
+    if not torch.is_grad_enabled() and is_plain_eager((*shared[:TENSOR_ARGUMENTS], *upstream)):
+        return _kernels.backward(*_unflatten(shared), upstream, wanted)
+    if torch._C._are_functorch_transforms_active():
+        gradients = _TransformableBackward.apply(*shared, *upstream, *wanted)
+    else:
+        gradients = attention_backward(*shared, *upstream, wanted)
+    return [gradient if is_wanted else None for is_wanted, gradient in zip(wanted, gradients, strict=True)]
+
+
 def _differentiate(ctx: Any, output_gradient: Tensor | None, lse_gradient: Tensor | None, _: Any) -> tuple[Any, ...]:
     *tensors, output, statistics = ctx.saved_tensors
     shared = (*tensors, *ctx.scalars)
     if not ctx.has_statistics:  # A graph that was exported for inference, and is being trained after all.
         with torch.no_grad():
             statistics = attention(*shared, False, True)[2]
-    if output_gradient is None:
-        output_gradient = torch.zeros_like(output)
-    wanted = [ctx.needs_input_grad[index] for index in DIFFERENTIABLE]
     upstream = (output, statistics, output_gradient, lse_gradient if ctx.has_lse else None)
-    if torch._C._are_functorch_transforms_active():
-        gradients = _TransformableBackward.apply(*shared, *upstream, *wanted)
-    elif not torch.is_grad_enabled() and is_plain_eager((*tensors, *upstream)):
-        gradients = _backward(*shared, *upstream, wanted)
-    else:
-        gradients = attention_backward(*shared, *upstream, wanted)
+    gradients = _gradients(shared, upstream, [ctx.needs_input_grad[index] for index in DIFFERENTIABLE])
     result: list[Tensor | None] = [None] * (SHARED_ARGUMENTS + 2)
-    for index, is_wanted, gradient in zip(DIFFERENTIABLE, wanted, gradients, strict=True):
-        result[index] = gradient if is_wanted else None
+    for index, gradient in zip(DIFFERENTIABLE, gradients, strict=True):
+        result[index] = gradient
     return tuple(result)
 
 
@@ -144,15 +151,28 @@ def refuse_forward_mode(*_: Any, **__: Any) -> NoReturn:
 
 
 class Eager(torch.autograd.Function):
-    """The operator and its autograd formula, without the dispatcher."""
+    """The operator and its autograd formula, without the dispatcher.
+
+    Autograd spends time on each argument and result, so it is shown only those that can have a gradient. The
+    options, the rows and `want_lse` follow them in one tuple.
+    """
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        results = _forward(*arguments)
-        _save(ctx, arguments, results)
-        return results
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor | None, _bias: Any, _sinks: Any, rest: tuple[Options, Any, bool]
+    ) -> tuple[Tensor, Tensor | None]:
+        options, rows, want_lse = rest
+        output, lse, statistics = _kernels.forward(q, k, v, options, rows, want_lse, True)
+        shared = (q, k, v, rows, *options)
+        ctx.save_for_backward(*shared[:TENSOR_ARGUMENTS], output, statistics)
+        ctx.scalars = shared[TENSOR_ARGUMENTS:]
+        ctx.set_materialize_grads(False)
+        return output, lse
 
-    backward = staticmethod(_differentiate)
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        return (*_gradients(saved[:-2] + ctx.scalars, saved[-2:] + gradients, ctx.needs_input_grad[:-1]), None)
 
 
 class Transformable(torch.autograd.Function):

@@ -16,6 +16,7 @@ from . import _device, _kernels, _ops, _stock, _vmap
 _vmap.register()
 
 _NARROW_INTEGERS = (torch.int8, torch.int16, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+_BESIDE_Q = ("k", "v", *Options._fields[:7])
 
 
 def check_input(name: str, array: Any) -> Tensor:
@@ -66,9 +67,10 @@ def autocast(tensor: Any) -> Any:
 
 
 def check_devices(q: Tensor, k: Tensor, v: Tensor | None, options: Options) -> None:
-    for name, tensor in zip(("k", "v", *Options._fields[:7]), (k, v, *options[:7]), strict=True):
-        if tensor is not None and tensor.device != q.device:
-            raise ValueError(f"{name} is on {tensor.device}; expected {'the CPU' if q.is_cpu else q.device}, like q")
+    device = q.device
+    for name, tensor in zip(_BESIDE_Q, (k, v, *options[:7]), strict=True):
+        if tensor is not None and tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device}; expected {'the CPU' if q.is_cpu else device}, like q")
 
 
 def device_obstacle(q: Tensor) -> str | None:
@@ -132,7 +134,7 @@ def attend(q: Any, k: Any, v: Any, options: Options, want_lse: bool, rows: Any =
     if is_eager and not needs_gradient:
         output, lse, _ = _kernels.forward(q, k, v, options, rows, want_lse, False)
     elif is_eager:
-        output, lse, _ = _ops.Eager.apply(q, k, v, rows, *options, want_lse, needs_gradient)
+        output, lse = _ops.Eager.apply(q, k, v, options.bias, options.sinks, (options, rows, want_lse))
     elif not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
         output, lse, _ = _ops.Transformable.apply(q, k, v, rows, *options, want_lse, torch.is_grad_enabled())
     else:
