@@ -71,6 +71,10 @@ HEADWISE_INLINE Halves to_bfloat16(Vec<float> x) {
   return __builtin_convertvector(result, Halves);
 }
 
+/// Whether elements of S convert to T a vector at a time.
+template <class T, class S>
+inline constexpr bool is_vectorised = std::is_same_v<T, S> || (std::is_same_v<T, float> && sizeof(S) < sizeof(T));
+
 template <class T, class S>
 HEADWISE_INLINE Vec<T> load_as(const std::byte* source) {
   constexpr bool single = std::is_same_v<T, float>;
@@ -117,19 +121,61 @@ HEADWISE_INLINE void store_as(std::byte* destination, Vec<T> value) {
   }
 }
 
-/// `count` elements `stride` bytes apart, then zeros.
 template <class T, class S>
-[[gnu::noinline]] Vec<T> gather_as(const std::byte* source, Index stride, Index count) {
+[[gnu::noinline]] Vec<T> gather_singly(const std::byte* source, Index stride, Index count) {
   S elements[lanes<T>] = {};
   for (Index lane = 0; lane < count; ++lane) elements[lane] = read<S>(source + lane * stride);
   return load_as<T, S>(reinterpret_cast<const std::byte*>(elements));
 }
 
 template <class T, class S>
-[[gnu::noinline]] void scatter_as(std::byte* destination, Index stride, Index count, Vec<T> value) {
+[[gnu::noinline]] void scatter_singly(std::byte* destination, Index stride, Index count, Vec<T> value) {
   S elements[lanes<T>];
   store_as<T, S>(reinterpret_cast<std::byte*>(elements), value);
   for (Index lane = 0; lane < count; ++lane) write(destination + lane * stride, elements[lane]);
+}
+
+/// From 1 to a vector's count of elements `stride` bytes apart, then zeros. The end of a row takes one masked load
+/// where there is one, which touches nothing past it.
+template <class T, class S>
+HEADWISE_INLINE Vec<T> gather_as(const std::byte* source, Index stride, Index count) {
+#if defined(HEADWISE_ISA_avx512)
+  if constexpr (is_vectorised<T, S>) {
+    if (stride == sizeof(S)) {
+      const std::uint64_t bytes = ~0ULL >> (64 - count * stride);
+      if constexpr (std::is_same_v<T, S>) {
+        return bits_as<Vec<T>>(_mm512_maskz_loadu_epi8(bytes, source));
+      } else {
+        const __m256i bits = _mm256_maskz_loadu_epi8(static_cast<std::uint32_t>(bytes), source);
+        return load_as<T, S>(reinterpret_cast<const std::byte*>(&bits));
+      }
+    }
+  }
+#elif defined(HEADWISE_ISA_avx2)
+  if constexpr (is_vectorised<T, S>) {
+    if (stride == sizeof(S) && count * stride % 4 == 0) {
+      const auto wanted = lane_numbers<std::int32_t>() < static_cast<std::int32_t>(count * stride / 4);
+      const __m256i bits = _mm256_maskload_epi32(reinterpret_cast<const int*>(source), bits_as<__m256i>(wanted));
+      return load_as<T, S>(reinterpret_cast<const std::byte*>(&bits));
+    }
+  }
+#endif
+  return gather_singly<T, S>(source, stride, count);
+}
+
+template <class T, class S>
+HEADWISE_INLINE void scatter_as(std::byte* destination, Index stride, Index count, Vec<T> value) {
+#if defined(HEADWISE_ISA_avx512)
+  if constexpr (is_vectorised<T, S>) {
+    if (stride == sizeof(S)) {
+      __m512i bits{};
+      store_as<T, S>(reinterpret_cast<std::byte*>(&bits), value);
+      _mm512_mask_storeu_epi8(destination, ~0ULL >> (64 - count * stride), bits);
+      return;
+    }
+  }
+#endif
+  scatter_singly<T, S>(destination, stride, count, value);
 }
 
 }  // namespace headwise::cpu::HEADWISE_ISA

@@ -14,12 +14,18 @@ constexpr Index rows_at_once = 4;
 /// Enough to hide the latency of a multiply-add.
 constexpr int sums_at_once = 8;
 
-/// Rows of keys or values, with whole vectors of adjacent elements.
+/// Rows of keys or values, of adjacent elements. Without masks they are whole vectors.
 struct Stream {
   Strided rows;
   Index count;
   Index columns;
 };
+
+/// The next vector of a row that has `left` elements to go.
+template <class T, class S>
+HEADWISE_INLINE Vec<T> load_next(const std::byte* source, Index left) {
+  return has_masks && left < lanes<T> ? gather_as<T, S>(source, sizeof(S), left) : load_as<T, S>(source);
+}
 
 /// Fetches the next tile's keys and values, front to back and side by side, at the pace that this tile's are used.
 /// Memory serves two even streams faster than it does one, or bursts.
@@ -59,6 +65,7 @@ template <class T, class S, int Rows>
 Fetcher dot_products(Tile<T> q, const Stream& k, Tile<T> scores, Fetcher fetcher) {
   constexpr Index keys_at_once = smaller(sums_at_once / Rows, lanes<T>);
   constexpr Index step_bytes = keys_at_once * lanes<T> * sizeof(S);
+  const Index whole = k.columns / lanes<T> * lanes<T>;
   for (Index first = 0; first < k.count; first += lanes<T>) {
     Vec<T> pairs[Rows][lanes<T> / 2];
     for (Index part = 0; part < lanes<T>; part += keys_at_once) {
@@ -67,15 +74,17 @@ Fetcher dot_products(Tile<T> q, const Stream& k, Tile<T> scores, Fetcher fetcher
       HEADWISE_UNROLL for (Index key = 0; key < keys_at_once; ++key) {
         keys[key] = k.rows.data + smaller(first + part + key, k.count - 1) * k.rows.row_stride;
       }
-      for (Index column = 0; column < k.columns; column += lanes<T>) {
+      const auto step = [&](Index column, Index left) HEADWISE_LAMBDA {
         fetcher.used<step_bytes>();
         HEADWISE_UNROLL for (Index key = 0; key < keys_at_once; ++key) {
-          const Vec<T> element = load_as<T, S>(keys[key] + column * sizeof(S));
+          const Vec<T> element = load_next<T, S>(keys[key] + column * sizeof(S), left);
           HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) {
             sums[row][key] = multiply_add(load(q.row(row) + column), element, sums[row][key]);
           }
         }
-      }
+      };
+      for (Index column = 0; column < whole; column += lanes<T>) step(column, lanes<T>);
+      if (has_masks && whole < k.columns) step(whole, k.columns % lanes<T>);
       HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) {
         HEADWISE_UNROLL for (Index key = 0; key < keys_at_once; key += 2) {
           pairs[row][(part + key) / 2] = add_pairs<1>(sums[row][key], sums[row][key + 1]);
@@ -93,17 +102,25 @@ void weighted_sums(Tile<T> weights, const Stream& v, const T* rescale, Tile<T> o
                    Index column = 0) {
   constexpr Index strip_bytes = Vectors * lanes<T> * sizeof(S);
   const Index stride = v.rows.row_stride;
-  for (; column + Vectors * lanes<T> <= v.columns; column += Vectors * lanes<T>) {
+  for (; column + (Vectors - 1) * lanes<T> < v.columns; column += Vectors * lanes<T>) {
     Vec<T> sums[Rows][Vectors] = {};
-    const std::byte* value = v.rows.data + column * sizeof(S);
-    for (Index key = 0; key < v.count; ++key, value += stride) {
-      fetcher.used<strip_bytes>();
-      HEADWISE_UNROLL for (int i = 0; i < Vectors; ++i) {
-        const Vec<T> element = load_as<T, S>(value + i * lanes<T> * sizeof(S));
-        HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) {
-          sums[row][i] = multiply_add(splat(weights.row(row)[key]), element, sums[row][i]);
+    const auto add_keys = [&](Index in_last) HEADWISE_LAMBDA {
+      const std::byte* value = v.rows.data + column * sizeof(S);
+      for (Index key = 0; key < v.count; ++key, value += stride) {
+        fetcher.used<strip_bytes>();
+        HEADWISE_UNROLL for (int i = 0; i < Vectors; ++i) {
+          const Vec<T> element =
+              load_next<T, S>(value + i * lanes<T> * sizeof(S), i < Vectors - 1 ? lanes<T> : in_last);
+          HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) {
+            sums[row][i] = multiply_add(splat(weights.row(row)[key]), element, sums[row][i]);
+          }
         }
       }
+    };
+    if (has_masks && column + Vectors * lanes<T> > v.columns) {
+      add_keys(v.columns % lanes<T>);
+    } else {
+      add_keys(lanes<T>);
     }
     HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) {
       HEADWISE_UNROLL for (int i = 0; i < Vectors; ++i) {
@@ -212,12 +229,11 @@ class Decode {
   }
 
   [[nodiscard]] Stream stream(Strided rows, Index count, Index columns) const {
-    const Index padded = round_up(columns, lanes<T>);
-    if (padded != columns || rows.column_stride != size_of(rows.dtype)) {
-      Transfer<T>::load_rows(rows, count, columns, spare_);
-      rows = {reinterpret_cast<std::byte*>(spare_.data), dtype_of<T>(), spare_.stride * Index{sizeof(T)}, sizeof(T)};
-    }
-    return {rows, count, padded};
+    const bool can_end = has_masks || columns % lanes<T> == 0;
+    if (can_end && rows.column_stride == size_of(rows.dtype)) return {rows, count, columns};
+    Transfer<T>::load_rows(rows, count, columns, spare_);
+    rows = {reinterpret_cast<std::byte*>(spare_.data), dtype_of<T>(), spare_.stride * Index{sizeof(T)}, sizeof(T)};
+    return {rows, count, round_up(columns, lanes<T>)};
   }
 
   void apply_options(const Row& row, Range tile, T* scores) const {

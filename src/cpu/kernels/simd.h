@@ -36,6 +36,9 @@ inline constexpr int vector_bytes = 16, tile_rows = 4, tile_vectors = 4;
 inline constexpr int vector_bytes = 16, tile_rows = 4, tile_vectors = 2;
 #endif
 
+/// Whether part of a vector loads as fast as a whole one. "wide" takes the same branches, slowly.
+inline constexpr bool has_masks = vector_bytes == 64;
+
 template <class T>
 inline constexpr Index lanes = vector_bytes / sizeof(T);
 
