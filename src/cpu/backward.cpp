@@ -134,10 +134,11 @@ class Backward {
     const Index blocks = ceil_div(problem_.unit_rows(), narrow_heads ? most_backward_rows : most_backward_rows / 2);
     plan_.block_rows = round_up(ceil_div(problem_.unit_rows(), blocks), width);
     SumsLayout& sums = plan_.sums;
+    sums.keys = blocks == 1 ? smaller(backward_tile_keys, problem_.keys) : problem_.keys;
     sums.key_stride = plan_.dk ? round_up(problem_.head_size, lanes) : 0;
     sums.value_stride = plan_.dv ? round_up(problem_.value_size, lanes) : 0;
-    sums.dv_start = problem_.keys * sums.key_stride;
-    sums.dq_start = sums.dv_start + problem_.keys * sums.value_stride;
+    sums.dv_start = sums.keys * sums.key_stride;
+    sums.dq_start = sums.dv_start + sums.keys * sums.value_stride;
     const Index dq_size = plan_.dq ? round_up(problem_.unit_rows(), width) * problem_.head_size : 0;
     sums.size = round_up(sums.dq_start + dq_size, cache_line);
   }

@@ -78,6 +78,8 @@ bool find_cell(const BackwardSchedule& schedule, Index task, Index step, Cell& c
 
 /// Where a unit's running sums lie, in elements. dq is transposed, in panels; dk and dv have padded rows.
 struct SumsLayout {
+  /// The keys that dk and dv have room for. If the rows are one block, every tile takes its turn in the room of one.
+  Index keys = 0;
   Index key_stride = 0;
   Index value_stride = 0;
   Index dv_start = 0;

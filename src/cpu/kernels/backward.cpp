@@ -7,8 +7,8 @@
 // Memory traffic: q, the output and its gradient are read once, and dq written once. k and v are read, and the
 // sums of dk and dv updated, once for each block of rows.
 #include "cpu/kernels/elementary.h"
+#include "cpu/kernels/gradient_rows.h"
 #include "cpu/kernels/kernels.h"
-#include "cpu/kernels/query_block.h"
 
 namespace headwise::cpu::HEADWISE_ISA {
 namespace {
@@ -24,18 +24,12 @@ class Backward {
         tile_keys_(smaller(backward_tile_keys, problem_.keys)),
         needs_scores_gradient_(plan.dq || plan.dk || plan.dbias),
         block_(problem_, block_rows_, tile_keys_, worker),
-        spare_keys_(take_rows(tile_keys_, problem_.head_size)),
-        spare_values_(take_rows(tile_keys_, problem_.value_size)),
-        queries_(take_rows(block_rows_, problem_.head_size)),
-        output_gradients_(take_rows(block_rows_, problem_.value_size)),
-        weights_(take_rows(tile_keys_, block_rows_)),
-        score_gradients_(take_rows(tile_keys_, block_rows_)),
-        transposed_gradients_(worker.take<T>(block_rows_ * problem_.value_size)),
-        spare_panel_(worker.take<T>(2 * max_panel_columns * width)),
-        cap_slopes_(problem_.softcap > 0 ? worker.take<T>(tile_keys_ * width) : nullptr),
-        shifts_(worker.take<T>(block_rows_)),
-        reciprocals_(worker.take<T>(block_rows_)),
-        deltas_(worker.take<T>(block_rows_)) {}
+        rows_(plan, block_, worker),
+        spare_keys_(take_padded<T>(worker, tile_keys_, problem_.head_size)),
+        spare_values_(take_padded<T>(worker, tile_keys_, problem_.value_size)),
+        weights_(take_padded<T>(worker, tile_keys_, block_rows_)),
+        score_gradients_(take_padded<T>(worker, tile_keys_, block_rows_)),
+        cap_slopes_(problem_.softcap > 0 ? worker.take<T>(tile_keys_ * width) : nullptr) {}
 
   /// `next` is the cell that this worker will take after it, if known.
   void run(const Cell& cell, const Cell* next) {
@@ -48,36 +42,16 @@ class Backward {
     T* sums = cell.sums != nullptr ? reinterpret_cast<T*>(cell.sums) : own_sums_;
     dk_ = {sums, layout.key_stride};
     dv_ = {sums + layout.dv_start, layout.value_stride};
-    const Range keys = cell.keys;
-    if (cell.rows.begin == 0) {
-      __builtin_memset(dk_.row(keys.begin), 0, keys.size() * dk_.stride * sizeof(T));
-      __builtin_memset(dv_.row(keys.begin), 0, keys.size() * dv_.stride * sizeof(T));
-    }
     for (Index first = cell.rows.begin; first < cell.rows.end; first += block_rows_) {
       if (first > cell.rows.begin && worker_.stopped()) return;
       dq_ = sums + layout.dq_start + (cell.sums != nullptr && plan_.dq ? first * problem_.head_size : 0);
       run_block({first, smaller(first + block_rows_, cell.rows.end)});
     }
-    if (cell.rows.end < problem_.unit_rows()) return;
-    if (plan_.dk) {
-      Transfer<T>::store_rows(dk_.from(keys.begin), keys.size(), problem_.head_size, static_cast<T>(problem_.scale),
-                              matrix(plan_.dk, unit_, keys.begin));
-    }
-    if (plan_.dv)
-      Transfer<T>::store_rows(dv_.from(keys.begin), keys.size(), problem_.value_size, 1,
-                              matrix(plan_.dv, unit_, keys.begin));
   }
 
  private:
   static constexpr Index width = panel_width<T>;
   static_assert(most_backward_rows % width == 0);
-  static constexpr Index max_panel_columns = 128;
-
-  Tile<T> take_rows(Index rows, Index columns) {
-    const Index stride = padded_stride<T>(columns);
-    T* data = worker_.take<T>(rows * stride);
-    return {data, stride};
-  }
 
   [[nodiscard]] Strided matrix(const Operand& operand, Unit unit, Index key) const {
     return matrix_of(problem_, operand, unit.entry, unit.first_head).from(key);
@@ -85,84 +59,33 @@ class Backward {
 
   [[nodiscard]] Tile<T> dq_of(const Panel<T>& panel) const { return {dq_ + panel.first * problem_.head_size, width}; }
 
-  [[nodiscard]] Tile<T> transposed_gradient_of(const Panel<T>& panel) const {
-    return {transposed_gradients_ + panel.first * problem_.value_size, width};
-  }
+  [[nodiscard]] Tile<T> sums_from(Tile<T> sums, Index key) const { return sums.from(key % plan_.sums.keys); }
 
   void run_block(Range rows) {
     block_.describe(unit_, rows);
     const bool first_keys = cell_.keys.begin == 0;
     const bool tiles_wanted = needs_scores_gradient_ || plan_.dv;
     const Range keys = tiles_wanted ? intersect(block_.keys(), cell_.keys) : Range{};
-    if (plan_.deltas != nullptr && (first_keys || !keys.empty())) load_deltas(rows, first_keys);
+    if (plan_.deltas != nullptr && (first_keys || !keys.empty()))
+      rows_.load_deltas(cell_.unit * problem_.unit_rows() + rows.begin, first_keys);
     if (plan_.dq && first_keys) __builtin_memset(dq_, 0, round_up(rows.size(), width) * problem_.head_size * sizeof(T));
-    if (!keys.empty()) load_rows();
-    for_each_tile(keys, backward_tile_keys, [&](Range tile) {
-      look_ahead(rows, tile, keys);
-      run_tile(tile);
+    if (!keys.empty()) {
+      block_.load_queries();
+      rows_.load_rows();
+    }
+    // The sums of dk and dv begin and end tile by tile, while they are in the cache.
+    const bool begins = rows.begin == 0;
+    const bool ends = rows.end == problem_.unit_rows();
+    for_each_tile(begins || ends ? cell_.keys : keys, backward_tile_keys, [&](Range tile) {
+      if (begins) clear_dk_and_dv(tile);
+      if (const Range seen = intersect(tile, keys); !seen.empty()) {
+        look_ahead(rows, seen, keys);
+        run_tile(seen);
+      }
+      if (ends) write_dk_and_dv(tile);
       return true;
     });
     if (plan_.dq && cell_.keys.end == problem_.keys) write_dq();
-  }
-
-  void load_rows() {
-    block_.load_queries();
-    block_.load_statistics(plan_.inputs.statistics, shifts_, reciprocals_);
-    for (const Panel<T>& panel : block_) {
-      if (plan_.dk)
-        Transfer<T>::load_rows(block_.rows_of(problem_.q, panel, &Row::query), problem_.head_size,
-                               queries_.from(panel.first));
-      if (plan_.dv) {
-        Transfer<T>::load_rows(block_.rows_of(plan_.inputs.output_gradient, panel, &Row::slot), problem_.value_size,
-                               output_gradients_.from(panel.first));
-      }
-    }
-  }
-
-  /// Transposes dO, and sets delta = Σ O·dO − dlse. The sum is taken once, and kept for the row's later cells.
-  void load_deltas(Range rows, bool compute) {
-    T* kept = reinterpret_cast<T*>(plan_.deltas) + cell_.unit * problem_.unit_rows() + rows.begin;
-    for (const Panel<T>& panel : block_) {
-      T* deltas = deltas_ + panel.first;
-      if (problem_.v) {
-        Transfer<T>::load_panel(block_.rows_of(plan_.inputs.output_gradient, panel, &Row::slot), panel.width,
-                                problem_.value_size, 1, transposed_gradient_of(panel));
-      }
-      for (Index lane = 0; lane < panel.width; lane += lanes<T>) store(deltas + lane, Vec<T>{});
-      if (compute) sum_deltas(panel, deltas);
-      for (Index lane = 0; lane < panel.count; ++lane) {
-        if (compute) kept[panel.first + lane] = deltas[lane];
-        deltas[lane] = kept[panel.first + lane];
-        if (const Operand& dlse = plan_.inputs.lse_gradient) {
-          const Row& row = panel.rows[lane];
-          deltas[lane] -=
-              static_cast<T>(read_number(problem_.address(dlse, unit_.entry, row.head, row.slot), dlse.dtype));
-        }
-      }
-    }
-  }
-
-  /// Sums in the order of dP = V·dO, so that dP − delta is exactly 0 for a row that sees one key, however large.
-  void sum_deltas(const Panel<T>& panel, T* deltas) {
-    const Tile<T> outputs{spare_panel_, width};
-    for_each_tile(problem_.v ? Range{0, problem_.value_size} : panel.any, max_panel_columns, [&](Range part) {
-      const auto load_part = [&](const Operand& operand, Tile<T> destination) {
-        Transfer<T>::load_panel(block_.rows_of(operand, panel, &Row::slot, part.begin), panel.width, part.size(), 1,
-                                destination);
-        return destination;
-      };
-      load_part(plan_.inputs.output, outputs);
-      const Tile<T> gradients = problem_.v ? transposed_gradient_of(panel).from(part.begin)
-                                           : load_part(plan_.inputs.output_gradient, outputs.from(max_panel_columns));
-      for (Index lane = 0; lane < panel.width; lane += lanes<T>) {
-        Vec<T> sum = load(deltas + lane);
-        for (Index column = 0; column < part.size(); ++column) {
-          sum = multiply_add(load(outputs.row(column) + lane), load(gradients.row(column) + lane), sum);
-        }
-        store(deltas + lane, sum);
-      }
-      return true;
-    });
   }
 
   void look_ahead_keys(Unit unit, Range keys, const Operand& k, const Operand& v) {
@@ -232,7 +155,8 @@ class Backward {
       return;
     }
     if (problem_.v) {
-      Product<T>{v.from(skip), transposed_gradient_of(panel), gradients, keys.size(), problem_.value_size, panel.width}
+      Product<T>{v.from(skip), rows_.transposed_gradients(panel), gradients, keys.size(), problem_.value_size,
+                 panel.width}
           .run(lookahead_);
     } else {
       Transfer<T>::load_panel(block_.rows_of(plan_.inputs.output_gradient, panel, &Row::slot, keys.begin), panel.width,
@@ -264,9 +188,9 @@ class Backward {
     const bool drops = MayDrop && (WithGradients || problem_.dropout.active);
     for (Index lane = 0; lane < panel.width; lane += lanes<T>) {
       const Index row = panel.first + lane;
-      const Vec<T> shift = load(shifts_ + row);
-      const Vec<T> reciprocal = load(reciprocals_ + row);
-      const Vec<T> delta = WithGradients ? load(deltas_ + row) : Vec<T>{};
+      const Vec<T> shift = rows_.shift(row);
+      const Vec<T> reciprocal = rows_.reciprocal(row);
+      const Vec<T> delta = WithGradients ? rows_.delta(row) : Vec<T>{};
       in_steps<4>(keys.size(), [&]<int Count>(Constant<Count>, Index first) HEADWISE_LAMBDA {
         Vec<T> x[Count];
         HEADWISE_UNROLL for (int i = 0; i < Count; ++i) x[i] = load(weights.row(first + i) + lane) - shift;
@@ -357,15 +281,15 @@ class Backward {
       const auto add = [&](Tile<T> left, Tile<T> right, Tile<T> sums) {
         Product<T>{left.from(keys.begin - seen.begin, rows.begin),
                    right.from(rows.begin),
-                   sums.from(keys.begin),
+                   sums_from(sums, keys.begin),
                    keys.size(),
                    rows.size(),
                    sums.stride,
                    Update::add}
             .run(lookahead_);
       };
-      if (plan_.dv) add(weights_, output_gradients_, dv_);
-      if (plan_.dk) add(score_gradients_, queries_, dk_);
+      if (plan_.dv) add(weights_, rows_.output_gradients(), dv_);
+      if (plan_.dk) add(score_gradients_, rows_.queries(), dk_);
     }
   }
 
@@ -382,6 +306,21 @@ class Backward {
         }
       }
     }
+  }
+
+  void clear_dk_and_dv(Range tile) {
+    __builtin_memset(sums_from(dk_, tile.begin).data, 0, tile.size() * dk_.stride * sizeof(T));
+    __builtin_memset(sums_from(dv_, tile.begin).data, 0, tile.size() * dv_.stride * sizeof(T));
+  }
+
+  void write_dk_and_dv(Range tile) {
+    const auto write_one = [&](const Operand& gradient, Tile<T> sums, Index columns, T factor) {
+      if (!gradient) return;
+      Transfer<T>::store_rows(sums_from(sums, tile.begin), tile.size(), columns, factor,
+                              matrix(gradient, unit_, tile.begin));
+    };
+    write_one(plan_.dk, dk_, problem_.head_size, static_cast<T>(problem_.scale));
+    write_one(plan_.dv, dv_, problem_.value_size, 1);
   }
 
   void write_dq() {
@@ -404,15 +343,13 @@ class Backward {
   Index block_rows_, tile_keys_;
   bool needs_scores_gradient_;
   QueryBlock<T> block_;
+  GradientRows<T> rows_;
   Lookahead lookahead_;
   Visible visible_[most_backward_rows / width];
   Tile<T> spare_keys_, spare_values_;
-  /// The block's q and dO, by rows.
-  Tile<T> queries_, output_gradients_;
   /// Pᵀ and dSᵀ for the whole block on one tile.
   Tile<T> weights_, score_gradients_;
-  T *transposed_gradients_, *spare_panel_, *cap_slopes_;
-  T *shifts_, *reciprocals_, *deltas_;
+  T* cap_slopes_;
   T* own_sums_ = nullptr;
   Cell cell_;
   const Cell* next_cell_ = nullptr;

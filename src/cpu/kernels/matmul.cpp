@@ -9,10 +9,8 @@ namespace headwise::cpu::HEADWISE_ISA {
 template <class T>
 void matmul(const MatmulPlan& plan, Worker& worker) {
   constexpr Index width = panel_width<T>;
-  const Index a_stride = padded_stride<T>(smaller(matmul_depth, plan.depth));
-  const Index c_stride = padded_stride<T>(plan.block_columns);
-  const Tile<T> spare{worker.take<T>(plan.block_rows * a_stride), a_stride};
-  const Tile<T> sums{worker.take<T>(plan.block_rows * c_stride), c_stride};
+  const Tile<T> spare = take_padded<T>(worker, plan.block_rows, smaller(matmul_depth, plan.depth));
+  const Tile<T> sums = take_padded<T>(worker, plan.block_rows, plan.block_columns);
   const Index column_blocks = ceil_div(plan.columns, plan.block_columns);
   const auto rows_of = [&](Index task) { return piece(task / column_blocks, plan.block_rows, plan.rows); };
   const auto columns_of = [&](Index task) { return piece(task % column_blocks, plan.block_columns, plan.columns); };

@@ -18,8 +18,8 @@ class Prefill {
         problem_(plan.problem),
         worker_(worker),
         block_(problem_, plan.block_rows, forward_tile_keys, worker),
-        spare_keys_(spare_rows(problem_.head_size)),
-        spare_values_(spare_rows(plan.value_size)),
+        spare_keys_(take_padded<T>(worker, smaller(forward_tile_keys, problem_.keys), problem_.head_size)),
+        spare_values_(take_padded<T>(worker, smaller(forward_tile_keys, problem_.keys), plan.value_size)),
         scores_{worker.take<T>(forward_tile_keys * width), width},
         outputs_(worker.take<T>(plan.block_rows * plan.value_size)),
         largest_(worker.take<T>(plan.block_rows)),
@@ -53,11 +53,6 @@ class Prefill {
 
  private:
   static constexpr Index width = panel_width<T>;
-
-  Tile<T> spare_rows(Index columns) {
-    const Index stride = padded_stride<T>(columns);
-    return {worker_.take<T>(smaller(forward_tile_keys, problem_.keys) * stride), stride};
-  }
 
   [[nodiscard]] Tile<T> outputs_of(const Panel<T>& panel) const {
     return {outputs_ + panel.first * plan_.value_size, width};

@@ -1,6 +1,7 @@
 // Moves between the caller's tensors and the kernels' buffers. All types and strides end here.
 #pragma once
 
+#include "core/worker.h"
 #include "cpu/kernels/simd.h"
 #include "cpu/plans.h"
 
@@ -15,6 +16,12 @@ struct Tile {
   [[nodiscard]] HEADWISE_INLINE T* row(Index index) const { return data + index * stride; }
   [[nodiscard]] HEADWISE_INLINE Tile from(Index index, Index column = 0) const { return {row(index) + column, stride}; }
 };
+
+template <class T>
+HEADWISE_INLINE Tile<T> take_padded(Worker& worker, Index rows, Index columns) {
+  const Index stride = padded_stride<T>(columns);
+  return {worker.take<T>(rows * stride), stride};
+}
 
 /// The rows of a panel, wherever they lie. Entries past `count` repeat the last row, so they can be read too.
 template <class T>

@@ -11,8 +11,7 @@ void weights(const ForwardPlan& plan, Worker& worker) {
   constexpr Index width = panel_width<T>;
   const ScannedProblem& problem = plan.problem;
   QueryBlock<T> block(problem, plan.block_rows, forward_tile_keys, worker);
-  const Index key_stride = padded_stride<T>(problem.head_size);
-  const Tile<T> spare_keys{worker.take<T>(forward_tile_keys * key_stride), key_stride};
+  const Tile<T> spare_keys = take_padded<T>(worker, forward_tile_keys, problem.head_size);
   const Tile<T> tile_weights{worker.take<T>(forward_tile_keys * width), width};
   T* shifts = worker.take<T>(plan.block_rows);
   T* factors = worker.take<T>(plan.block_rows);
