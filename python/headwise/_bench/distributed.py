@@ -18,7 +18,7 @@ from .._attention import attention
 from .attention import with_backward
 from .shapes import Shape, parse_shape
 from .timing import median_seconds
-from .workload import OURS, Row, relative_difference
+from .workload import OURS, Row, compared, relative_difference
 
 _RANKS, _ALONE = 2, "one rank"
 _SEQUENCE = replace(parse_shape("1,8,16384,64"), causal=True)
@@ -55,8 +55,8 @@ def _measure(shape: Shape, layout: str, rounds: int) -> Row:
         dist.broadcast_object_list([None])
     else:
         _follow(functions[OURS])
-    speedup, gflops = seconds[_ALONE] / seconds[OURS], shape.operations / seconds[OURS] / 1e9
-    return Row(shape.name, str(shape), seconds, _ALONE, speedup, {}, gflops, None, None, difference)
+    row = compared(shape.name, str(shape), seconds)
+    return replace(row, gflops=shape.operations / seconds[OURS] / 1e9, difference=difference)
 
 
 def _follow(function: Callable[[], Any]) -> None:

@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from importlib import metadata
 from typing import Any
@@ -16,7 +16,7 @@ from .._machine import describe_machine
 from .attention import TOLERANCES, contenders, without_dropout
 from .shapes import GPU_TABLES, Shape
 from .timing import median_seconds
-from .workload import OURS, Row, as_report_table, relative_difference
+from .workload import OURS, Row, as_report_table, compared, relative_difference
 
 FLASH = "flash"
 _BACKENDS = {
@@ -65,16 +65,11 @@ def measure_on_device(shape: Shape, rounds: int, bandwidth: float | None = None)
     count = int(_BURST_SECONDS / (time.perf_counter() - start)) + 1
     bursts = median_seconds({name: partial(run, count) for name, run in able.items()}, rounds, budget=2)
     seconds = {name: total / count for name, total in bursts.items()}
-    ours, fastest = seconds[OURS], min(seconds.keys() - {OURS}, key=seconds.__getitem__, default=None)
-    return Row(
-        name=shape.name,
-        shape=str(shape),
-        seconds=seconds,
-        fastest_peer=fastest,
-        speedup=None if fastest is None else seconds[fastest] / ours,
-        aside_speedups={name: seconds[name] / ours for name in seconds if name not in (OURS, fastest)},
+    ours, row = seconds[OURS], compared(shape.name, str(shape), seconds)
+    return replace(
+        row,
+        aside_speedups={name: seconds[name] / ours for name in seconds if name not in (OURS, row.fastest_peer)},
         gflops=shape.operations / ours / 1e9,
-        share_of_fma_peak=None,
         share_of_read_bandwidth=shape.cache_bytes / ours / bandwidth if bandwidth and shape.queries == 1 else None,
         difference=difference,
     )

@@ -3,8 +3,8 @@
 import importlib.util
 import math
 import statistics
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -44,10 +44,20 @@ class Row:
     #: The fastest peer's time over ours.
     speedup: float | None
     aside_speedups: dict[str, float]
-    gflops: float | None
-    share_of_fma_peak: float | None
-    share_of_read_bandwidth: float | None
-    difference: float | None
+    gflops: float | None = None
+    share_of_fma_peak: float | None = None
+    share_of_read_bandwidth: float | None = None
+    difference: float | None = None
+
+
+def compared(name: str, shape: str, seconds: dict[str, float], asides: Collection[str] = ()) -> Row:
+    """A row with Headwise's speed-up over each of the others."""
+    ours = seconds[OURS]
+    fastest = min(
+        (peer for peer in seconds if peer != OURS and peer not in asides), key=seconds.__getitem__, default=None
+    )
+    speedup = None if fastest is None else seconds[fastest] / ours
+    return Row(name, shape, seconds, fastest, speedup, {aside: seconds[aside] / ours for aside in asides})
 
 
 def as_report_table(rows: list[dict[str, Any]], skipped: str | None = None) -> dict[str, Any]:
@@ -91,7 +101,6 @@ class Limits:
 
 
 def measure(workload: Workload, limits: Limits, rounds: int) -> Row:
-    peers = [name for name in workload.contenders if name != OURS]
     others = {name: function for name, function in (workload.contenders | workload.asides).items() if name != OURS}
     difference = None
     if workload.check is not None:
@@ -112,14 +121,8 @@ def measure(workload: Workload, limits: Limits, rounds: int) -> Row:
     seconds = median_seconds(workload.contenders | workload.asides | loops, rounds)
     fma, read = seconds.pop("fma", math.nan), seconds.pop("read", math.nan)
     ours = seconds[OURS]
-    fastest = min(peers, key=seconds.__getitem__, default=None)
-    return Row(
-        name=workload.name,
-        shape=workload.shape,
-        seconds=seconds,
-        fastest_peer=fastest,
-        speedup=None if fastest is None else seconds[fastest] / ours,
-        aside_speedups={name: seconds[name] / ours for name in workload.asides},
+    return replace(
+        compared(workload.name, workload.shape, seconds, workload.asides),
         gflops=workload.operations / ours / 1e9 if workload.operations else None,
         share_of_fma_peak=workload.operations / ours / (limits.operations / fma) if workload.operations else None,
         share_of_read_bandwidth=workload.bytes_read / ours / (limits.read() / read) if workload.bytes_read else None,
