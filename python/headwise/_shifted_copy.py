@@ -17,13 +17,15 @@ def source(
     width: int = 64,
     blocks: int = 1,
     batch: int = 64,
+    activation: str = "relu",
 ) -> str:
     """By default, the model of 36,052 parameters."""
-    depth = f", num_layers={blocks}" if blocks > 1 else ""
+    options = f", num_layers={blocks}" if blocks > 1 else ""
+    options += f', activation="{activation}"' if activation != "relu" else ""
     layers = [
         f"Embedding({TOKEN_VALUES}, {width})",
         *["PositionalEncoding()"] * positions,
-        f"TransformerEncoder(num_heads={heads}, ff_dim={2 * width}, dropout=0{depth})",
+        f"TransformerEncoder(num_heads={heads}, ff_dim={2 * width}, dropout=0{options})",
         f"Output({TOKEN_VALUES})",
     ]
     lines = [

@@ -73,6 +73,37 @@ def test_bench_prints_training_with_dropout():
     assert "× the fastest peer" in result.stdout
 
 
+def test_a_disagreement_voids_its_table_and_keeps_the_others():
+    script = """
+from headwise._bench import shapes, suite
+from headwise.cli import main
+
+suite.TABLES["prefill"] = [shapes.parse_shape("1,2,8,8")]
+honest = suite.attention_workload
+
+def wrong_in_prefill(shape, threads):
+    workload = honest(shape, threads)
+    if shape.queries == 8:
+        ours = workload.contenders["Headwise"]
+        workload.contenders["Headwise"] = lambda: ours() * 2
+    return workload
+
+suite.attention_workload = wrong_in_prefill
+main()
+"""
+    result = python("-c", script, "bench", "prefill", "--shape", "1,2,16,8", "--rounds", 1, "--json")
+    tables = json.loads(result.stdout)["tables"]
+    assert (result.returncode, len(tables["prefill"]["rows"]), len(tables["custom"]["rows"])) == (1, 0, 1)
+    assert "Headwise and a peer differ by 1.0e+00" in tables["prefill"]["error"]
+    assert f"error: prefill: {tables['prefill']['error']}" in result.stderr
+
+
+def test_the_timed_epochs_agree_with_pytorch():
+    from headwise._bench.epochs import epoch_workloads
+
+    assert [workload.check() <= workload.tolerance for workload in epoch_workloads()] == [True, True]
+
+
 def test_the_demo_says_when_it_is_offline_and_still_compares(tmp_path):
     result = command("demo", "--tokens", 2, "--rounds", 1, HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path))
     assert result.returncode == 0, result.stderr

@@ -18,7 +18,7 @@ from .._attention import attention
 from .attention import with_backward
 from .shapes import Shape, parse_shape
 from .timing import median_seconds
-from .workload import OURS, Row, compared, relative_difference
+from .workload import OURS, Row, compared, relative_difference, require_agreement
 
 _RANKS, _ALONE = 2, "one rank"
 _SEQUENCE = replace(parse_shape("1,8,16384,64"), causal=True)
@@ -38,8 +38,7 @@ def _measure(shape: Shape, layout: str, rounds: int) -> Row:
         _ALONE: partial(attention, *whole, causal=True),
     }
     difference = relative_difference(distributed.gather(functions[OURS](), layout=layout), functions[_ALONE]())
-    if not difference <= 1e-5:
-        raise RuntimeError(f"{shape.name}: the ranks and one process differ by {difference:.1e}")
+    require_agreement(shape.name, difference, 1e-5)
     if shape.backward:
         functions = {OURS: with_backward(functions[OURS], own), _ALONE: with_backward(functions[_ALONE], whole)}
 

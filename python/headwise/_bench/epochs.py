@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import nn
@@ -12,6 +13,7 @@ from .._export.torch_source import torch_source
 from .._model import Model
 from .workload import OURS, Workload
 
+_HEADS = 4
 _STOCK_NAMES = {
     r"embedding_1": "embedding",
     r"encoder_1_block_(\d+)": r"blocks.\1",
@@ -26,14 +28,14 @@ _STOCK_NAMES = {
 
 
 class _Stock(nn.Module):
-    def __init__(self, length: int, width: int, blocks: int, heads: int) -> None:
+    def __init__(self, length: int, width: int, blocks: int, activation: str) -> None:
         super().__init__()
         self.embedding = nn.Embedding(_shifted_copy.TOKEN_VALUES, width)
         angles = torch.arange(length)[:, None] * 10000 ** (-torch.arange(0, width, 2) / width)
         self.positions = torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)
         self.blocks = nn.ModuleDict(
             {
-                str(n + 1): nn.TransformerEncoderLayer(width, heads, 2 * width, 0.0, batch_first=True)
+                str(n + 1): nn.TransformerEncoderLayer(width, _HEADS, 2 * width, 0.0, activation, batch_first=True)
                 for n in range(blocks)
             }
         )
@@ -55,49 +57,66 @@ class _Stock(nn.Module):
         return logits
 
 
-def _workload(name: str, samples: int, batch: int, length: int, width: int, blocks: int) -> Workload:
-    heads = 4
-    data = _shifted_copy.make_data(samples, length, 0)
-    x, y = torch.from_numpy(data["x"]), torch.from_numpy(data["y"])
-    ours = Model(_shifted_copy.source(heads, length, width=width, blocks=blocks, batch=batch))
-    stock = _Stock(length, width, blocks, heads)
-    optimizer = torch.optim.Adam(stock.parameters(), lr=0.001, fused=True)
-    first_weights = ours.get_weights()
+class _Twins:
+    """One model in both frameworks, with the same first weights and the same data."""
 
-    def stock_epoch(order: torch.Tensor) -> list[float]:
+    def __init__(self, samples: int, batch: int, length: int, width: int, blocks: int, activation: str) -> None:
+        self._batch = batch
+        self._data = _shifted_copy.make_data(samples, length, 0)
+        self._ours = Model(
+            _shifted_copy.source(_HEADS, length, width=width, blocks=blocks, batch=batch, activation=activation)
+        )
+        self._stock = _Stock(length, width, blocks, activation)
+        self._stock.copy_weights(self._ours)
+        self._optimizer = torch.optim.Adam(self._stock.parameters(), lr=0.001, fused=True)
+        self._first_weights = self._ours.get_weights()
+        self._first_state = {key: value.clone() for key, value in self._stock.state_dict().items()}
+
+    def _train_stock(self, order: torch.Tensor) -> list[float]:
+        x, y = torch.from_numpy(self._data["x"]), torch.from_numpy(self._data["y"])
         losses = []
-        for chosen in order.split(batch):
-            loss = nn.functional.cross_entropy(stock(x[chosen]).flatten(0, 1), y[chosen].flatten())
-            optimizer.zero_grad()
+        for chosen in order.split(self._batch):
+            loss = nn.functional.cross_entropy(self._stock(x[chosen]).flatten(0, 1), y[chosen].flatten())
+            self._optimizer.zero_grad()
             loss.backward()
-            optimizer.step()
+            self._optimizer.step()
             losses.append(loss.item())
         return losses
 
-    def check() -> float:
-        """The first steps' losses, from the same weights."""
-        count, losses = min(10 * batch, samples), []
-        stock.copy_weights(ours)
-        first = {key: array[:count] for key, array in data.items()}
-        ours.train(first, epochs=1, shuffle=False, on_step=lambda step: losses.append(step.loss))
-        return max(abs(a - b) for a, b in zip(losses, stock_epoch(torch.arange(count)), strict=True))
+    def loss_difference(self, steps: int) -> float:
+        """The largest over the first steps."""
+        first, losses = {key: array[: steps * self._batch] for key, array in self._data.items()}, []
+        self._ours.train(first, epochs=1, shuffle=False, on_step=lambda step: losses.append(step.loss))
+        stock_losses = self._train_stock(torch.arange(len(first["x"])))
+        return max(abs(a - b) for a, b in zip(losses, stock_losses, strict=True))
 
     # Each epoch starts from the first weights: once the task is learned, denormal gradients can slow PyTorch down.
-    stock.copy_weights(ours)
-    first_state = {key: value.clone() for key, value in stock.state_dict().items()}
+    def our_epoch(self) -> None:
+        self._ours.set_weights(self._first_weights)
+        self._ours.train(self._data, epochs=1)
 
-    def run_ours() -> None:
-        ours.set_weights(first_weights)
-        ours.train(data, epochs=1)
+    def stock_epoch(self) -> None:
+        self._stock.load_state_dict(self._first_state)
+        self._train_stock(torch.randperm(len(self._data["x"])))
 
-    def run_stock() -> None:
-        stock.load_state_dict(first_state)
-        stock_epoch(torch.randperm(samples))
+
+def _workload(name: str, samples: int, batch: int, length: int, width: int, blocks: int) -> Workload:
+    twins = partial(_Twins, samples, batch, length, width, blocks)
+    timed = twins("relu")
+
+    def check() -> float:
+        """Rounding decides the slope of a ReLU near zero, and parts even PyTorch's float32 from its float64 by 6e-5
+        in one step. So steps after the first are compared on the same model with a smooth activation."""
+        return max(timed.loss_difference(steps=1), twins("gelu").loss_difference(steps=10))
 
     per_token = 6 * (blocks * 8 * width * width + width * _shifted_copy.TOKEN_VALUES) + blocks * 14 * length * width
-    shape = f"{samples} × {length}, width {width} × {blocks}"
     return Workload(
-        name, shape, {OURS: run_ours, "PyTorch": run_stock}, operations=samples * length * per_token, check=check
+        name,
+        f"{samples} × {length}, width {width} × {blocks}",
+        {OURS: timed.our_epoch, "PyTorch": timed.stock_epoch},
+        operations=samples * length * per_token,
+        tolerance=2e-5,
+        check=check,
     )
 
 

@@ -16,7 +16,7 @@ from .._machine import describe_machine
 from .attention import TOLERANCES, contenders, without_dropout
 from .shapes import GPU_TABLES, Shape
 from .timing import median_seconds
-from .workload import OURS, Row, as_report_table, compared, relative_difference
+from .workload import OURS, Row, compared, relative_difference, report_table, require_agreement
 
 FLASH = "flash"
 _BACKENDS = {
@@ -58,8 +58,7 @@ def measure_on_device(shape: Shape, rounds: int, bandwidth: float | None = None)
     able, difference = _able_contenders(shape)
     if shape.dropout:
         difference = _able_contenders(without_dropout(shape))[1]
-    if not difference <= TOLERANCES[shape.dtype]:
-        raise RuntimeError(f"{shape.name}: Headwise and a peer differ by {difference:.1e}")
+    require_agreement(shape.name, difference, TOLERANCES[shape.dtype])
     start = time.perf_counter()
     able[OURS](1)
     count = int(_BURST_SECONDS / (time.perf_counter() - start)) + 1
@@ -96,11 +95,15 @@ def run_gpu_suite(
     bandwidth = _bandwidth(rounds)
     machine = describe_machine() | {"gpu": torch.cuda.get_device_name(), "read_gb_per_second": bandwidth / 1e9}
     report: dict[str, Any] = {"machine": machine, "peers": {"torch": metadata.version("torch")}, "tables": {}}
-    for name in [*tables, *(["custom"] if own_shapes else [])]:
+
+    def measure_rows(name: str) -> list[dict[str, Any]]:
         rows = []
         for shape in GPU_TABLES.get(name, own_shapes):
             on_row(f"{name}: {shape}")
             rows.append(asdict(measure_on_device(shape, rounds, bandwidth)))
-        report["tables"][name] = as_report_table(rows)
+        return rows
+
+    for name in [*tables, *(["custom"] if own_shapes else [])]:
+        report["tables"][name] = report_table(partial(measure_rows, name))
         on_table(name, report["tables"][name])
     return report

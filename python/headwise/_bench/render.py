@@ -23,6 +23,8 @@ def _limit(row: dict[str, Any]) -> str:
 def as_table(name: str, table: dict[str, Any]) -> Table | str:
     if table["skipped"]:
         return f"{name}: skipped, since it {table['skipped']}"
+    if table["error"]:
+        return f"{name}: void, since the results differ"
     if name == "memory":
         title = "memory: peak MB beyond inputs, output and gradients"
         result = Table(

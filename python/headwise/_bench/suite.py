@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
+from functools import partial
 from importlib import metadata
 from typing import Any
 
@@ -11,7 +12,7 @@ from . import memory
 from .attention import attention_workload, needs_torch
 from .head_stats import stats_workloads
 from .shapes import TABLES, Shape
-from .workload import Limits, Workload, as_report_table, is_installed, measure
+from .workload import Limits, Workload, is_installed, measure, report_table
 
 TABLE_NAMES = (*TABLES, "layer", "model", "epoch", "stats", "memory", "distributed")
 _PEERS = ("torch", "onnxruntime", "transformers")
@@ -77,8 +78,7 @@ def run_suite(
     report: dict[str, Any] = {"machine": describe_machine() | limits.measure(rounds), "peers": peers, "tables": {}}
     for name in [*tables, *(["custom"] if own_shapes else [])]:
         shapes = own_shapes if name == "custom" else TABLES.get(name, ())
-        skipped = _obstacle(name, shapes)
-        rows = [] if skipped else _rows(name, shapes, limits, rounds, on_row)
-        report["tables"][name] = as_report_table(rows, skipped)
+        measure_rows = partial(_rows, name, shapes, limits, rounds, on_row)
+        report["tables"][name] = report_table(measure_rows, _obstacle(name, shapes))
         on_table(name, report["tables"][name])
     return report

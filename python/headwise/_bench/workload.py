@@ -60,11 +60,26 @@ def compared(name: str, shape: str, seconds: dict[str, float], asides: Collectio
     return Row(name, shape, seconds, fastest, speedup, {aside: seconds[aside] / ours for aside in asides})
 
 
-def as_report_table(rows: list[dict[str, Any]], skipped: str | None = None) -> dict[str, Any]:
+class DisagreementError(RuntimeError):
+    """The contenders' results differ, so their times are worthless."""
+
+
+def require_agreement(name: str, difference: float, tolerance: float) -> None:
+    if not difference <= tolerance:
+        raise DisagreementError(f"{name}: Headwise and a peer differ by {difference:.1e}; expected {tolerance:.0e}")
+
+
+def report_table(measure_rows: Callable[[], list[dict[str, Any]]], skipped: str | None = None) -> dict[str, Any]:
+    """A disagreement voids its own table, and leaves the others of a long run standing."""
+    try:
+        rows, error = [] if skipped else measure_rows(), None
+    except DisagreementError as disagreement:
+        rows, error = [], str(disagreement)
     speedups = [row["speedup"] for row in rows if row.get("speedup")]
     return {
         "rows": rows,
         "skipped": skipped,
+        "error": error,
         "geometric_mean": statistics.geometric_mean(speedups) if speedups else None,
     }
 
@@ -108,10 +123,8 @@ def measure(workload: Workload, limits: Limits, rounds: int) -> Row:
     elif others:
         result = workload.contenders[OURS]()
         difference = max(relative_difference(result, function()) for function in others.values())
-    if difference is not None and not difference <= workload.tolerance:
-        raise RuntimeError(
-            f"{workload.name}: Headwise and a peer differ by {difference:.1e}; expected {workload.tolerance:.0e}"
-        )
+    if difference is not None:
+        require_agreement(workload.name, difference, workload.tolerance)
 
     loops: dict[str, Callable[[], Any]] = {}
     if workload.operations:

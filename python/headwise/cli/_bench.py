@@ -85,3 +85,5 @@ def bench(
         )
     if plot is not None:
         render.write_plot(report, plot)
+    if errors := [f"{name}: {table['error']}" for name, table in report["tables"].items() if table["error"]]:
+        raise RuntimeError("\n".join(errors))
