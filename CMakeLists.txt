@@ -24,9 +24,9 @@ target_compile_features(headwise PUBLIC cxx_std_20)
 target_link_libraries(headwise PRIVATE Threads::Threads)
 set_source_files_properties(src/attention/build_info.cpp PROPERTIES COMPILE_DEFINITIONS
   "HEADWISE_VERSION=\"${PROJECT_VERSION}\";HEADWISE_COMPILER=\"${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}\"")
-set(language_sources ${sources})
-list(FILTER language_sources INCLUDE REGEX "/src/(neural/|store/json|model/(graph_json|model_file|state|text))")
-set_source_files_properties(${language_sources} PROPERTIES COMPILE_OPTIONS ${cold_optimisation})
+set(cold_sources ${sources})
+list(FILTER cold_sources INCLUDE REGEX "/src/(neural/|store/json|model/(generate|graph_json|model_file|pruning|state|text))")
+set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS ${cold_optimisation})
 include(cmake/Kernels.cmake)
 include(cmake/Cuda.cmake)
 

@@ -26,6 +26,15 @@ foreach(isa IN LISTS HEADWISE_ISAS)
   target_compile_options(headwise_${isa} PRIVATE ${flags_${isa}} -O2)
   # They are vectorised by hand. The compiler would only move address arithmetic into the busy vector units.
   target_compile_options(headwise_${isa} PRIVATE -fno-tree-vectorize -fno-tree-slp-vectorize)
+  if(HEADWISE_SANITIZE)
+    target_compile_definitions(headwise_${isa} PRIVATE HEADWISE_SANITIZED)
+    target_compile_options(headwise_${isa} PRIVATE -O1)
+  endif()
   target_sources(headwise PRIVATE $<TARGET_OBJECTS:headwise_${isa}>)
   set_property(SOURCE src/cpu/isa.cpp APPEND PROPERTY COMPILE_DEFINITIONS HEADWISE_HAS_${isa})
 endforeach()
+if(HEADWISE_SANITIZE)
+  # These checks take minutes to compile in the product's many tiles. ASan still checks every access there.
+  set_source_files_properties(src/cpu/kernels/product.cpp PROPERTIES COMPILE_OPTIONS
+    "-fno-sanitize=null,alignment,pointer-overflow,object-size;-fno-sanitize-address-use-after-scope")
+endif()

@@ -19,7 +19,12 @@
 #include <arm_neon.h>
 #endif
 
+// A sanitizer checks each unrolled access, which takes minutes to compile.
+#ifdef HEADWISE_SANITIZED
+#define HEADWISE_UNROLL
+#else
 #define HEADWISE_UNROLL _Pragma("GCC unroll 32")
+#endif
 #define HEADWISE_LAMBDA __attribute__((always_inline))
 
 namespace headwise::cpu::HEADWISE_ISA {
