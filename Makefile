@@ -20,7 +20,7 @@ test: .venv/.all build/googletest
 	.venv/bin/cmake --preset dev -DHEADWISE_BUILD_TESTS=ON $(CMAKE_FLAGS)
 	.venv/bin/cmake --build build/dev
 	.venv/bin/ctest --test-dir build/dev --output-on-failure --parallel 2
-	.venv/bin/pytest -q -m "not pretrained"
+	.venv/bin/pytest -q -m "not pretrained" --numprocesses 2 --dist loadfile
 	@if [ -f $(EMULATION) ]; then HEADWISE_CUDA=1 HEADWISE_CUDA_LIBRARY=$(EMULATION) .venv/bin/pytest -q tests/cuda; \
 	else echo "Skipped: the emulation of the CUDA kernels needs Linux on x86-64."; fi
 
@@ -53,7 +53,7 @@ fuzz: .venv/.tools
 	.venv/bin/cmake --preset fuzz
 	.venv/bin/cmake --build build/fuzz
 	mkdir -p build/fuzz/corpus
-	clang++-19 -std=c++20 -O1 -g1 -fsanitize=fuzzer,address,undefined -Iinclude -Isrc \
+	clang++-22 -std=c++20 -O1 -g1 -fsanitize=fuzzer,address,undefined -Iinclude -Isrc \
 		tests/fuzz/network_fuzzer.cpp build/fuzz/libheadwise.a -o build/fuzz/fuzzer
 	build/fuzz/fuzzer -max_total_time=$(FUZZ_SECONDS) -timeout=10 -artifact_prefix=build/fuzz/ \
 		build/fuzz/corpus examples/networks
@@ -70,14 +70,14 @@ lint: .venv/.all build/googletest
 	.venv/bin/ruff check
 	.venv/bin/mypy
 	.venv/bin/python tools/check_layers.py
-	@clang-format-19 --dry-run --Werror $(CXX_FILES)
+	@clang-format-22 --dry-run --Werror $(CXX_FILES)
 	.venv/bin/cmake --preset tidy
-	run-clang-tidy-19 -quiet -p build/tidy '^$(CURDIR)/(src|python|tests|examples)/'
+	run-clang-tidy-22 -quiet -p build/tidy '^$(CURDIR)/(src|python|tests|examples)/'
 
 format: .venv/.all
 	.venv/bin/ruff check --fix-only --quiet
 	.venv/bin/ruff format
-	@clang-format-19 -i $(CXX_FILES)
+	@clang-format-22 -i $(CXX_FILES)
 
 clean:
 	rm -rf build dist python/headwise/*.so

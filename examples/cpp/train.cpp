@@ -25,6 +25,7 @@ int train_and_predict() {
   constexpr std::int64_t samples = 1000;
   constexpr std::int64_t length = 8;
   std::vector<int> x(samples * length);
+  // NOLINTNEXTLINE(bugprone-random-generator-seed): each run should be the same
   std::ranges::generate(x, [random = std::minstd_rand()]() mutable { return static_cast<int>(random() % 10); });
   std::vector<int> y = x;
   for (auto row = y.begin(); row != y.end(); row += length) std::rotate(row, row + length - 1, row + length);

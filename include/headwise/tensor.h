@@ -30,17 +30,17 @@ struct BFloat16 {
 template <class T>
 [[nodiscard]] consteval DType dtype_of() {
   using Plain = std::remove_const_t<T>;
-  if constexpr (std::is_same_v<Plain, float>)
+  if constexpr (std::is_same_v<Plain, float>) {
     return DType::float32;
-  else if constexpr (std::is_same_v<Plain, double>)
+  } else if constexpr (std::is_same_v<Plain, double>) {
     return DType::float64;
-  else if constexpr (std::is_same_v<Plain, Float16>)
+  } else if constexpr (std::is_same_v<Plain, Float16>) {
     return DType::float16;
-  else if constexpr (std::is_same_v<Plain, BFloat16>)
+  } else if constexpr (std::is_same_v<Plain, BFloat16>) {
     return DType::bfloat16;
-  else if constexpr (std::is_same_v<Plain, bool>)
+  } else if constexpr (std::is_same_v<Plain, bool>) {
     return DType::boolean;
-  else {
+  } else {
     static_assert(std::is_integral_v<Plain> && std::is_signed_v<Plain> && sizeof(Plain) >= 4,
                   "this type cannot be a tensor's element");
     return sizeof(Plain) == 4 ? DType::int32 : DType::int64;

@@ -2,7 +2,7 @@
 
 namespace headwise::cpu {
 
-const Backend backend{
+constinit const Backend backend{
     .name = "cpu",
     .refusal = [](const Problem&) { return std::optional<std::string>(); },
     .forward =

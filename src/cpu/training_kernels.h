@@ -28,6 +28,7 @@ struct Matrix {
 struct Destination : Matrix {
   bool adds = false;
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): a slice must keep `adds`
   [[nodiscard]] HEADWISE_INLINE Destination slice(Range range) const { return {Matrix::slice(range), adds}; }
 };
 

@@ -28,7 +28,7 @@ void on_device(Problem problem, bool deterministic, const Run& run) {
 }
 
 template <bool Deterministic>
-const Backend backend{
+constexpr Backend backend{
     "cuda", nullptr,
     [](const Problem& given, const ForwardResults& results, const Context&) {
       on_device(given, Deterministic, [&](const Problem& problem, const cuda::Launch& launch, cuda::Mode mode) {

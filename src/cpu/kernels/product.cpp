@@ -26,7 +26,7 @@ struct Step {
 template <class V>
 HEADWISE_INLINE void accumulate(V& sum, V a, V b) {
 #if defined(HEADWISE_ISA_avx2) || defined(HEADWISE_ISA_avx512)
-  if constexpr (sizeof(Scalar<V>) == 4) {
+  if constexpr (sizeof(Scalar<V>) == 4) {  // NOLINT(bugprone-branch-clone): the instructions differ
     asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   } else {
     asm volatile("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));

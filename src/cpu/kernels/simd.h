@@ -58,7 +58,7 @@ struct VectorOf {
 
 /// Elements of type S, as many as a vector of T has.
 template <class T, class S = T>
-using Vec = typename VectorOf<S, lanes<T>>::type;
+using Vec = VectorOf<S, lanes<T>>::type;
 
 template <class V>
 using Scalar = std::remove_cvref_t<decltype(std::declval<V>()[0])>;

@@ -97,7 +97,7 @@ HEADWISE_DEVICE void load_matrices_transposed(Word (&words)[4], const std::byte*
 }
 
 #define HEADWISE_MMA(Type, variant)                                                                             \
-  HEADWISE_DEVICE void multiply_add(Tag<Type>, float(&c)[4], const Word(&a)[4], Word b0, Word b1) {             \
+  HEADWISE_DEVICE void multiply_add(Tag<Type>, float (&c)[4], const Word(&a)[4], Word b0, Word b1) {            \
     asm volatile("mma.sync.aligned." variant " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
                  : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                               \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                               \

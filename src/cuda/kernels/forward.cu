@@ -56,7 +56,7 @@ struct Forward {
 
   /// Makes unnormalised weights of the scores. Rescaling the sums costs as much as all the rest, so it waits until a
   /// score passes its row's maximum by a margin.
-  HEADWISE_DEVICE static void weigh(typename Scores::Registers& scores, Softmaxes& softmaxes, Sums& sums) {
+  HEADWISE_DEVICE static void weigh(Scores::Registers& scores, Softmaxes& softmaxes, Sums& sums) {
     float largest[Sums::own_rows];
     HEADWISE_UNROLL
     for (float& each : largest) each = hidden;

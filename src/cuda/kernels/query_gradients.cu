@@ -23,8 +23,7 @@ struct QueryGradients {
     return place;
   }
 
-  HEADWISE_DEVICE static void add_to_bias(const BackwardPlan& plan, const Scores& tile,
-                                          typename Scores::Registers& gradients) {
+  HEADWISE_DEVICE static void add_to_bias(const BackwardPlan& plan, const Scores& tile, Scores::Registers& gradients) {
     gradients.for_each([&](float gradient, Element at) {
       if (!is_in_range(tile.row(at), tile.key(at))) return;
       std::byte* sum = tile.row(at).bias_gradient + tile.key(at) * plan.bias_sums.column_stride;
