@@ -2,7 +2,7 @@
 
 namespace headwise::cpu {
 
-constinit const Backend backend{
+constexpr Backend backend{
     .name = "cpu",
     .refusal = [](const Problem&) { return std::optional<std::string>(); },
     .forward =
