@@ -109,7 +109,7 @@ def test_it_shows_in_a_notebook_with_a_picture(visit, tmp_path):
 def test_inspect_an_encoder_decoder_of_ours(visit, cli):
     Path("pairs.csv").write_text("source,target\n" + "good day,guten Tag\n" * 200)
     cli("train", EXAMPLE_FOLDER / "translator.neural", "--data", "pairs.csv", "-o", "m", "--epochs", 12)
-    cli("inspect", "m", "--text", "good day")
+    assert " kB)" in cli("inspect", "m", "--text", "good day").out
     page = visit("report.html")
     page.locator("#heads > div").nth(12).click()
     expect(page.locator("#head-title")).to_contain_text("cross-attention")

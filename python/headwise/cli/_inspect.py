@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from rich import filesize
 
 from .._capture import Capture, capture
 from .._files import check_writable
@@ -93,6 +94,7 @@ def inspect(
         seen, labels = run_pretrained(model, text, target, image)
     if output is not None:
         seen.report(output, heads=chosen, sample=sample, **labels)
-        print(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB).", file=sys.stderr if as_json else sys.stdout)
+        size = filesize.decimal(output.stat().st_size)
+        print(f"Wrote {output} ({size}).", file=sys.stderr if as_json else sys.stdout)
     if as_json:
         print_json(_as_json(model, seen, labels, sample))
