@@ -78,7 +78,7 @@ class LargeMap {
     if (view === this.painted) return;
     this.painted = view;
     const [height, width] = [rows, columns].map((span) => Math.min(span.count, SIDE));
-    const values = Float32Array.from({ length: height * width }, (_, i) => weights.mean(
+    const values = new Float32Array(height * width).map((_, i) => weights.mean(
       rows.first + Math.floor((Math.floor(i / width) * rows.count) / height),
       columns.first + Math.floor(((i % width) * columns.count) / width),
     ));

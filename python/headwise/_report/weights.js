@@ -3,7 +3,9 @@ const data = JSON.parse(document.getElementById("data").textContent);
 
 // The inverse of _packed in __init__.py.
 async function unpack(text, Type) {
-  const bytes = Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
+  const characters = atob(text);
+  const bytes = new Uint8Array(characters.length);  // A typed array's `from` is many times slower than a loop.
+  for (let i = 0; i < bytes.length; i++) bytes[i] = characters.charCodeAt(i);
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
   const planes = new Uint8Array(await new Response(stream).arrayBuffer());
   const size = Type.BYTES_PER_ELEMENT;
@@ -19,8 +21,13 @@ const HALVES = Float32Array.from({ length: 65536 }, (_, bits) => {
   return exponent === 31 ? NaN : ((bits & 1023) + (exponent ? 1024 : 0)) * 2 ** (Math.max(exponent, 1) - 25);
 });
 
+const POOLED_LEVELS = Float32Array.from({ length: 256 }, (_, byte) => (byte / 255) ** 4);
+
 async function unpackPooled(head) {
-  return Float32Array.from(await unpack(head.pooled, Uint8Array), (byte) => (byte / 255) ** 4);
+  const bytes = await unpack(head.pooled, Uint8Array);
+  const values = new Float32Array(bytes.length);
+  for (let i = 0; i < values.length; i++) values[i] = POOLED_LEVELS[bytes[i]];
+  return values;
 }
 
 // Gives forEachInRow(query, visit(key, weight)) over the weights that the page holds, and their pooled mean elsewhere.
