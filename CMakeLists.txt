@@ -17,6 +17,7 @@ include(cmake/Settings.cmake)
 include(cmake/Kernels.cmake)
 include(cmake/Engine.cmake)
 include(cmake/CApi.cmake)
+include(cmake/Plugins.cmake)
 include(cmake/Models.cmake)
 include(cmake/Cuda.cmake)
 

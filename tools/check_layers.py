@@ -9,7 +9,7 @@ from pathlib import Path
 
 #: From the top down. Folders on one line may not use each other.
 CPP_LAYERS = [
-    ["python/bindings"],
+    ["src/plugins/ggml", "src/plugins/onnxruntime", "python/bindings"],
     ["src/models/runtime"],
     ["src/models/language"],
     ["src/models/layers"],
@@ -34,7 +34,7 @@ PYTHON_LAYERS = [
     ["_stored_names"],
     ["_diagnostics", "_lessons"],
     ["_inspect"],
-    ["transformers", "distributed", "keras"],
+    ["transformers", "distributed", "keras", "llama_cpp"],
     ["torch"],
     ["_models"],
     ["_engine"],
@@ -46,6 +46,7 @@ PYTHON_USERS = {
     "torch": r"(torch|transformers|distributed|_diagnostics)/|_inspect/pretrained",
     "transformers": r"(transformers|_diagnostics)/|_inspect/pretrained",
     "keras": r"keras\.py",
+    "llama_cpp": "(llama_cpp|_diagnostics)/",
     "onnx": r"_models/export/|_diagnostics/",
     "onnxruntime": "_diagnostics/",
 }
@@ -81,6 +82,9 @@ def cpp_faults(root: Path) -> Iterator[str]:
             uses[path] |= {other.relative_to(root).as_posix() for other in found if other.is_file()}
             if any(re.search(kind, header) and not re.match(users, path) for kind, users in CPP_USERS.items()):
                 yield f"{path} includes {header}"
+        if path.startswith("src/plugins/"):
+            beyond = (other for other in uses[path] if not re.match(r"src/plugins/|include/headwise/c_api\.h", other))
+            yield from (f"{path} uses {other}, which is not the C API" for other in beyond)
     yield from _order_faults(uses, CPP_LAYERS)
 
 

@@ -17,7 +17,7 @@ extern "C" {
 #endif
 
 /* It rises with each addition. */
-#define HEADWISE_C_API_VERSION 1
+#define HEADWISE_C_API_VERSION 2
 #define HEADWISE_MAX_RANK 8
 
 typedef int32_t headwise_status;
@@ -90,6 +90,10 @@ typedef struct headwise_call {
   /* For the weights: the queries that are wanted. NULL is all of them. */
   const int64_t* rows;
   int64_t row_count;
+
+  /* Since version 2. [..., keys] integers, a list for each batch entry: its key i is row key_rows[..., i] of k and v.
+   * The options count the keys of that list. It needs v, and has no gradients. */
+  const headwise_tensor* key_rows;
 } headwise_call;
 
 typedef struct headwise_outputs {

@@ -1,4 +1,7 @@
-"""Exact multi-head attention. The modules `torch`, `transformers`, `keras` and `distributed` adapt it."""
+"""Exact multi-head attention.
+
+The modules `torch`, `transformers`, `keras`, `distributed` and `llama_cpp` adapt it.
+"""
 
 from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
@@ -47,6 +50,6 @@ _stored_names.register()
 
 
 def __getattr__(name: str) -> _ModuleType:
-    if name in ("torch", "transformers", "keras", "distributed"):
+    if name in ("torch", "transformers", "keras", "distributed", "llama_cpp"):
         return _import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

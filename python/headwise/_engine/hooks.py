@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, Protocol
 
 from .. import _core
@@ -58,6 +59,8 @@ class Observer(Protocol):
 
 #: Imports the adapter for PyTorch's tensors. `headwise/__init__.py` sets it.
 load_torch: Callable[[], Framework]
+#: By path, what counts the forward passes of each plug-in that is loaded. They run on the C library's engine.
+plugin_calls: dict[Path, Callable[[], int]] = {}
 #: Those of every thread. Calls look here first: it costs less, and a compiler can trace it.
 observers: list[Observer] = []
 observer: ContextVar[Observer | None] = ContextVar("headwise.capture", default=None)

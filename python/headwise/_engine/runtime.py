@@ -1,6 +1,7 @@
 """Process-wide settings and counters."""
 
 from .. import _core
+from . import hooks
 from .scalars import as_integer
 
 
@@ -19,4 +20,6 @@ def get_num_threads() -> int:
 
 def call_counts() -> dict[str, int]:
     """How many `forward`, `backward` and `weights` passes Headwise's kernels have run in this process."""
-    return dict(zip(("forward", "backward", "weights"), _core.call_counts(), strict=True))
+    forward, backward, weights = _core.call_counts()
+    forward += sum(count() for count in hooks.plugin_calls.values())
+    return {"forward": forward, "backward": backward, "weights": weights}

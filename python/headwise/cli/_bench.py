@@ -12,7 +12,7 @@ _OWN = "Your own shape"
 
 def bench(
     tables: Annotated[
-        list[str] | None, typer.Argument(help="Tables to run, such as prefill or decode. All by default.")
+        list[str] | None, typer.Argument(help="Tables to run, such as prefill or decode. All but llama by default.")
     ] = None,
     shape: Annotated[
         list[str] | None,
@@ -23,6 +23,12 @@ def bench(
     dtype: Annotated[str, typer.Option(help="fp32, bf16, fp16 or fp64.", rich_help_panel=_OWN)] = "fp32",
     backward: Annotated[bool, typer.Option("--backward", help="Time both passes.", rich_help_panel=_OWN)] = False,
     dropout: Annotated[float, typer.Option(min=0, max=0.99, help="The dropout rate.", rich_help_panel=_OWN)] = 0.0,
+    model: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="For llama: a GGUF model of your own.")
+    ] = None,
+    depth: Annotated[
+        list[int] | None, typer.Option(min=1, max=1 << 20, help="For llama: tokens in the cache. 128, 2048 and 8192 by default.")
+    ] = None,
     device: Annotated[str, typer.Option(help="cpu, or cuda for the GPU tables.")] = "cpu",
     threads: Annotated[int | None, typer.Option(min=1, help="For Headwise and every peer.")] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Timings to take the median of.")] = 9,
@@ -34,7 +40,8 @@ def bench(
 
     if device not in ("cpu", "cuda"):
         raise ValueError(f"--device is {device!r}; expected cpu or cuda")
-    known = suite.TABLE_NAMES if device == "cpu" else tuple(shapes.GPU_TABLES)
+    usual = suite.TABLE_NAMES if device == "cpu" else tuple(shapes.GPU_TABLES)
+    known = usual + (suite.HOST_TABLES if device == "cpu" else ())
     for name in tables or []:
         if name not in known:
             raise ValueError(f"there is no table {name!r}; expected any of {', '.join(known)}")
@@ -42,6 +49,10 @@ def bench(
         raise ValueError(f"--dtype is {dtype!r}; expected one of {', '.join(_TYPES)}")
     if not shape and (causal or window or backward or dropout or dtype != "fp32"):
         raise ValueError("--causal, --window, --dtype, --backward and --dropout describe a --shape, and none was given")
+    if "llama" in (tables or []):
+        require("llama", "llama_cpp", *([] if model else ["gguf"]))
+    elif model or depth:
+        raise ValueError("--model and --depth are for the table llama, which was not named")
     if plot is not None:
         check_figure_path(plot)
     own = [
@@ -65,9 +76,9 @@ def bench(
     def announce(row: str) -> None:
         progress.print(f"timing {row}", style="dim")  # A spinner's thread would disturb the timings.
 
-    chosen = tables or ([] if own else known)
+    chosen = tables or ([] if own else usual)
     if device == "cpu":
-        report = suite.run_suite(chosen, own, threads, rounds, announce, show)
+        report = suite.run_suite(chosen, own, suite.HostChoices(model, depth or ()), threads, rounds, announce, show)
     else:
         require("torch", "torch")
         from .._diagnostics.bench.gpu import run_gpu_suite

@@ -34,6 +34,8 @@ class Call {
   void check(const Gradients& gradients) const;
 
  private:
+  friend class GatheredCall;
+
   [[nodiscard]] Operand statistics_operand(const TensorView& statistics) const;
 
   Problem problem_;

@@ -181,6 +181,7 @@ BackwardInputs Call::checked(const Upstream& upstream) const {
 }
 
 void Call::check(const Gradients& gradients) const {
+  if (problem_.paging.length > 0) fail("key_rows was given, but such a call has no gradients");
   check_gradient("the gradient of q", gradients.q, problem_.q, q_shape_);
   check_gradient("the gradient of k", gradients.k, problem_.k, k_shape_);
   check_gradient("the gradient of v", gradients.v, problem_.v, v_shape_);

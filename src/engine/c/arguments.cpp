@@ -1,6 +1,7 @@
 #include "engine/c/arguments.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "engine/core/element.h"
 #include "engine/core/fail.h"
@@ -11,19 +12,28 @@ namespace {
 
 static_assert(HEADWISE_MAX_RANK == max_rank && HEADWISE_Q4_0 == static_cast<int>(DType::q4_0));
 
-/// Every struct is still as version 1 had it. Once one grows, its shorter forms must be filled up with zeros here.
 template <class Struct>
-const Struct& checked(const Struct* given, std::string_view name) {
+constexpr std::size_t size_in_version_1 = sizeof(Struct);
+template <>
+constexpr std::size_t size_in_version_1<headwise_call> = offsetof(headwise_call, key_rows);
+
+/// An earlier version's struct is filled up with zeros.
+template <class Struct>
+Struct checked(const Struct* given, std::string_view name) {
   constexpr std::size_t most_size = 4096;
   if (given == nullptr) fail(name, " is NULL");
-  if (given->size < sizeof(Struct) || given->size > most_size) {
-    fail(name, " has the size ", given->size, "; expected its struct's sizeof, ", sizeof(Struct));
+  const auto* bytes = reinterpret_cast<const std::byte*>(given);
+  const auto size = read<std::size_t>(bytes);
+  if (size < size_in_version_1<Struct> || size > most_size || size % sizeof(std::size_t) != 0) {
+    fail(name, " has the size ", size, "; expected its struct's sizeof, ", sizeof(Struct));
   }
-  const auto* bytes = reinterpret_cast<const char*>(given);
-  if (std::any_of(bytes + sizeof(Struct), bytes + given->size, [](char byte) { return byte != 0; })) {
+  const std::size_t known = std::min(size, sizeof(Struct));
+  if (std::any_of(bytes + known, bytes + size, [](std::byte byte) { return byte != std::byte{0}; })) {
     fail(name, " sets a field from a later version of the C API than this library's, ", HEADWISE_C_API_VERSION);
   }
-  return *given;
+  Struct filled{};
+  std::memcpy(&filled, bytes, known);
+  return filled;
 }
 
 std::optional<MutableTensorView> view_if_any(const headwise_tensor* given, std::string_view name) {
@@ -55,7 +65,7 @@ Options to_options(const headwise_call& call) {
 }  // namespace
 
 MutableTensorView to_view(const headwise_tensor* given, std::string_view name) {
-  const headwise_tensor& tensor = checked(given, name);
+  const headwise_tensor tensor = checked(given, name);
   if (tensor.type < 0 || tensor.type > HEADWISE_Q4_0) fail<InvalidType>(name, " has the unknown type ", tensor.type);
   if (tensor.rank < 0 || tensor.rank > max_rank) fail(name, " has rank ", tensor.rank, "; expected 0 to ", max_rank);
   if (tensor.rank > 0 && tensor.shape == nullptr) fail(name, " has rank ", tensor.rank, ", but its shape is NULL");
@@ -75,8 +85,11 @@ MutableTensorView to_view(const headwise_tensor* given, std::string_view name) {
 }
 
 Inputs to_inputs(const headwise_call* given) {
-  const headwise_call& call = checked(given, "call");
-  Inputs inputs{to_view(call.q, "q"), to_view(call.k, "k"), view_if_any(call.v, "v"), {}, to_options(call), {}};
+  const headwise_call call = checked(given, "call");
+  Inputs inputs{to_view(call.q, "q"), to_view(call.k, "k"), view_if_any(call.v, "v"), {}, to_options(call), {}, view_if_any(call.key_rows, "key_rows")};
+  if (inputs.key_rows && (!inputs.v || call.query_starts != nullptr)) {
+    fail("key_rows is set, but ", inputs.v ? "so is query_starts; use a block_table there" : "v is NULL");
+  }
   if (call.query_starts != nullptr) {
     if (!inputs.v) fail("v is NULL, but a call with query_starts has no weights");
     inputs.sequences = {to_view(call.query_starts, "query_starts"), view_if_any(call.key_starts, "key_starts"),
@@ -95,19 +108,19 @@ Inputs to_inputs(const headwise_call* given) {
 }
 
 Outputs to_outputs(const headwise_outputs* given) {
-  const headwise_outputs& outputs = checked(given, "outputs");
+  const headwise_outputs outputs = checked(given, "outputs");
   return {to_view(outputs.output, "output"), view_if_any(outputs.lse, "lse"),
           view_if_any(outputs.statistics, "statistics")};
 }
 
 Upstream to_upstream(const headwise_upstream* given) {
-  const headwise_upstream& upstream = checked(given, "upstream");
+  const headwise_upstream upstream = checked(given, "upstream");
   return {to_view(upstream.output, "output"), to_view(upstream.statistics, "statistics"),
           to_view(upstream.output_gradient, "output_gradient"), view_if_any(upstream.lse_gradient, "lse_gradient")};
 }
 
 Gradients to_gradients(const headwise_gradients* given) {
-  const headwise_gradients& gradients = checked(given, "gradients");
+  const headwise_gradients gradients = checked(given, "gradients");
   return {view_if_any(gradients.q, "the gradient of q"), view_if_any(gradients.k, "the gradient of k"),
           view_if_any(gradients.v, "the gradient of v"), view_if_any(gradients.bias, "the gradient of bias"),
           view_if_any(gradients.sinks, "the gradient of sinks")};

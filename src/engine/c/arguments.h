@@ -14,6 +14,7 @@ struct Inputs {
   std::optional<Sequences> sequences;
   Options options;
   Rows rows;
+  std::optional<TensorView> key_rows;
 };
 
 [[nodiscard]] MutableTensorView to_view(const headwise_tensor* given, std::string_view name);

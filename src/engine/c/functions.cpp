@@ -2,6 +2,7 @@
 #include <cstdio>
 
 #include "engine/attention/run.h"
+#include "engine/attention/validate_gathered.h"
 #include "engine/c/arguments.h"
 #include "engine/core/fail.h"
 #include "headwise/quantize.h"
@@ -42,6 +43,8 @@ void with_call(const headwise_call* given, const Dense& dense, const Ragged& rag
   const Inputs inputs = to_inputs(given);
   if (inputs.sequences && inputs.v) {
     ragged(RaggedCall(inputs.q, inputs.k, *inputs.v, *inputs.sequences, inputs.options));
+  } else if (inputs.key_rows && inputs.v) {
+    dense(GatheredCall(inputs.q, inputs.k, *inputs.v, *inputs.key_rows, inputs.options).call());
   } else {
     dense(Call(inputs.q, inputs.k, inputs.v ? &*inputs.v : nullptr, inputs.options, inputs.rows));
   }

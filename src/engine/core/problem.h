@@ -39,10 +39,12 @@ inline constexpr Index max_offset = Index{1} << 40;
 /// The GPU's kernels hold a row in their registers.
 inline constexpr Index max_device_head_size = 512;
 
-/// Where the keys and values of one sequence lie in pages: key i is row i % length of page number pages[i / length].
+/// Where keys and values lie in pages: key i is row i % length of page number pages[i / length].
 struct Paging {
   /// Null where they lie in a row.
   const Index* pages = nullptr;
+  /// Each batch entry's list begins so far after the one before.
+  Index pages_per_entry = 0;
   Index length = 0;
   /// Bytes from one page to the next.
   Index key_stride = 0;

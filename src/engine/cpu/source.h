@@ -33,8 +33,11 @@ HEADWISE_INLINE Strided matrix_of(const Problem& problem, const Operand& operand
 class Source {
  public:
   HEADWISE_INLINE Source(const Strided& rows) : rows_(rows) {}
-  HEADWISE_INLINE Source(const Strided& first_page, const Paging& paging, Index page_stride)
-      : rows_(first_page), pages_(paging.pages), page_length_(paging.length), page_stride_(page_stride) {}
+  HEADWISE_INLINE Source(const Strided& first_page, const Paging& paging, Index entry, Index page_stride)
+      : rows_(first_page),
+        pages_(paging.pages + entry * paging.pages_per_entry),
+        page_length_(paging.length),
+        page_stride_(page_stride) {}
 
   /// The type and the strides, which every page shares.
   [[nodiscard]] HEADWISE_INLINE const Strided& layout() const { return rows_; }
@@ -46,15 +49,19 @@ class Source {
     return later;
   }
 
-  /// Calls `visit(matrix, rows)` for each run of the first `count` rows that lies in one page.
+  /// Calls `visit(matrix, rows)` for each run of the first `count` rows that lies in one page, or in pages that adjoin.
   template <class Visit>
   HEADWISE_INLINE void for_each_run(Index count, const Visit& visit) const {
     Index page = is_paged() ? first_ / page_length_ : 0;
     Index slot = first_ - page * page_length_;
+    const bool may_adjoin = page_stride_ == page_length_ * rows_.row_stride;
     for (Index row = 0; row < count; ++page, slot = 0) {
-      const Range rows{row, is_paged() ? smaller(row + page_length_ - slot, count) : count};
+      Range rows{row, is_paged() ? smaller(row + page_length_ - slot, count) : count};
       Strided run = rows_.from(slot);
       if (is_paged()) run.data += pages_[page] * page_stride_;
+      for (; rows.end < count && may_adjoin && pages_[page + 1] == pages_[page] + 1; ++page) {
+        rows.end = smaller(rows.end + page_length_, count);
+      }
       visit(run, rows);
       row = rows.end;
     }
@@ -84,11 +91,11 @@ class Source {
 };
 
 HEADWISE_INLINE Source keys_of(const Problem& problem, Unit unit) {
-  return {matrix_of(problem, problem.k, unit.entry, unit.first_head), problem.paging, problem.paging.key_stride};
+  return {matrix_of(problem, problem.k, unit.entry, unit.first_head), problem.paging, unit.entry, problem.paging.key_stride};
 }
 
 HEADWISE_INLINE Source values_of(const Problem& problem, Unit unit) {
-  return {matrix_of(problem, problem.v, unit.entry, unit.first_head), problem.paging, problem.paging.value_stride};
+  return {matrix_of(problem, problem.v, unit.entry, unit.first_head), problem.paging, unit.entry, problem.paging.value_stride};
 }
 
 }  // namespace headwise::cpu

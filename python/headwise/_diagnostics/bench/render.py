@@ -20,6 +20,16 @@ def _limit(row: dict[str, Any]) -> str:
     return "" if row["share_of_fma_peak"] is None else f"{row['share_of_fma_peak']:.0%} FMA"
 
 
+def _rates_table(rows: list[dict[str, Any]]) -> Table:
+    contenders = (OURS, "-fa on", "-fa off")
+    title = "llama: tokens a second"
+    result = Table("", "Depth", *contenders, "Speed-up", title=title, title_justify="left", box=box.SIMPLE_HEAD)
+    for row in sorted(rows, key=lambda row: row["name"]):
+        rates = [f"{rate:.1f}" if (rate := row["tokens_per_second"].get(name)) else "" for name in contenders]
+        result.add_row(row["name"], str(row["depth"]), *rates, f"{row['speedup']:.2f}×")
+    return result
+
+
 def as_table(name: str, table: dict[str, Any]) -> Table | str:
     if table["skipped"]:
         return f"{name}: skipped, since it {table['skipped']}"
@@ -33,6 +43,8 @@ def as_table(name: str, table: dict[str, Any]) -> Table | str:
         for row in table["rows"]:
             result.add_row(row["name"], row["shape"], *(f"{size:.0f}" for size in row["extra_megabytes"].values()))
         return result
+    if name == "llama":
+        return _rates_table(table["rows"])
     mean = table["geometric_mean"]
     title = name if mean is None else f"{name}: {mean:.2f}× the fastest peer, as a geometric mean"
     result = Table(
@@ -69,11 +81,34 @@ def hardware(report: dict[str, Any]) -> str:
     return str(report["machine"].get("gpu") or "{processor}, {isa}, {threads} threads".format(**report["machine"]))
 
 
+def _plot_rates(rows: list[dict[str, Any]], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    from ..._io.plots import COLOURS, save_figure
+
+    names = dict.fromkeys(row["name"] for row in rows)
+    figure = Figure(figsize=(9, 6), layout="constrained")
+    figure.suptitle(title, fontsize=10)
+    for axes, name in zip(figure.subplots(2, 2).flat, names, strict=False):
+        own = [row for row in rows if row["name"] == name]
+        for contender, colour in zip((OURS, "-fa on", "-fa off"), COLOURS, strict=False):
+            if contender in own[0]["seconds"]:
+                rates = [row["tokens_per_second"][contender] for row in own]
+                axes.plot([row["depth"] for row in own], rates, marker="o", color=colour, label=contender)
+        axes.set(title=name, xlabel="tokens in the cache", ylabel="tokens a second", ylim=(0, None))
+        axes.grid(alpha=0.3)
+        axes.legend()
+    save_figure(figure, path)
+
+
 def write_plot(report: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     from ..._io.plots import COLOURS, save_figure
 
+    if list(report["tables"]) == ["llama"]:
+        _plot_rates(report["tables"]["llama"]["rows"], hardware(report), path)
+        return
     rows = [(name, row) for name, table in report["tables"].items() for row in table["rows"] if "seconds" in row]
     has_peers = bool(rows) and all(row["speedup"] for _, row in rows)
     values = [row["speedup"] if has_peers else row["gflops"] or 0 for _, row in rows]

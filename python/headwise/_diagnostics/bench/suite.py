@@ -1,9 +1,10 @@
 """Runs the chosen tables, and gathers the report."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import partial
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from ..._engine.runtime import get_num_threads, set_num_threads
@@ -15,7 +16,18 @@ from .shapes import TABLES, Shape
 from .workload import Limits, Workload, is_installed, measure, report_table
 
 TABLE_NAMES = (*TABLES, "cache", "layer", "model", "epoch", "stats", "memory", "distributed")
-_PEERS = ("torch", "onnxruntime", "transformers")
+#: They fetch and compile, and take many minutes, so they run only when named.
+HOST_TABLES = ("llama",)
+#: By module, the distribution's name.
+_PEERS = {name: name for name in ("torch", "onnxruntime", "transformers")} | {"llama_cpp": "llama-cpp-python"}
+
+
+@dataclass(frozen=True)
+class HostChoices:
+    """What the user picked for the tables that run inside another program."""
+
+    model: Path | None = None
+    depths: Sequence[int] = ()
 
 
 def _workloads(table: str, shapes: Sequence[Shape], threads: int) -> Iterable[Workload]:
@@ -37,7 +49,7 @@ def _workloads(table: str, shapes: Sequence[Shape], threads: int) -> Iterable[Wo
 
 
 def _obstacle(table: str, shapes: Sequence[Shape]) -> str | None:
-    if table != "stats" and not is_installed("torch") and all(map(needs_torch, shapes)):
+    if table not in ("stats", *HOST_TABLES) and not is_installed("torch") and all(map(needs_torch, shapes)):
         return "needs PyTorch"
     if table == "model" and not is_installed("transformers"):
         return "needs transformers"
@@ -45,7 +57,7 @@ def _obstacle(table: str, shapes: Sequence[Shape]) -> str | None:
 
 
 def _rows(
-    table: str, shapes: Sequence[Shape], limits: Limits, rounds: int, on_row: Callable[[str], None]
+    table: str, shapes: Sequence[Shape], choices: HostChoices, limits: Limits, rounds: int, on_row: Callable[[str], None]
 ) -> list[dict[str, Any]]:
     if table == "memory":
         on_row(table)
@@ -55,16 +67,22 @@ def _rows(
 
         on_row(table)
         return measure_ranks(rounds)
-    rows = []
-    for workload in _workloads(table, shapes, get_num_threads()):
+
+    def measured(workload: Workload) -> dict[str, Any]:
         on_row(f"{table}: {workload.name}")
-        rows.append(asdict(measure(workload, limits, rounds)))
-    return rows
+        return asdict(measure(workload, limits, rounds))
+
+    if table == "llama":
+        from .llama import llama_workloads, with_rates
+
+        return [with_rates(measured(workload)) for workload in llama_workloads(choices.model, choices.depths, on_row)]
+    return [measured(workload) for workload in _workloads(table, shapes, get_num_threads())]
 
 
 def run_suite(
     tables: Sequence[str],
     own_shapes: Sequence[Shape],
+    choices: HostChoices,
     threads: int | None,
     rounds: int,
     on_row: Callable[[str], None],
@@ -78,11 +96,11 @@ def run_suite(
 
         torch.set_num_threads(get_num_threads())
     limits = Limits()
-    peers = {name: metadata.version(name) for name in _PEERS if is_installed(name)}
+    peers = {name: metadata.version(name) for module, name in _PEERS.items() if is_installed(module)}
     report: dict[str, Any] = {"machine": describe_machine() | limits.measure(rounds), "peers": peers, "tables": {}}
     for name in [*tables, *(["custom"] if own_shapes else [])]:
         shapes = own_shapes if name == "custom" else TABLES.get(name, ())
-        measure_rows = partial(_rows, name, shapes, limits, rounds, on_row)
+        measure_rows = partial(_rows, name, shapes, choices, limits, rounds, on_row)
         report["tables"][name] = report_table(measure_rows, _obstacle(name, shapes))
         on_table(name, report["tables"][name])
     return report

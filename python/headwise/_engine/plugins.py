@@ -1,0 +1,19 @@
+"""The package's files that are not Python: the C library, its header, and the plug-ins."""
+
+import ctypes
+import sys
+from pathlib import Path
+
+from .. import _core
+from . import hooks
+
+#: An editable install keeps them beside the extension, and not beside the sources.
+FOLDER = Path(_core.__file__).parent
+C_LIBRARY = FOLDER / "lib" / ("libheadwise_c.dylib" if sys.platform == "darwin" else "libheadwise_c.so")
+
+
+def count_calls_of(path: Path, function: str) -> None:
+    """Adds a plug-in's counter to `call_counts`. That also keeps it loaded for as long as the process lasts."""
+    counter = getattr(ctypes.CDLL(str(path)), function)
+    counter.restype = ctypes.c_uint64
+    hooks.plugin_calls[path] = counter

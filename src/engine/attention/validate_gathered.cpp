@@ -1,0 +1,47 @@
+#include "engine/attention/validate_gathered.h"
+
+#include "engine/core/element.h"
+#include "engine/core/fail.h"
+#include "engine/core/views.h"
+
+namespace headwise {
+namespace {
+
+/// The call as if k and v had one row for each listed key.
+Call listed_call(const TensorView& q, TensorView k, TensorView v, const TensorView& key_rows, const Options& options) {
+  check_view("key_rows", key_rows);
+  check_integers("key_rows", key_rows);
+  if (key_rows.shape.rank() == 0) fail("key_rows is one number; expected a list for each batch entry");
+  (void)Call(q, k, &v, {});
+  k.shape[-2] = v.shape[-2] = key_rows.shape[-1];
+  k.strides[-2] = v.strides[-2] = 0;
+  return {q, k, &v, options};
+}
+
+}  // namespace
+
+GatheredCall::GatheredCall(const TensorView& q, const TensorView& k, const TensorView& v, const TensorView& key_rows,
+                           const Options& options)
+    : call_(listed_call(q, k, v, key_rows, options)) {
+  Problem& problem = call_.problem_;
+  check_shape("key_rows", key_rows, problem.shape({problem.keys}));
+  rows_.resize(element_count(key_rows.shape));
+  const Index stored = k.shape[-2];
+  const Index step = key_rows.strides[-1] * size_of(key_rows.dtype);
+  for (Index entry = 0; entry < problem.batch && problem.keys > 0; ++entry) {
+    const std::byte* list = slice_address(key_rows, problem.batch_rank, entry);
+    for (Index key = 0; key < problem.keys; ++key) {
+      const Index row = rows_[entry * problem.keys + key] = read_integer(list + key * step, key_rows.dtype);
+      if (row < 0 || row >= stored) fail("key_rows holds ", row, "; expected the index of one of k's ", stored, " rows");
+    }
+  }
+  problem.k.row_stride = make_operand(k, problem.batch_rank, 3).row_stride;
+  problem.v.row_stride = make_operand(v, problem.batch_rank, 3).row_stride;
+  problem.paging = {.pages = rows_.data(),
+                    .pages_per_entry = problem.keys,
+                    .length = 1,
+                    .key_stride = problem.k.row_stride,
+                    .value_stride = problem.v.row_stride};
+}
+
+}  // namespace headwise

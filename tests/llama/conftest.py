@@ -1,0 +1,60 @@
+"""`make test-ggml` and `make test-llama` run these, and set LLAMA_SOURCE and LLAMA_BUILD."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ggml import Ggml
+
+
+@pytest.fixture(scope="session")
+def source():
+    return Path(os.environ["LLAMA_SOURCE"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def build():
+    return Path(os.environ["LLAMA_BUILD"]).resolve()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    """Back ends are built afresh, while pip and the model hub keep their own caches."""
+    folder = tmp_path_factory.mktemp("cache, with spaces")
+    usual = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(usual / "huggingface")))
+        patch.setenv("PIP_CACHE_DIR", os.environ.get("PIP_CACHE_DIR", str(usual / "pip")))
+        patch.setenv("XDG_CACHE_HOME", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def command():
+    def run(*arguments, status=0, **environment):
+        words = [sys.executable, "-m", "headwise", *map(str, arguments)]
+        result = subprocess.run(words, capture_output=True, text=True, errors="replace", env=os.environ | environment)
+        assert result.returncode == status, result.stderr[-3000:]
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def backend_path(command, source):
+    return Path(command("llama", "build", "--source", source).stdout.strip())
+
+
+@pytest.fixture(scope="session")
+def ggml_path(build):
+    return next(build.glob("**/libggml.so"))
+
+
+@pytest.fixture(scope="session")
+def ggml(ggml_path, backend_path):
+    library = Ggml(ggml_path)
+    assert library.load(backend_path)
+    return library
