@@ -25,7 +25,8 @@ include(cmake/Cuda.cmake)
 headwise_add_library(headwise headwise ${engine_objects} ${models_objects})
 if(NOT PROJECT_IS_TOP_LEVEL)
   # Inside another project, the models and the C API are compiled only if something links them.
-  set_target_properties(headwise headwise_c headwise_models ${models_objects} PROPERTIES EXCLUDE_FROM_ALL ON)
+  set_target_properties(headwise headwise_c headwise_onnxruntime headwise_models ${models_objects}
+    PROPERTIES EXCLUDE_FROM_ALL ON)
 endif()
 
 if(HEADWISE_BUILD_PYTHON)

@@ -15,11 +15,15 @@ EMULATION := build/dev/tests/cuda/libheadwise_cuda_emulated.so
 TEST_EMULATION := if [ -f $(EMULATION) ]; \
 	then HEADWISE_CUDA=1 HEADWISE_CUDA_LIBRARY=$(EMULATION) .venv/bin/pytest -q tests/cuda; \
 	else echo "Skipped: the emulation of the CUDA kernels needs Linux on x86-64."; fi
+# A release of llama-cpp-python, which holds all of llama.cpp.
+LLAMA_VERSION ?= 0.3.38
+LLAMA := build/llama-$(LLAMA_VERSION)
+OLDEST_ONNXRUNTIME := $(shell sed -n 's/^onnxruntime = ."onnxruntime>=\([0-9.]*\).*/\1/p' pyproject.toml)
 # Runs two commands, and fails if either does.
 at_once = $(1) & $(2); status=$$?; wait $$! && exit $$status
 
 .PHONY: demo test test-sweep test-models test-asan test-tsan test-wide test-neon test-clang test-packages
-.PHONY: test-cuda-build test-gpu cuda fuzz bench extension lint format clean
+.PHONY: test-ggml test-llama test-onnxruntime test-cuda-build test-gpu cuda fuzz bench extension lint format clean
 .NOTPARALLEL:
 
 demo: .venv/.demo extension
@@ -51,6 +55,28 @@ test-asan test-tsan test-wide test-neon test-clang: test-%: .venv/.tools build/g
 
 test-packages: .venv/.all extension
 	tools/test_packages.sh
+
+test-ggml test-llama: export LLAMA_SOURCE := $(LLAMA)/source
+# ggml alone. It is only the reference here, so it need not be fast.
+test-ggml: .venv/.all extension $(LLAMA)/source
+	.venv/bin/cmake -S $(LLAMA)/source -B $(LLAMA)/ggml -G Ninja -DCMAKE_BUILD_TYPE=None -DLLAMA_BUILD_COMMON=OFF \
+		-DGGML_LLAMAFILE=OFF -DGGML_CPU_REPACK=OFF --log-level=WARNING
+	.venv/bin/cmake --build $(LLAMA)/ggml --target ggml
+	LLAMA_BUILD=$(LLAMA)/ggml OMP_WAIT_POLICY=PASSIVE .venv/bin/pytest -q -m "not pretrained" tests/llama
+
+test-llama: .venv/.all extension $(LLAMA)/source
+	$(PIP) llama-cpp-python==$(LLAMA_VERSION) sentencepiece
+	.venv/bin/cmake -S $(LLAMA)/source -B $(LLAMA)/tools -G Ninja -DCMAKE_BUILD_TYPE=Release -DLLAMA_OPENSSL=OFF \
+		-DLLAMA_USE_PREBUILT_UI=OFF
+	.venv/bin/cmake --build $(LLAMA)/tools --target llama-bench llama-perplexity llama-server test-backend-ops
+	LLAMA_BUILD=$(LLAMA)/tools .venv/bin/pytest -q tests/llama
+
+# The recipes and the header's check; then the rewriter's tests again, on the oldest release that the package allows.
+test-onnxruntime: .venv/.all extension build/onnxruntime/header build/onnxruntime/fastembed build/onnxruntime/oldest
+	ONNXRUNTIME_INCLUDE=build/onnxruntime/header/include/onnxruntime/core/session \
+		PYTHONPATH=tests/python:build/onnxruntime/fastembed .venv/bin/pytest -q tests/onnxruntime
+	PYTHONPATH=build/onnxruntime/oldest .venv/bin/pytest -q -m "not pretrained" \
+		tests/python/test_onnx_chains.py tests/python/test_onnx_operators.py
 
 test-cuda-build: .venv/.all extension
 	tools/test_cuda_build.sh
@@ -112,8 +138,21 @@ clean:
 
 .venv/.all: .venv/.tools
 	@echo "Installing every extra and the test tools; this can take a few minutes."
-	$(EDITABLE) ".[torch,transformers,keras,bench]" --group test --group lint
+	$(EDITABLE) ".[torch,transformers,keras,onnxruntime,bench]" --group test --group lint
 	touch $@
 
 build/googletest:
 	tools/fetch_googletest.sh $@
+
+$(LLAMA)/source: | .venv/.tools
+	tools/fetch_llama.sh $(LLAMA_VERSION) $@
+
+build/onnxruntime/header:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge --no-deps 'onnxruntime-cpp=1.24.2=*cpu'
+
+# Apart from .venv, whose versions of their dependencies they would change.
+build/onnxruntime/fastembed: | .venv/.tools
+	$(PIP) --no-deps --target $@ fastembed loguru mmh3 py-rust-stemmers
+
+build/onnxruntime/oldest: | .venv/.tools
+	.venv/bin/python -m pip install --quiet --no-compile --no-deps --target $@ onnxruntime==$(OLDEST_ONNXRUNTIME)

@@ -4,6 +4,7 @@ include(GNUInstallDirs)
 set(package_directory ${CMAKE_INSTALL_LIBDIR}/cmake/headwise)
 install(TARGETS headwise headwise_engine headwise_models headwise_c EXPORT headwise-targets
   INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(TARGETS headwise_onnxruntime LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 if(TARGET headwise_cuda)
   install(TARGETS headwise_cuda EXPORT headwise-targets)
 endif()

@@ -6,8 +6,15 @@ function(headwise_add_plugin target folder)
   file(GLOB sources CONFIGURE_DEPENDS src/plugins/${folder}/*.cpp)
   add_library(${target} MODULE ${sources})
   headwise_configure(${target})
+  headwise_unite(${target})
   target_link_libraries(${target} PRIVATE headwise_c ${CMAKE_DL_LIBS})
+  set_target_properties(${target} PROPERTIES INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>)
+  # A host may close it while it still holds pointers into it.
+  target_link_options(${target} PRIVATE $<$<NOT:$<PLATFORM_ID:Darwin>>:LINKER:-z,nodelete>)
 endfunction()
+
+headwise_add_plugin(headwise_onnxruntime onnxruntime)
+target_compile_options(headwise_onnxruntime PRIVATE ${warm_optimisation})
 
 if(HEADWISE_GGML_SOURCE)
   set(ggml ${HEADWISE_GGML_SOURCE})
@@ -26,7 +33,8 @@ if(HEADWISE_GGML_SOURCE)
   target_compile_definitions(headwise_ggml PRIVATE HEADWISE_GGML_VERSION="${ggml_version}")
 endif()
 
-# Its structs change from build to build of ggml, so the package holds its source, for `headwise llama build`.
 if(SKBUILD)
+  install(TARGETS headwise_onnxruntime LIBRARY DESTINATION headwise/lib)
+  # ggml's structs change from build to build, so the package holds this one's source, for `headwise llama build`.
   install(DIRECTORY src/plugins/ggml DESTINATION headwise/plugins)
 endif()

@@ -34,7 +34,7 @@ PYTHON_LAYERS = [
     ["_stored_names"],
     ["_diagnostics", "_lessons"],
     ["_inspect"],
-    ["transformers", "distributed", "keras", "llama_cpp"],
+    ["transformers", "distributed", "keras", "llama_cpp", "onnxruntime"],
     ["torch"],
     ["_models"],
     ["_engine"],
@@ -47,8 +47,9 @@ PYTHON_USERS = {
     "transformers": r"(transformers|_diagnostics)/|_inspect/pretrained",
     "keras": r"keras\.py",
     "llama_cpp": "(llama_cpp|_diagnostics)/",
-    "onnx": r"_models/export/|_diagnostics/",
-    "onnxruntime": "_diagnostics/",
+    "onnx": "(_models/export|onnxruntime|_diagnostics)/",
+    "onnx_ir": "(onnxruntime|_diagnostics)/",
+    "onnxruntime": "(onnxruntime|_diagnostics)/",
 }
 
 

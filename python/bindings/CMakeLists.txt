@@ -21,10 +21,10 @@ else()
   # A development build runs from the source tree, where links stand for the wheel's other folders.
   set(package ${PROJECT_SOURCE_DIR}/python/headwise)
   set_target_properties(${libraries} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
-  add_dependencies(_core headwise_c)
+  add_dependencies(_core headwise_onnxruntime)
   add_custom_command(TARGET _core POST_BUILD
     COMMAND ${CMAKE_COMMAND} -E make_directory ${package}/lib
-    COMMAND ln -sf $<TARGET_LINKER_FILE:headwise_c> ${package}/lib
+    COMMAND ln -sf $<TARGET_LINKER_FILE:headwise_c> $<TARGET_FILE:headwise_onnxruntime> ${package}/lib
     COMMAND ln -sfn ../../include ${package}/include
     COMMAND ln -sfn ../../src/plugins ${package}/plugins)
 endif()

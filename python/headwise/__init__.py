@@ -1,6 +1,6 @@
 """Exact multi-head attention.
 
-The modules `torch`, `transformers`, `keras`, `distributed` and `llama_cpp` adapt it.
+The modules `torch`, `transformers`, `keras`, `distributed`, `llama_cpp` and `onnxruntime` adapt it.
 """
 
 from importlib import import_module as _import_module
@@ -50,6 +50,6 @@ _stored_names.register()
 
 
 def __getattr__(name: str) -> _ModuleType:
-    if name in ("torch", "transformers", "keras", "distributed", "llama_cpp"):
+    if name in ("torch", "transformers", "keras", "distributed", "llama_cpp", "onnxruntime"):
         return _import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

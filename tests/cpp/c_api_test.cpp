@@ -137,6 +137,37 @@ TEST(CApi, TakesRaggedAndPagedCalls) {
   EXPECT_TRUE(same_bits(values_of(output), expected));
 }
 
+TEST(CApi, ReadsListedRowsAsIfTheyWereGathered) {
+  constexpr Index stored = 300, keys = 200, size = 32;
+  Values listed;  // Runs of adjacent rows, jumps and repeats.
+  for (Index index = 0; index < 2 * keys; ++index) listed.push_back((index + index / 70 * 111 + index / 350 * index) % stored);
+  for (const Index queries : {1, 70}) {
+    Case gathered = plain_case({{2}, 2, 1, queries, keys, size, size}, DType::float16);
+    Random random(1);
+    const MutableTensorView cache = gathered.arrays.normal(DType::float16, {stored, size}, random);
+    const Values numbers = values_of(cache);
+    fill(gathered.k, [&](Index index) { return numbers[static_cast<Index>(listed[index / size]) * size + index % size]; });
+    gathered.v = gathered.k;
+    gathered.options.bias = gathered.arrays.normal(DType::float32, {2, 1, queries, keys}, random);
+    CArguments c;
+    headwise_call call = c.call(gathered);
+    const auto output_of = [&] {
+      const MutableTensorView output = gathered.arrays.filled(DType::float16, gathered.q.shape);
+      const headwise_outputs outputs{sizeof outputs, c(output), nullptr, nullptr};
+      EXPECT_EQ(headwise_forward(&call, &outputs, nullptr), HEADWISE_OK) << headwise_error_message();
+      return values_of(output);
+    };
+    const Values expected = output_of();
+    call.k = call.v = c(cache);
+    call.key_rows = c(gathered.arrays.filled(DType::int32, {2, keys}, listed));
+    EXPECT_TRUE(same_bits(output_of(), expected));
+    const headwise_upstream upstream{sizeof upstream, call.q, call.q, call.q, nullptr};
+    const headwise_gradients gradients{sizeof gradients, nullptr, nullptr, nullptr, nullptr, nullptr};
+    EXPECT_EQ(headwise_backward(&call, &upstream, &gradients, nullptr), HEADWISE_INVALID_ARGUMENT);
+    EXPECT_STREQ(headwise_error_message(), "key_rows was given, but such a call has no gradients");
+  }
+}
+
 TEST(CApi, QuantizesAndReadsBack) {
   float numbers[32] = {-8, 3};
   float restored[32];
@@ -185,6 +216,7 @@ TEST(CApi, NamesWhatIsWrong) {
     Index later_field;
   } grown{};
   headwise_tensor k{};
+  Arrays lists;
   const auto outcome = [&](const std::function<void(headwise_call&)>& change) {
     grown = {c.call(input), 0};
     k = *grown.call.k;
@@ -200,6 +232,11 @@ TEST(CApi, NamesWhatIsWrong) {
       {"0: .", outcome([&](auto& call) { call.size = sizeof grown; })},
       {"1: call sets a field from a later version",
        outcome([&](auto& call) { call.size = grown.later_field = sizeof grown; })},
+      {"0: .", outcome([&](auto& call) { call.size = offsetof(headwise_call, key_rows), call.key_rows = &k; })},
+      {"2: key_rows has type float32", outcome([&](auto& call) { call.key_rows = &k; })},
+      {"1: key_rows holds 5", outcome([&](auto& call) { call.key_rows = c(lists.filled(DType::int32, {2}, {4, 5})); })},
+      {"1: key_rows holds -1", outcome([&](auto& call) { call.key_rows = c(lists.filled(DType::int64, {1}, {-1})); })},
+      {"1: key_rows has shape", outcome([&](auto& call) { call.key_rows = c(lists.filled(DType::int32, {1, 1}, {0})); })},
       {"1: q is NULL", outcome([](auto& call) { call.q = nullptr; })},
       {"2: k has the unknown type 9", outcome([&](auto&) { k.type = 9; })},
       {"2: k has type int32", outcome([&](auto&) { k.type = HEADWISE_INT32; })},
@@ -248,6 +285,7 @@ TEST(CApi, KeepsItsLayoutsAndConstants) {
                    offsetof(C, causal),
                    offsetof(C, rows),
                    offsetof(C, row_count),
+                   offsetof(C, key_rows),
                    sizeof(C)});
   using O = headwise_outputs;
   expect_in_words({offsetof(O, size), offsetof(O, output), offsetof(O, lse), offsetof(O, statistics), sizeof(O)});

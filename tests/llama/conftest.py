@@ -58,3 +58,17 @@ def ggml(ggml_path, backend_path):
     library = Ggml(ggml_path)
     assert library.load(backend_path)
     return library
+
+
+@pytest.fixture(scope="session")
+def model(source, build):
+    """SmolLM2-135M-Instruct in Q8_0."""
+    from huggingface_hub import snapshot_download
+
+    path = build / "smollm2.gguf"
+    if not path.exists():
+        folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "*.safetensors"], ignore_patterns="*/*")
+        draft = build / "draft.gguf"
+        subprocess.run([sys.executable, source / "convert_hf_to_gguf.py", folder, "--outtype", "q8_0", "--outfile", draft], check=True)
+        draft.rename(path)
+    return path

@@ -30,7 +30,9 @@ def snippets(page, language):
 
 
 def pages_with(language):
-    return pytest.mark.parametrize("page", [page for page in PAGES if snippets(page, language)], ids=lambda p: p.name)
+    """tests/llama and tests/onnxruntime run their hosts' pages."""
+    pages = [page for page in PAGES if snippets(page, language) and page.stem not in ("llama", "onnxruntime")]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
 @pytest.fixture

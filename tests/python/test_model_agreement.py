@@ -30,14 +30,23 @@ def run_onnx(path, inputs):
     return onnxruntime.InferenceSession(path).run(None, {k: np.ascontiguousarray(v) for k, v in inputs.items()})[0]
 
 
-RUNNERS = {"torch": run_torch, "keras": run_keras, "onnx": run_onnx}
+def run_onnx_rewritten(path, inputs):
+    blocks = sum(node.op_type == "Attention" for node in onnx.load(path).graph.node)
+    session = headwise.onnxruntime.InferenceSession(path) if blocks else onnxruntime.InferenceSession(path)
+    before = headwise.call_counts()["forward"]
+    (output,) = session.run(None, {name: np.ascontiguousarray(array) for name, array in inputs.items()})
+    assert headwise.call_counts()["forward"] - before == blocks
+    return output
+
+
+RUNNERS = {"torch": run_torch, "keras": run_keras, "onnx": run_onnx, "onnx rewritten": run_onnx_rewritten}
 
 
 @pytest.mark.parametrize("target", RUNNERS)
 @pytest.mark.parametrize("name", NETWORKS)
 def test_an_export_computes_the_same_function(name, target, tmp_path):
     model = perturb(headwise.Model(NETWORKS[name]))
-    path = model.export(tmp_path, to=target)[0]
+    path = model.export(tmp_path, to=target.split()[0])[0]
     for samples, length in ((3, 12), (2, 5)):
         inputs = random_data(model, samples, length=length)
         del inputs["y"]
@@ -49,7 +58,7 @@ def test_late_positions_agree(target, tmp_path):
     model = headwise.Model(network("PositionalEncoding() Dense(6)", "(None, 6)"))
     inputs = {"x": np.zeros((1, 5000, 6), np.float32)}
     np.testing.assert_allclose(
-        RUNNERS[target](model.export(tmp_path, to=target)[0], inputs), model.predict(inputs), atol=2e-5
+        RUNNERS[target](model.export(tmp_path, to=target.split()[0])[0], inputs), model.predict(inputs), atol=2e-5
     )
 
 
@@ -116,7 +125,7 @@ def test_exported_source_passes_a_linter_and_names_stay_names(tmp_path):
     hostile = f"network torch {{ input: {inputs} layers: MultiHeadAttention(2, mode='cross') }}"
     for name, source in (NETWORKS | {"hostile": hostile}).items():
         for target in ("torch", "keras"):
-            text = headwise.Model(source).export(tmp_path / f"{name}_{target}.py", to=target)[0].read_text()
+            text = headwise.Model(source).export(tmp_path / f"{name}_{target}.py", to=target.split()[0])[0].read_text()
             assert "import os" not in text
             assert "import headwise" not in text
     result = subprocess.run(

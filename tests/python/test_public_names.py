@@ -12,7 +12,8 @@ from headwise._engine.options import KEYWORDS
 from headwise._inspect.capture import Capture
 
 ROOT = Path(__file__).parents[2]
-MODULES = ["headwise", *(f"headwise.{name}" for name in ("torch", "transformers", "keras", "distributed", "cli"))]
+ADAPTERS = ("torch", "transformers", "keras", "distributed", "llama_cpp", "onnxruntime")
+MODULES = ["headwise", *(f"headwise.{name}" for name in (*ADAPTERS, "cli"))]
 
 
 def parameters(name, function):
@@ -43,11 +44,12 @@ def python_names():
     yield from described("headwise.capture()", Capture)
 
 
-def command_names():
-    for name, command in typer.main.get_command(cli._app).commands.items():
-        yield f"headwise {name}"
+def command_names(group, before):
+    for name, command in getattr(group, "commands", {}).items():
+        yield f"{before} {name}"
         for parameter in command.params:
-            yield from (f"headwise {name} {flag}" for flag in parameter.opts if flag.startswith("-"))
+            yield from (f"{before} {name} {flag}" for flag in parameter.opts if flag.startswith("-"))
+        yield from command_names(command, f"{before} {name}")
 
 
 def cpp_names():
@@ -70,7 +72,7 @@ def cpp_names():
 
 
 def current_names():
-    return sorted({*python_names(), *command_names(), *cpp_names()})
+    return sorted({*python_names(), *command_names(typer.main.get_command(cli._app), "headwise"), *cpp_names()})
 
 
 def test_the_public_names_are_the_pinned_ones():

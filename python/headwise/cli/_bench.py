@@ -12,7 +12,7 @@ _OWN = "Your own shape"
 
 def bench(
     tables: Annotated[
-        list[str] | None, typer.Argument(help="Tables to run, such as prefill or decode. All but llama by default.")
+        list[str] | None, typer.Argument(help="Tables to run, such as prefill or decode. All but llama and onnx by default.")
     ] = None,
     shape: Annotated[
         list[str] | None,
@@ -49,6 +49,8 @@ def bench(
         raise ValueError(f"--dtype is {dtype!r}; expected one of {', '.join(_TYPES)}")
     if not shape and (causal or window or backward or dropout or dtype != "fp32"):
         raise ValueError("--causal, --window, --dtype, --backward and --dropout describe a --shape, and none was given")
+    if "onnx" in (tables or []):
+        require("bench", "onnxruntime", "onnx_ir", "torch", "transformers")
     if "llama" in (tables or []):
         require("llama", "llama_cpp", *([] if model else ["gguf"]))
     elif model or depth:

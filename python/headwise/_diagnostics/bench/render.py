@@ -30,6 +30,18 @@ def _rates_table(rows: list[dict[str, Any]]) -> Table:
     return result
 
 
+def _sessions_table(rows: list[dict[str, Any]]) -> Table:
+    columns = ("", "Shape", OURS, "Peak MB", "Against", "Its time", "Peak MB", "Speed-up")
+    result = Table(*columns, title="onnx: whole models", title_justify="left", box=box.SIMPLE_HEAD)
+    for row in rows:
+        costs = {name: (_duration(time), f"{row['peak_megabytes'][name]:.0f}") for name, time in row["seconds"].items()}
+        peer = row["fastest_peer"]
+        result.add_row(row["name"], row["shape"], *costs[OURS], peer, *costs[peer], f"{row['speedup']:.2f}×")
+        for aside, speedup in row["aside_speedups"].items():
+            result.add_row(*[""] * 4, aside, *costs[aside], f"{speedup:.2f}×", style="dim")
+    return result
+
+
 def as_table(name: str, table: dict[str, Any]) -> Table | str:
     if table["skipped"]:
         return f"{name}: skipped, since it {table['skipped']}"
@@ -45,6 +57,8 @@ def as_table(name: str, table: dict[str, Any]) -> Table | str:
         return result
     if name == "llama":
         return _rates_table(table["rows"])
+    if name == "onnx":
+        return _sessions_table(table["rows"])
     mean = table["geometric_mean"]
     title = name if mean is None else f"{name}: {mean:.2f}× the fastest peer, as a geometric mean"
     result = Table(

@@ -17,7 +17,7 @@ from .workload import Limits, Workload, is_installed, measure, report_table
 
 TABLE_NAMES = (*TABLES, "cache", "layer", "model", "epoch", "stats", "memory", "distributed")
 #: They fetch and compile, and take many minutes, so they run only when named.
-HOST_TABLES = ("llama",)
+HOST_TABLES = ("llama", "onnx")
 #: By module, the distribution's name.
 _PEERS = {name: name for name in ("torch", "onnxruntime", "transformers")} | {"llama_cpp": "llama-cpp-python"}
 
@@ -67,6 +67,10 @@ def _rows(
 
         on_row(table)
         return measure_ranks(rounds)
+    if table == "onnx":
+        from .onnx_models import measure_models
+
+        return list(measure_models(rounds, on_row))
 
     def measured(workload: Workload) -> dict[str, Any]:
         on_row(f"{table}: {workload.name}")

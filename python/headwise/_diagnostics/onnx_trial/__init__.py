@@ -1,0 +1,1 @@
+"""Runs an ONNX model before and after rewriting, on the same inputs."""

@@ -1,0 +1,75 @@
+"""Inputs for a model that is known only by its graph."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from zipfile import BadZipFile
+
+import numpy as np
+import onnx_ir as ir
+
+Feeds = dict[str, np.ndarray]
+#: What exporters call the free axes of pictures and sound.
+_USUAL_SIZES = {"num_channels": 3, "height": 224, "width": 224, "feature_size": 80}
+_WHISPER_FRAMES = 3000
+_BATCH = 2
+
+
+def _shape(value: ir.Value, length: int, batch: int, has_tokens: bool) -> list[int]:
+    if value.shape is None or value.dtype is None or not isinstance(value.type, ir.TensorType):
+        raise ValueError(f"the input {value.name} has no declared shape, so no sample can be made; pass --inputs")
+    # A cache starts empty, so that the mask is as long as the tokens.
+    is_cache = has_tokens and len(value.shape) >= 4 and value.dtype.is_floating_point() and "pixel" not in str(value.name)
+    free = _WHISPER_FRAMES if value.name == "input_features" else 0 if is_cache else length
+    return [
+        size if isinstance(size, int) else _USUAL_SIZES.get(str(size.value), free if axis else batch)
+        for axis, size in enumerate(value.shape)
+    ]
+
+
+def _fill(value: ir.Value, shape: list[int], words: int, random: np.random.Generator) -> np.ndarray:
+    name = str(value.name).lower()
+    assert value.dtype is not None
+    if "mask" in name:
+        numbers = np.ones(shape)
+        if len(shape) == 2:
+            numbers[1:, max(shape[1] * 2 // 3, 1) :] = 0
+    elif value.dtype.is_floating_point():
+        numbers = random.standard_normal(shape)
+    elif "position" in name and shape:
+        numbers = np.broadcast_to(np.arange(shape[-1]), shape)
+    elif value.dtype == ir.DataType.BOOL or "type" in name:
+        numbers = np.zeros(shape)
+    else:
+        numbers = random.integers(min(words - 1, 3), words, shape)
+    return np.array(numbers, value.dtype.numpy())
+
+
+def _words(value: ir.Value) -> int:
+    """The rows of the table that it picks from."""
+    tables = (use.node.inputs[0] for use in value.uses() if use.node.op_type == "Gather" and use.idx == 1)
+    sizes = [table.shape[0] for table in tables if table is not None and table.shape]
+    return min((size for size in sizes if isinstance(size, int)), default=4)
+
+
+def guesses(model: ir.Model, length: int | None) -> list[Feeds]:
+    """Padded batches, to be tried in turn: a model may have few positions."""
+    inputs = [value for value in model.graph.inputs if not value.is_initializer()]
+    has_tokens = any(value.dtype is not None and value.dtype.is_integer() for value in inputs)
+    fixed = (value.shape[0] for value in inputs if value.shape and len(value.shape) > 1)
+    batch = next((size for size in fixed if isinstance(size, int)), _BATCH)
+    random = np.random.default_rng(0)
+
+    def batches() -> Iterator[Feeds]:
+        for own in [length] if length else [512, 64, 8]:
+            shapes = {value: _shape(value, own, batch, has_tokens) for value in inputs}
+            yield {str(value.name): _fill(value, shape, _words(value), random) for value, shape in shapes.items()}
+
+    return list(batches())
+
+
+def read_feeds(path: Path) -> Feeds:
+    try:
+        with np.load(path) as arrays:
+            return dict(arrays)
+    except (ValueError, TypeError, EOFError, BadZipFile):
+        raise ValueError(f"{path} is not an .npz file of arrays; write it with numpy.savez(path, name=array)") from None

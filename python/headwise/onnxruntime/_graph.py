@@ -1,0 +1,146 @@
+"""Reading a graph, and adding nodes to it."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+FLOAT, INT64, BOOL = ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL
+#: A value, or numbers that become a constant. Python's are float32, int64 or bool.
+Input = ir.Value | np.ndarray | np.generic | float | Sequence[int] | None
+
+
+class LeaveAloneError(Exception):
+    """Why a block stays as it is."""
+
+
+class NotAttentionError(LeaveAloneError):
+    """A softmax with another job."""
+
+
+def producer(value: ir.Value | None, *kinds: str) -> ir.Node | None:
+    node = None if value is None else value.producer()
+    return node if node is not None and node.domain == "" and node.op_type in kinds else None
+
+
+def argument(node: ir.Node, index: int) -> ir.Value:
+    value = optional_argument(node, index)
+    if value is None:
+        raise LeaveAloneError(f"a {node.op_type} lacks its input {index}")
+    return value
+
+
+def optional_argument(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def setting(node: ir.Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def constant(value: ir.Value | None) -> np.ndarray | None:
+    """An initializer that is also an input may be overridden, and is none."""
+    while node := producer(value, "Identity"):
+        value = node.inputs[0]
+    tensor = None if value is None or value.is_graph_input() else ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def number(value: ir.Value | None) -> Any:
+    """Of a constant with one element, or None."""
+    if node := producer(value, "Cast"):
+        inner = number(node.inputs[0])
+        return None if inner is None else inner.astype(ir.DataType(setting(node, "to")).numpy())
+    numbers = constant(value)
+    return numbers.reshape(())[()] if numbers is not None and numbers.size == 1 else None
+
+
+def integers(node: ir.Node, name: str, index: int) -> list[int] | None:
+    """What older opsets give as an attribute, and newer ones as an input. None if it is absent or computed."""
+    given = setting(node, name) if name in node.attributes else constant(optional_argument(node, index))
+    return None if given is None else [int(entry) for entry in np.ravel(given)]
+
+
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def only_user(value: ir.Value) -> ir.Node | None:
+    uses = list(value.uses())
+    is_alone = len(uses) == 1 and not value.is_graph_output() and uses[0].node.graph is value.graph
+    return uses[0].node if is_alone else None
+
+
+def is_copy(node: ir.Node) -> bool:
+    """Whether its first output is its first input."""
+    if node.domain != "":
+        return False
+    if node.op_type == "Cast":
+        return bool(argument(node, 0).dtype == setting(node, "to"))
+    if node.op_type == "Dropout":
+        mode = optional_argument(node, 2)
+        return (mode is None or number(mode) == 0) and not any(map(is_used, node.outputs[1:]))
+    return node.op_type == "Identity"
+
+
+class Builder:
+    """Adds nodes to one graph. What is asked for twice is made once, so the layers share their masks."""
+
+    def __init__(self, graph: ir.Graph, opset: int, names: set[str]) -> None:
+        self.opset = opset
+        self._graph, self._names = graph, names
+        self._made: dict[Hashable, ir.Value] = {}
+        self._nameless: set[ir.Value] = set()
+
+    def value(self, given: Input) -> ir.Value | None:
+        if given is None or isinstance(given, ir.Value):
+            return given
+        numbers = np.asarray(given, np.float32 if type(given) is float else None)
+        key = (numbers.dtype.str, numbers.shape, numbers.tobytes())
+        if key not in self._made:
+            self._made[key] = self._add("Constant", [], {"value": ir.tensor(numbers)}, "")
+        return self._made[key]
+
+    def __call__(self, kind: str, *inputs: Input, domain: str = "", **settings: Any) -> ir.Value:
+        values = [self.value(given) for given in inputs]
+        while values and values[-1] is None:
+            values.pop()
+        settings = {name: given for name, given in settings.items() if given is not None}
+        key = (domain, kind, *values, repr(settings))
+        if key not in self._made:
+            self._made[key] = self._add(kind, values, settings, domain)
+        return self._made[key]
+
+    def _add(self, kind: str, inputs: list[ir.Value | None], settings: dict[str, Any], domain: str) -> ir.Value:
+        count = len(self._names)
+        while (name := f"headwise_{kind}_{count}") in self._names:
+            count += 1
+        self._names.add(name)
+        node = ir.node(kind, inputs, settings, domain=domain, outputs=[ir.Value(name=name)], name=name)
+        self._graph.append(node)
+        self._nameless.add(node.outputs[0])
+        return node.outputs[0]
+
+    def nameable(self, value: ir.Value) -> ir.Value:
+        """The value, if it was made here and has not been given out so before, and otherwise a copy."""
+        if value not in self._nameless:
+            value = self._add("Identity", [value], {}, "")
+        self._nameless.remove(value)
+        return value
+
+    def cast(self, value: Input, kind: ir.DataType) -> ir.Value:
+        return value if isinstance(value, ir.Value) and value.dtype == kind else self("Cast", value, to=int(kind))
+
+    def unsqueeze(self, value: ir.Value, *axes: int) -> ir.Value:
+        return self("Unsqueeze", value, axes) if self.opset >= 13 else self("Unsqueeze", value, axes=axes)
+
+    def slice(self, value: ir.Value, axis: int, begin: Input, end: Input) -> ir.Value:
+        """`begin` and `end` are lists of one."""
+        return self("Slice", value, begin, end, [axis])
+
+    def size(self, value: ir.Value, axis: int) -> ir.Value:
+        return self("Gather", self("Shape", value), axis)
+
+    def count_to(self, end: Input) -> ir.Value:
+        return self("Range", 0, end, 1)

@@ -1,0 +1,112 @@
+"""What is known of shapes: ONNX's own inference, and what it misses in exports with dynamic axes."""
+
+from collections.abc import Hashable
+
+import onnx_ir as ir
+
+from ._graph import argument, constant, integers, number, producer, setting
+
+#: A number, or a token. Sizes with equal tokens are equal, and None is unknown.
+Size = Hashable
+_SAME_SHAPE = ("Cast", "Identity", "Softmax", "Tanh", "Not", "Neg", "Sqrt", "Dropout")
+_BROADCASTING = ("Add", "Sub", "Mul", "Div", "Where", "And", "Or")
+_LONGEST_SHAPE = 8
+
+
+def shape_of(value: ir.Value, depth: int = 24) -> list[Size] | None:
+    """None if even the rank is unknown."""
+    if value.shape is not None:
+        sizes: list[Size] | None = [size if isinstance(size, int) else size.value for size in value.shape]
+    elif (numbers := constant(value)) is not None:
+        sizes = list(numbers.shape)
+    else:
+        sizes = _derive(value, depth - 1) if depth > 0 else None
+    return None if sizes is None else [(value, axis) if size is None else size for axis, size in enumerate(sizes)]
+
+
+def _derive(value: ir.Value, depth: int) -> list[Size] | None:
+    if node := producer(value, *_SAME_SHAPE):
+        return shape_of(argument(node, 0), depth)
+    if node := producer(value, "Reshape", "Expand"):
+        target = entries_of(argument(node, 1), depth)
+        if target is None or node.op_type == "Reshape":
+            return target and [None if size in (0, -1) else size for size in target]
+        source = shape_of(argument(node, 0), depth)
+        return None if source is None else _broadcast([source, target])
+    if (node := producer(value, "Transpose")) and (order := setting(node, "perm")):
+        source = shape_of(argument(node, 0), depth)
+        return [source[axis] if source else None for axis in order]
+    if (node := producer(value, "Unsqueeze")) and (axes := integers(node, "axes", 1)):
+        source = shape_of(argument(node, 0), depth)
+        return None if source is None else with_new_axes(source, axes)
+    if node := producer(value, "Concat", "Slice"):
+        source = shape_of(argument(node, 0), depth)
+        return source and [None] * len(source)
+    if node := producer(value, "MatMul", *_BROADCASTING):
+        shapes = []
+        for index in range(len(node.inputs)):
+            # Half the depth for each, or residual connections would take exponential time.
+            if (shape := shape_of(argument(node, index), depth // 2 + 2 if depth > 4 else depth)) is None:
+                return None
+            shapes.append(shape)
+        if node.op_type != "MatMul":
+            return _broadcast(shapes)
+        return [None] * max(map(len, shapes)) if min(map(len, shapes)) > 1 else None
+    return None
+
+
+def _broadcast(shapes: list[list[Size]]) -> list[Size]:
+    rank = max(map(len, shapes))
+    columns = zip(*([1] * (rank - len(shape)) + shape for shape in shapes), strict=True)
+    return [None if len(sizes := set(column) - {1}) > 1 else next(iter(sizes), 1) for column in columns]
+
+
+def with_new_axes(shape: list[Size], axes: list[int]) -> list[Size]:
+    rank, sizes = len(shape) + len(axes), iter(shape)
+    return [1 if axis in axes or axis - rank in axes else next(sizes) for axis in range(rank)]
+
+
+def is_one_number(value: ir.Value, most_rank: int) -> bool:
+    shape = shape_of(value)
+    return shape is not None and len(shape) <= most_rank and set(shape) <= {1}
+
+
+def entries_of(value: ir.Value, depth: int = 24) -> list[Size] | None:
+    """The contents of a value that holds a shape, or one size."""
+    if depth <= 0:
+        return None
+    if (numbers := constant(value)) is not None:
+        return numbers.ravel().tolist() if numbers.size <= _LONGEST_SHAPE else None
+    found = _compute_entries(value, depth - 1)
+    if found is None and value.shape is not None and value.shape.is_static() and len(value.shape) <= 1:
+        count = value.shape.numpy()[0] if len(value.shape) else 1
+        return [None] * count if count <= _LONGEST_SHAPE else None
+    return found
+
+
+def _compute_entries(value: ir.Value, depth: int) -> list[Size] | None:
+    if node := producer(value, "Identity", "Unsqueeze", "Squeeze", "Reshape"):
+        return entries_of(argument(node, 0), depth)
+    if node := producer(value, "Shape"):
+        shape = shape_of(argument(node, 0), depth)
+        return shape and shape[setting(node, "start") : setting(node, "end")]
+    if node := producer(value, "Concat"):
+        parts = [entries_of(argument(node, index), depth) for index in range(len(node.inputs))]
+        return None if None in parts else [entry for part in parts for entry in part or ()]
+    if (node := producer(value, "Gather")) and (index := number(node.inputs[1])) is not None:
+        entries = entries_of(argument(node, 0), depth)
+        return [entries[index]] if entries and -len(entries) <= index < len(entries) else None
+    if (node := producer(value, "Where")) and (equal := producer(node.inputs[0], "Equal")):
+        # PyTorch's `expand`: Where(shape == -1, 1, shape). Sizes that come from a tensor are never negative.
+        ones, negated = producer(node.inputs[1], "ConstantOfShape"), producer(equal.inputs[1], "Mul")
+        if not (ones and negated and equal.inputs[0] is node.inputs[2] and negated.inputs[0] is node.inputs[1]):
+            return None
+        if (filling := setting(ones, "value")) is None or filling.numpy().item() != 1 or number(negated.inputs[1]) != -1:
+            return None
+        entries = entries_of(argument(node, 2), depth)
+        return entries and [1 if entry == -1 else entry for entry in entries]
+    return None
+
+
+def are_equal(first: list[Size], second: list[Size]) -> bool:
+    return first == second and None not in first

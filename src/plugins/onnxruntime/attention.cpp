@@ -1,0 +1,121 @@
+#include <cmath>
+
+#include "masking.h"
+#include "operators.h"
+
+namespace headwise::ort {
+namespace {
+
+enum Input : std::uint8_t { scale_input = 3, softcap_input, sinks_input, key_count_input, first_table, first_threshold = 11 };
+
+constexpr int full_rank = HEADWISE_MAX_RANK;
+
+/// Axis i of the result is `axes[i]` of the view, or has the size 1 if that is -1. With no axes, it is the view.
+template <class T>
+View<T> arranged(const View<T>& view, const std::vector<Index>& axes) {
+  require(view.rank >= 2, "q, k or v has fewer than two axes");
+  if (axes.empty()) return view;
+  require(axes.size() >= 2 && axes.size() <= full_rank, "a list of axes has fewer than 2 entries, or more than 8");
+  View<T> result{.data = view.data, .rank = static_cast<int>(axes.size())};
+  for (Index axis = 0; axis < view.rank; ++axis) {
+    require(std::ranges::count(axes, axis) == 1, "a list of axes does not name each of its tensor's once");
+    const Index place = std::ranges::find(axes, axis) - axes.end() + full_rank;
+    result.shape[place] = view.shape[full_rank - view.rank + axis];
+    result.strides[place] = view.strides[full_rank - view.rank + axis];
+  }
+  return result;
+}
+
+/// Gives q the scores' whole shape, and its rank.
+template <class T>
+void broadcast_with(View<const float>& q, const View<T>& other, int axes, Index keys) {
+  q.rank = std::max(q.rank, other.rank);
+  for (int axis = 0; axis < axes; ++axis) {
+    if (q.shape[axis] == 1) q.shape[axis] = other.shape[axis];
+    require(other.shape[axis] == 1 || other.shape[axis] == q.shape[axis], "the inputs' shapes do not broadcast");
+  }
+  require(axes < columns_axis || other.shape[columns_axis] == 1 || other.shape[columns_axis] == keys,
+          "a mask or a bias has another length than the keys");
+}
+
+void read_mask(const Run& run, Block& block) {
+  for (int index = 0; index < 2; ++index) {
+    auto& [positions, bounds] = block.thresholds[index];
+    positions = run.input<Index>(first_threshold + 2 * index);
+    bounds = run.input<Index>(first_threshold + 2 * index + 1);
+    if (!positions && !bounds) continue;
+    require(positions && bounds && block.threshold_count++ == index, "a threshold is incomplete");
+    broadcast_with(block.q, positions, columns_axis, block.keys());
+    broadcast_with(block.q, bounds, columns_axis, block.keys());
+  }
+  for (int index = 0; index < 1 << block.threshold_count; ++index) {
+    block.tables[index] = run.input<float>(first_table + index);
+    require(block.tables[index] || block.threshold_count == 0, "a threshold lacks one of its tables");
+    broadcast_with(block.q, block.tables[index], columns_axis, block.keys());
+  }
+}
+
+View<float> make_output(const Run& run, const Block& block, const std::vector<Index>& axes) {
+  auto own = block.q.shape;
+  own[columns_axis] = block.v.shape[columns_axis];
+  const std::span<const Index> shape = std::span(own).last(block.q.rank);
+  if (axes.empty()) return run.output(shape);
+  require(axes.size() == shape.size(), "output_axes has another length than the output's rank");
+  std::vector<Index> stored(axes.size());
+  for (std::size_t axis = 0; axis < axes.size(); ++axis) {
+    require(axes[axis] >= 0 && axes[axis] < block.q.rank, "output_axes names an axis that the output lacks");
+    stored[axes[axis]] = shape[axis];
+  }
+  return arranged(run.output(stored), axes);
+}
+
+}  // namespace
+
+Attention::Attention(Api api, const KernelInfo* node)
+    : q_axes_(integers_of(api, node, "q_axes")),
+      k_axes_(integers_of(api, node, "k_axes")),
+      v_axes_(integers_of(api, node, "v_axes")),
+      output_axes_(integers_of(api, node, "output_axes")),
+      heads_(integers_of(api, node, "heads")),
+      guarded_(integers_of(api, node, "guarded")) {
+  require(heads_.empty() || heads_[0] > 0, "heads is not positive");
+}
+
+void Attention::compute(Run& run) const {
+  const headwise_context threads = run.threads();
+  Block block;
+  block.context = &threads;
+  block.q = arranged(run.input<float>(0), q_axes_);
+  block.k = arranged(run.input<float>(1), k_axes_);
+  block.v = arranged(run.input<float>(2), v_axes_);
+  block.scale = run.scalar(scale_input, 1.0F);
+  block.softcap = std::abs(run.scalar(softcap_input, 0.0F));
+  block.is_guarded = !guarded_.empty() && guarded_[0] != 0;
+
+  Index& values = block.v.shape[rows_axis];
+  Index& keys = block.k.shape[rows_axis];
+  require(keys == values || keys == 1, "k and v differ in length");
+  const Index used = run.scalar(key_count_input, values);
+  require(used >= 0 && used <= values, "the key count is past the length of k");
+  keys = values = used;
+
+  Index& heads = block.q.shape[heads_axis];
+  if (heads == 1) heads = heads_.empty() ? std::max(block.k.shape[heads_axis], block.v.shape[heads_axis]) : heads_[0];
+  for (const View<const float>& shared : {block.k, block.v}) {
+    broadcast_with(block.q, shared, heads_axis, keys);
+    const Index own = shared.shape[heads_axis];
+    require(own == heads || (own > 0 && heads % own == 0), "the heads of k or v do not divide those of q");
+  }
+  read_mask(run, block);
+  if (const View<const float> sinks = run.input<float>(sinks_input)) {
+    require(sinks.rank <= 1, "sinks is not a list");
+    block.sinks = sinks;
+    std::swap(block.sinks.shape[heads_axis], block.sinks.shape[columns_axis]);
+    std::swap(block.sinks.strides[heads_axis], block.sinks.strides[columns_axis]);
+    broadcast_with(block.q, block.sinks, columns_axis, keys);
+  }
+  block.output = make_output(run, block, output_axes_);
+  if (block.output.count() > 0) attend_masked(block);
+}
+
+}  // namespace headwise::ort

@@ -1,0 +1,81 @@
+#include "block.h"
+
+#include <cmath>
+#include <limits>
+#include <new>
+#include <vector>
+
+namespace headwise::ort {
+namespace {
+
+/// The axes from `first` up to `end`.
+template <class T>
+headwise_tensor tensor_of(const View<T>& view, int first, int end = HEADWISE_MAX_RANK) {
+  return {sizeof(headwise_tensor), const_cast<float*>(view.data), HEADWISE_FLOAT32, end - first, &view.shape[first],
+          &view.strides[first]};
+}
+
+void call_engine(const Block& block, const View<const float>& bias, const Band& band, const View<float>& lse) {
+  int first = 0;
+  while (first < heads_axis && block.q.shape[first] == 1) ++first;
+  const headwise_tensor tensors[] = {tensor_of(block.q, first), tensor_of(block.k, first),
+                                     tensor_of(block.v, first), tensor_of(bias, first),
+                                     tensor_of(block.sinks, first, rows_axis), tensor_of(block.output, first),
+                                     tensor_of(lse, first, columns_axis)};
+  headwise_call call{};
+  call.size = sizeof call;
+  call.q = &tensors[0];
+  call.k = &tensors[1];
+  call.v = &tensors[2];
+  call.bias = bias && (bias.count() != 1 || *bias.data != 0) ? &tensors[3] : nullptr;
+  call.sinks = block.sinks ? &tensors[4] : nullptr;
+  call.scale = &block.scale;
+  call.softcap = block.softcap;
+  const Index offset = band.last.value_or(band.first.value_or(0));
+  const Index left = offset - band.first.value_or(0);
+  call.offset = &offset;
+  call.causal = band.last ? 1 : 0;
+  call.window_left = band.first ? &left : nullptr;
+  const headwise_outputs outputs{sizeof outputs, &tensors[5], lse ? &tensors[6] : nullptr, nullptr};
+  const headwise_status status = headwise_forward(&call, &outputs, block.context);
+  if (status == HEADWISE_OUT_OF_MEMORY) throw std::bad_alloc();
+  require(status == HEADWISE_OK, headwise_error_message());
+}
+
+}  // namespace
+
+Block Block::part(int axis, Index first, Index count) const {
+  Block part = *this;
+  const auto narrow = [&](auto&... views) { (views.narrow(axis, first, count, q.shape[axis]), ...); };
+  narrow(part.q, part.output, part.sinks);
+  for (Threshold& threshold : part.thresholds) narrow(threshold.positions, threshold.bounds);
+  for (View<const float>& table : part.tables) narrow(table);
+  if (axis != rows_axis) narrow(part.k, part.v);
+  return part;
+}
+
+// The engine gives zeros for a row that sees no key, and NaN for a NaN among its scores. ONNX's Softmax gives NaN for
+// both, and a guard after it zeros. Such rows are rare, so the log-sum-exp that tells them apart is not asked at first.
+void Block::attend(const View<const float>& bias, const std::optional<Band>& band) const {
+  call_engine(*this, bias, band.value_or(Band{}), {});
+  const bool may_be_blind = bias && !band;
+  bool is_in_doubt = false;
+  if (is_guarded || may_be_blind) {
+    output.for_each_row([&](const float* row) { is_in_doubt |= is_guarded ? std::isnan(*row) : *row == 0; });
+  }
+  if (!is_in_doubt) return;
+  View<float> lse = output;
+  lse.shape[columns_axis] = 1;
+  lse.make_contiguous();
+  std::vector<float> sums(lse.count());
+  lse.data = sums.data();
+  call_engine(*this, bias, band.value_or(Band{}), lse);
+  const float* sum = sums.data();
+  const float filling = is_guarded ? 0 : std::numeric_limits<float>::quiet_NaN();
+  output.for_each_row([&](float* row) {
+    if (std::isfinite(*sum++)) return;
+    for (Index column = 0; column < output.shape[columns_axis]; ++column) row[column * output.strides[columns_axis]] = filling;
+  });
+}
+
+}  // namespace headwise::ort

@@ -1,0 +1,49 @@
+// One attention, or a part of one, as the engine is to see it.
+#pragma once
+
+#include <optional>
+
+#include "view.h"
+
+namespace headwise::ort {
+
+/// Key j passes it for query i where positions[j] ≤ bounds[i].
+struct Threshold {
+  View<const Index> positions, bounds;
+};
+
+/// The keys from first + i to last + i, for query i. An absent side is open.
+struct Band {
+  std::optional<Index> first, last;
+};
+
+struct Block {
+  /// q and the output have the scores' whole shape. k and v may have fewer heads.
+  View<const float> q, k, v, sinks;
+  View<float> output;
+  /// A score's bias is in the table whose number has a bit for each threshold that it passes.
+  Threshold thresholds[2];
+  View<const float> tables[4];
+  int threshold_count = 0;
+  double scale = 1, softcap = 0;
+  /// Whether a row whose softmax is NaN gives zeros.
+  bool is_guarded = false;
+  const headwise_context* context = nullptr;
+
+  [[nodiscard]] Index queries() const { return q.shape[rows_axis]; }
+  [[nodiscard]] Index keys() const { return k.shape[rows_axis]; }
+  [[nodiscard]] Block part(int axis, Index first, Index count) const;
+
+  /// Calls `visit(part)` for each index of the leading axes on which `varies(axis)`.
+  template <class Varies, class Visit>
+  void split(const Varies& varies, const Visit& visit, int axis = 0) const {
+    while (axis < rows_axis && (q.shape[axis] == 1 || !varies(axis))) ++axis;
+    if (axis == rows_axis) return visit(*this);
+    for (Index index = 0; index < q.shape[axis]; ++index) part(axis, index, 1).split(varies, visit, axis + 1);
+  }
+
+  /// With this bias in place of the tables. With a band, the rows that see no key are left for the caller to write.
+  void attend(const View<const float>& bias, const std::optional<Band>& band = {}) const;
+};
+
+}  // namespace headwise::ort

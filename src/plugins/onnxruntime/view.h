@@ -1,0 +1,74 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <stdexcept>
+
+#include "headwise/c_api.h"
+
+namespace headwise::ort {
+
+using Index = std::int64_t;
+
+/// A tensor with leading axes of size 1 added, up to the full rank, as broadcasting has it. Strides count elements.
+template <class T>
+struct View {
+  static constexpr int full_rank = HEADWISE_MAX_RANK;
+
+  T* data = nullptr;
+  /// Its own, and -1 if it is absent.
+  int rank = -1;
+  std::array<Index, full_rank> shape{1, 1, 1, 1, 1, 1, 1, 1}, strides{};
+
+  explicit operator bool() const { return rank >= 0; }
+  bool operator==(const View&) const = default;
+
+  [[nodiscard]] Index count() const {
+    Index product = 1;
+    for (const Index size : shape) product *= size;
+    return product;
+  }
+
+  /// An axis of size 1 gets the stride 0, and so broadcasts.
+  void make_contiguous() {
+    Index stride = 1;
+    for (int axis = full_rank - 1; axis >= 0; --axis) {
+      strides[axis] = shape[axis] == 1 ? 0 : stride;
+      stride *= shape[axis];
+    }
+  }
+
+  /// Of an axis that stands for one of `whole` entries, the part that stands for `count` of them from `first` on.
+  void narrow(int axis, Index first, Index count, Index whole) {
+    if (shape[axis] == 1) return;
+    const Index share = whole / shape[axis];
+    data += first / share * strides[axis];
+    shape[axis] = std::max<Index>(count / share, 1);
+  }
+
+  /// Calls `visit(the start of a row)`, in order.
+  template <class Visit>
+  void for_each_row(const Visit& visit, Index offset = 0, int axis = 0) const {
+    for (Index index = 0; index < shape[axis]; ++index, offset += strides[axis]) {
+      if (axis == full_rank - 2) {
+        visit(data + offset);
+      } else {
+        for_each_row(visit, offset, axis + 1);
+      }
+    }
+  }
+
+  /// The first matrix's.
+  [[nodiscard]] T& at(Index row, Index column) const {
+    return data[row * strides[full_rank - 2] + column * strides[full_rank - 1]];
+  }
+};
+
+inline constexpr int heads_axis = HEADWISE_MAX_RANK - 3, rows_axis = heads_axis + 1, columns_axis = heads_axis + 2;
+
+inline void require(bool condition, const char* otherwise) {
+  if (!condition) throw std::invalid_argument(otherwise);
+}
+
+}  // namespace headwise::ort

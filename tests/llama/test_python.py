@@ -1,0 +1,58 @@
+"""llama-cpp-python with the back end. `make test-llama` runs these."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.pretrained
+SWITCHING = """
+import sys
+import headwise, llama_cpp
+
+def made(**settings):
+    return llama_cpp.Llama(sys.argv[1], verbose=False, **settings)
+
+def answer(model):
+    model.reset()
+    before = headwise.call_counts()["forward"]
+    text = model("1, 2, 3, 4, 5,", max_tokens=6, temperature=0)["choices"][0]["text"]
+    assert text == " 6, 7,", text
+    return headwise.call_counts()["forward"] - before
+
+earlier = made(flash_attn=True)
+headwise.llama_cpp.enable()
+headwise.llama_cpp.enable()
+models = [earlier, made(), made(type_k=8, type_v=8), made(flash_attn=False)]
+headwise.llama_cpp.disable()
+headwise.llama_cpp.disable()
+models.append(made(flash_attn=True))
+headwise.llama_cpp.enable()
+counts = [answer(model) for model in [*models, made()]]
+assert [count >= 6 * 30 or count for count in counts] == [0, True, True, 0, 0, True], counts
+"""
+
+
+def test_it_serves_what_is_made_while_it_is_on(model):
+    log = subprocess.run([sys.executable, "-c", SWITCHING, model], capture_output=True, text=True)
+    assert log.returncode == 0, log.stderr
+    assert log.stderr.count("headwise: attention runs on Headwise") == 1
+
+
+def test_a_second_build_needs_neither_the_index_nor_a_compiler(command):
+    assert command("llama", "build").stdout == command("llama", "build", PIP_NO_INDEX="1", CXX="absent").stdout
+
+
+def test_the_snippet_of_the_docs(model, tmp_path):
+    (tmp_path / "model.gguf").symlink_to(model)
+    (code,) = re.findall(r"^```python\n(.*?)^```$", (Path(__file__).parents[2] / "docs/llama.md").read_text(), re.S | re.M)
+    subprocess.run([sys.executable, "-c", f"{code}assert headwise.call_counts()['forward']"], cwd=tmp_path, check=True)
+
+
+def test_the_benchmark_needs_no_model(command):
+    rows = json.loads(command("bench", "llama", "--depth", "4", "--rounds", "1", "--json").stdout)["tables"]["llama"]["rows"]
+    assert [row["name"] for row in rows] == ["prompt, f16", "generation, f16", "prompt, q8_0", "generation, q8_0"]
+    assert rows[0]["tokens_per_second"].keys() == {"Headwise", "-fa on", "-fa off"}

@@ -1,0 +1,87 @@
+"""Writing small ONNX graphs, and comparing them with what they are rewritten to."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime
+from onnx import helper, numpy_helper
+
+import headwise
+import headwise.onnxruntime
+from headwise.onnxruntime._rewrite import rewrite
+
+LOWEST = float(np.finfo(np.float32).min)
+onnxruntime.set_default_logger_severity(4)
+
+
+class Graph:
+    """`graph.Add(a, 2.0)` adds a node and gives the name of its output."""
+
+    def __init__(self, opset=18, prefix="t"):
+        self.opset, self._prefix = opset, prefix
+        self.nodes, self.inputs, self.feeds = [], [], {}
+
+    def input(self, name, array, sizes=None):
+        array = np.asarray(array, np.float32 if np.asarray(array).dtype == np.float64 else None)
+        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+        self.inputs.append(helper.make_tensor_value_info(name, kind, array.shape if sizes is None else sizes))
+        self.feeds[name] = array
+        return name
+
+    def _named(self, given):
+        if given is None or isinstance(given, str):
+            return given or ""
+        return self.Constant(value=numpy_helper.from_array(np.asarray(given, np.float32 if type(given) is float else None)))
+
+    def __getattr__(self, kind):
+        def add(*inputs, outputs=1, **settings):
+            inputs = [self._named(given) for given in inputs]
+            names = [f"{self._prefix}{len(self.nodes)}_{index}" for index in range(outputs)]
+            self.nodes.append(helper.make_node(kind, inputs, names, **settings))
+            return names[0] if outputs == 1 else names
+
+        return add
+
+    def unsqueeze(self, value, *axes):
+        return self.Unsqueeze(value, axes) if self.opset >= 13 else self.Unsqueeze(value, axes=axes)
+
+    def body(self, *outputs):
+        infos = [x if isinstance(x, onnx.ValueInfoProto) else helper.make_tensor_value_info(x, 1, None) for x in outputs]
+        return helper.make_graph(self.nodes, self._prefix, self.inputs, infos)
+
+    def model(self, *outputs):
+        opsets = [helper.make_opsetid(*pair) for pair in (("", self.opset), ("com.microsoft", 1), ("ai.headwise", 1))]
+        has_ours = any(node.domain == "ai.headwise" for node in self.nodes)
+        return helper.make_model(self.body(*outputs), opset_imports=opsets[: 2 + has_ours], ir_version=10)
+
+
+def run(model, feeds):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 2
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.register_custom_ops_library(headwise.onnxruntime.library_path())
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return session.run(None, {value.name: feeds[value.name] for value in session.get_inputs()})
+
+
+def rewritten(model):
+    loaded = ir.from_proto(model)
+    report = rewrite(loaded)
+    return ir.to_proto(loaded), report
+
+
+def assert_same(model, fast, feeds, calls, tolerance=2e-5):
+    before = headwise.call_counts()["forward"]
+    for ours, theirs in zip(run(fast, feeds), run(model, feeds), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=tolerance, rtol=tolerance, strict=True)
+    assert headwise.call_counts()["forward"] - before == calls
+
+
+def shapes_in(model, feeds):
+    """Of every tensor that the main graph computes, as it runs."""
+    probe = onnx.ModelProto()
+    probe.CopyFrom(model)
+    names = [name for node in model.graph.node if node.op_type != "Constant" for name in node.output if name]
+    del probe.graph.output[:]
+    probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    return [output.shape for output in run(probe, feeds)]

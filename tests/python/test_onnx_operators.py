@@ -1,0 +1,192 @@
+"""The fused operators of the standard and of com.microsoft, and bad input to our own."""
+
+from random import Random
+
+import numpy as np
+import onnxruntime
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import headwise.onnxruntime
+from onnx_support import Graph, assert_same, rewritten, run
+
+MICROSOFT = "com.microsoft"
+VERSION = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
+randoms = st.randoms(use_true_random=True)
+
+
+class Draw:
+    def __init__(self, random, opset=18):
+        self.g, self._random, self.numbers = Graph(opset), random, np.random.default_rng(0)
+
+    def __call__(self, *options):
+        return self._random.choice(options)
+
+    def normal(self, name, *shape):
+        return self.g.input(name, self.numbers.standard_normal(shape))
+
+    def some(self, **settings):
+        return {name: value for name, value in settings.items() if self(True, False)}
+
+    def padding(self, queries, keys, ranks):
+        lengths = np.int32([keys, max(keys - 3, 1)])
+        kept = (np.arange(keys) < lengths[:, None]).astype(np.int32)
+        masks = {1: [lengths, np.int32([*lengths, 0, min(1, keys - 4) > 0])], 2: [kept], 3: [kept[:, None].repeat(queries, 1)]}
+        mask = self(None, *(mask for rank in ranks for mask in masks[rank]))
+        return None if mask is None else self.g.input("mask", mask)
+
+    def check(self, *outputs):
+        model = self.g.model(*outputs)
+        fast, report = rewritten(model)
+        assert (report.rewritten, report.left) == (1, {})
+        assert_same(model, fast, self.g.feeds, calls=1)
+
+
+@given(randoms)
+def test_the_standard_attention(random):
+    draw = Draw(random, random.choice([23, 24] if VERSION >= (1, 32) else [23]))
+    g, queries, keys, past, key_heads = draw.g, draw(1, 5), draw(5, 7), draw(0, 0, 3), draw(1, 2, 4)
+    settings = draw.some(is_causal=1, scale=0.7, softcap=2.0)
+    shapes = [(2, 4, queries, 8), (2, key_heads, keys, 8), (2, key_heads, keys, 6)]
+    pasts = [draw.normal(f"past_{index}", 2, key_heads, past, shapes[index][-1]) if past else None for index in (1, 2)]
+    if draw(True, False):
+        settings |= {"q_num_heads": 4, "kv_num_heads": key_heads}
+        shapes = [(2, length, heads * size) for _, heads, length, size in shapes]
+    tensors = [draw.normal(name, *shape) for name, shape in zip("qkv", shapes, strict=True)]
+    numbers = draw.numbers.standard_normal((*draw((), (2, 1), (2, 4)), queries, past + keys))
+    numbers[..., 0] = 1
+    mask = draw(None, numbers, numbers > 0)
+    inputs = [*tensors, None if mask is None else g.input("mask", mask), *pasts]
+    if g.opset > 23 and not past and draw(True, False):
+        inputs.append(g.input("lengths", np.int64([keys, 3])))
+    outputs = g.Attention(*inputs, outputs=3 if past else 1, **settings)
+    draw.check(*(outputs if past else [outputs]))
+
+
+@given(randoms)
+def test_microsofts_attention(random):
+    draw = Draw(random)
+    g, length, past = draw.g, draw(1, 6), draw(0, 0, 3)
+    settings = draw.some(unidirectional=1, scale=0.3, mask_filter_value=-30.0)
+    widths = [16] * 3 if past else draw([16] * 3, [16, 16, 8])
+    if widths[2] != 16:
+        settings["qkv_hidden_sizes"] = widths
+    weights = np.float32(draw.numbers.standard_normal((12, sum(widths))) / 3)
+    inputs = [draw.normal("x", 2, length, 12), weights, weights[0], draw.padding(length, past + length, (1, 2, 3))]
+    inputs += [draw.normal("past", 2, 2, 4, past, 4) if past else None]
+    inputs += [draw.normal("bias", draw(1, 2), draw(1, 4), length, length) if not past and draw(True, False) else None]
+    outputs = g.Attention(*inputs, outputs=2 if past else 1, num_heads=4, domain=MICROSOFT, **settings)
+    draw.check(*(outputs if past else [outputs]))
+
+
+@given(randoms)
+def test_microsofts_multi_head_attention(random):
+    draw = Draw(random)
+    g, queries, kind = draw.g, draw(1, 6), draw("self", "cached", "cross", "cross, in heads")
+    keys, past = 9 if "cross" in kind else queries, 3 * (kind == "cached")
+    settings = draw.some(scale=0.3, mask_filter_value=-30.0, **({} if "cross" in kind else {"unidirectional": 1}))
+    shape = (2, 4, keys, 4) if "heads" in kind else (2, keys, 16)
+    inputs = [draw.normal("q", 2, queries, 16), draw.normal("k", *shape), draw.normal("v", *shape)]
+    inputs += [draw.normal("offsets", 48) if draw(True, False) else None, draw.padding(queries, past + keys, (2, 3))]
+    inputs += [draw.normal("bias", 2, draw(1, 4), queries, past + keys) if draw(True, False) else None]
+    inputs += [draw.normal(name, 2, 4, past, 4) if past else None for name in ("past_k", "past_v")]
+    outputs = g.MultiHeadAttention(*inputs, outputs=3 if past else 1, num_heads=4, domain=MICROSOFT, **settings)
+    draw.check(*(outputs if past else [outputs]))
+
+
+def grouped(draw, lengths, queries, room, extras=True):
+    g, batch, settings = draw.g, len(lengths), draw.some(scale=0.3, softcap=2.0, local_window_size=3, smooth_softmax=1)
+    tensors = [draw.normal(name, batch, queries, heads * 16) for name, heads in zip("qkv", (4, 2, 2), strict=True)]
+    inputs = [g.Concat(*tensors, axis=2), None, None] if draw(True, False) else tensors
+    inputs += [draw.normal(name, batch, 2, room, 16) for name in ("past_k", "past_v")]
+    inputs += [g.input("lengths", np.int32(lengths) - 1), g.input("total", np.int32(max(lengths)))]
+    if draw(True, False):
+        settings |= {"do_rotary": 1, "rotary_interleaved": draw(0, 1)}
+        angles = np.float32(draw.numbers.random((20, 8)) * 6)
+        inputs += [np.cos(angles), np.sin(angles)]
+    else:
+        inputs += [None, None]
+    inputs += [None, draw.normal("bias", batch, draw(1, 4), queries, max(lengths)) if extras and draw(True, False) else None]
+    inputs += [draw.normal("sinks", 4) if extras and draw(True, False) else None]
+    return g.GroupQueryAttention(*inputs, outputs=3, num_heads=4, kv_num_heads=2, domain=MICROSOFT, **settings)
+
+
+@given(randoms)
+def test_microsofts_grouped_attention(random):
+    draw = Draw(random)
+    lengths, queries = draw(([6, 6], 6), ([6, 4], 6), ([9, 5], 1), ([9], 4), ([1], 1))
+    output, *presents = grouped(draw, lengths, queries, draw(max(lengths) - queries, 12))
+    # What stands for the padding of a first prompt has no meaning.
+    real = np.float32(np.arange(queries) < np.array(lengths)[:, None])
+    cells = np.float32(np.arange(max(lengths)) < np.array(lengths)[:, None])
+    g = draw.g
+    kept = [g.Mul(g.Slice(present, [0], [max(lengths)], [2]), cells[:, None, :, None]) for present in presents]
+    draw.check(g.Mul(output, real[..., None]), *kept, *(g.Cast(g.Shape(present), to=1) for present in presents))
+
+
+def test_a_cache_that_is_bound_to_its_own_output_grows_in_place():
+    draw = Draw(Random(0))
+    outputs = grouped(draw, [9, 5], 1, 12, extras=False)
+    model, results = draw.g.model(*outputs), []
+    for kind in (onnxruntime.InferenceSession, headwise.onnxruntime.InferenceSession):
+        session = kind(model.SerializeToString())
+        binding = session.io_binding()
+        values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(feed.copy()) for name, feed in draw.g.feeds.items()}
+        for name, value in values.items():
+            binding.bind_ortvalue_input(name, value)
+        binding.bind_output(outputs[0])
+        binding.bind_ortvalue_output(outputs[1], values["past_k"])
+        binding.bind_ortvalue_output(outputs[2], values["past_v"])
+        session.run_with_iobinding(binding)
+        results.append([binding.copy_outputs_to_cpu()[0], values["past_k"].numpy().copy(), values["past_v"].numpy().copy()])
+    for theirs, ours in zip(*results, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "outputs", "reason"),
+    [
+        ("Attention", {}, 4, "weights are used"),
+        ("Attention", {"softmax_precision": 11}, 1, "not in float32"),
+        ("Attention", {"domain": MICROSOFT, "do_rotary": 1}, 1, "sets do_rotary"),
+        ("QAttention", {"domain": MICROSOFT}, 1, "a QAttention"),
+    ],
+)
+def test_what_is_not_taken_is_left_with_its_reason(kind, settings, outputs, reason):
+    g = Graph(23)
+    x = g.input("x", np.zeros((1, 1, 2, 2)))
+    names = getattr(g, kind)(x, x, x, outputs=outputs, **settings)
+    assert reason in next(iter(rewritten(g.model(*([names] if outputs == 1 else names)))[1].left))
+
+
+X = np.zeros((2, 4, 3, 8), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "settings", "message"),
+    [
+        ("Attention", [X, X[..., :4], X, 1.0], {}, "head size"),
+        ("Attention", [X, X, X[:, :, :2], 1.0], {}, "differ in length"),
+        ("Attention", [X, X[:, :3], X, 1.0], {}, "do not divide"),
+        ("Attention", [X[0, 0, 0], X, X, 1.0], {}, "fewer than two axes"),
+        ("Attention", [X, X, X, X], {}, "one number"),
+        ("Attention", [X, X, X, np.float32("nan")], {}, "scale is nan"),
+        ("Attention", [X, X, X, 1.0, None, X[0, 0, 0]], {}, "do not broadcast"),
+        ("Attention", [X, X, X, 1.0, None, None, 4], {}, "key count"),
+        ("Attention", [X, X, X, 1.0, None, None, None, X], {}, "another length"),
+        ("Attention", [X, X, X, 1.0, None, None, None, 0.0, None, None, None, 0, 0], {}, "lacks one of its tables"),
+        ("Attention", [X, X, X, 1.0, *[None] * 7, 0], {}, "incomplete"),
+        ("Attention", [X, X, X, 1.0], {"k_axes": [0, 1, 2, 9]}, "each of its tensor's once"),
+        ("Attention", [X, X, X, 1.0], {"output_axes": [0, 1, 2, 2]}, "each of its tensor's once"),
+        ("Attention", [X, X, X, 1.0], {"output_axes": [0, 1, 2, -1]}, "lacks"),
+        ("Attention", [X, X, X, 1.0], {"heads": [0]}, "not positive"),
+        ("Append", [X, [0, 1], 4], {}, "does not fit"),
+        ("Append", [X, [0], 4], {}, "one length for each"),
+        ("Append", [X, [0, 0], 4, X], {}, "cache differs"),
+    ],
+)
+def test_bad_input_becomes_a_status(kind, inputs, settings, message):
+    g = Graph()
+    with pytest.raises(Exception, match=f"Headwise: .*{message}"):
+        run(g.model(getattr(g, kind)(*inputs, domain="ai.headwise", **settings)), {})
