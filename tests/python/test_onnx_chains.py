@@ -74,7 +74,8 @@ class Spelling:
         query, key = self.positions()
         comparisons = (g.Less, g.Greater, *((g.LessOrEqual, g.GreaterOrEqual) if g.opset > 11 else ()))
         if way == "compared":
-            return self.pick(*comparisons)(*self.pick((query, key), (key, query), (g.Sub(key, query), 2)))
+            sides = self.pick((query, key), (key, query), None) or (g.Sub(key, query), 2)
+            return self.pick(*comparisons)(*sides)
         if way == "between":
             return g.And(g.Less(key, g.Add(query, 1)), g.Greater(key, g.Sub(query, 4)))
         return (g.Less if way == "distance" else g.Greater)(g.Abs(g.Sub(query, key)), 3)

@@ -48,6 +48,8 @@ def test_the_standard_attention(random):
     draw = Draw(random, random.choice([23, 24] if VERSION >= (1, 32) else [23]))
     g, queries, keys, past, key_heads = draw.g, draw(1, 5), draw(5, 7), draw(0, 0, 3), draw(1, 2, 4)
     settings = draw.some(is_causal=1, scale=0.7, softcap=2.0)
+    if past and queries == 1:  # Against the standard, ONNX Runtime would let it see any new keys after its own.
+        keys = 1
     shapes = [(2, 4, queries, 8), (2, key_heads, keys, 8), (2, key_heads, keys, 6)]
     pasts = [draw.normal(f"past_{index}", 2, key_heads, past, shapes[index][-1]) if past else None for index in (1, 2)]
     if draw(True, False):

@@ -20,7 +20,7 @@ from ._graph import (
 )
 from ._masks import read_mask
 from ._node import Attention, Replacements, require_float32, times
-from ._operands import Factor, Operand, rank_of, scaling, traced_back
+from ._operands import Factor, Operand, rank_of, scaling, steps_back
 from ._products import queries_and_keys, values_and_output_axes
 from ._terms import LOWEST, ZERO, Leaf, Term, added, applied
 
@@ -133,7 +133,7 @@ def rewrite_chain(build: Builder, softmax: ir.Node) -> Replacements:
     if path is None:
         raise NotAttentionError("no product comes before it")
     q, k = queries_and_keys(path[0][0])
-    if constant(traced_back(k, "k").value) is not None:
+    if constant(steps_back(k, "k")[-1].value) is not None:
         raise NotAttentionError("it follows a product with fixed weights")
     product, weights, is_guarded = _second_product(softmax.outputs[0])
     v, output_axes = values_and_output_axes(product, weights)

@@ -1,5 +1,6 @@
 """Models as files and as messages, with their external weights."""
 
+import copy
 import os
 from pathlib import Path
 
@@ -20,6 +21,8 @@ def load(source: Source) -> ir.Model:
     name = os.fspath(source) if isinstance(source, (str, os.PathLike)) else "the model"
     if isinstance(source, (str, os.PathLike)):
         source = Path(source).read_bytes()
+    elif isinstance(source, onnx.ModelProto):
+        source = copy.deepcopy(source)  # onnx_ir renames the tensors of the message that it is given.
     if isinstance(source, bytes):
         try:
             source = onnx.load_model_from_string(source)

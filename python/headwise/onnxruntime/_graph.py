@@ -89,7 +89,9 @@ class Builder:
 
     def __init__(self, graph: ir.Graph, opset: int, names: set[str]) -> None:
         self.opset = opset
-        self._graph, self._names = graph, names
+        #: By the output of a Shape node, the same from a tensor that is needed anyway.
+        self.shapes: dict[ir.Value, ir.Value] = {}
+        self.graph, self._names = graph, names
         self._made: dict[Hashable, ir.Value] = {}
         self._nameless: set[ir.Value] = set()
 
@@ -118,7 +120,7 @@ class Builder:
             count += 1
         self._names.add(name)
         node = ir.node(kind, inputs, settings, domain=domain, outputs=[ir.Value(name=name)], name=name)
-        self._graph.append(node)
+        self.graph.append(node)
         self._nameless.add(node.outputs[0])
         return node.outputs[0]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ._graph import FLOAT, Builder, Input, LeaveAloneError, only_user, setting
-from ._operands import Factor, Operand, traced_back
+from ._operands import Factor, Operand, bypass, steps_back
 from ._terms import Term, mask_inputs
 
 DOMAIN = "ai.headwise"
@@ -36,9 +36,10 @@ class Attention:
 
     def emit(self, build: Builder, output_axes: Sequence[int] | None) -> ir.Value:
         """`output_axes` says where the output stores each of [..., heads, queries, size]."""
-        q, k, v = traced_back(self.q, "q"), traced_back(self.k, "k"), traced_back(self.v, "v")
-        if any(isinstance(size := operand.size(-1), int) and size > _MOST_HEAD_SIZE for operand in (q, k, v)):
+        paths = [steps_back(self.q, "q"), steps_back(self.k, "k"), steps_back(self.v, "v")]
+        if any(isinstance(size := step.size(-1), int) and size > _MOST_HEAD_SIZE for path in paths for step in path):
             raise LeaveAloneError("its head size is over 1,024")
+        q, k, v = (bypass(build, path) for path in paths)
         heads = k.heads or v.heads
         return build(
             "Attention",

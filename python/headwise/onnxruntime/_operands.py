@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx_ir as ir
 
-from ._graph import LeaveAloneError, argument, integers, is_copy, producer, setting
+from ._graph import Builder, LeaveAloneError, argument, integers, is_copy, producer, setting
 from ._shapes import Size, are_equal, entries_of, is_one_number, shape_of
 
 #: "Mul" or "Div", and one number.
@@ -102,9 +103,25 @@ def _step_back(operand: Operand, takes_factors: bool, takes_repeats: bool) -> Op
     return None
 
 
-def traced_back(operand: Operand, role: str) -> Operand:
+def steps_back(operand: Operand, role: str) -> list[Operand]:
     """As far as its rows lie in one piece, or else all the way. `role` is "q", "k" or "v"."""
     steps = [operand]
     while earlier := _step_back(steps[-1], takes_factors=role != "v", takes_repeats=role != "q"):
         steps.append(earlier)
-    return next((step for step in reversed(steps) if step.axes[-1] == step.rank - 1), steps[-1])
+    whole = [index for index, step in enumerate(steps) if step.axes[-1] == step.rank - 1]
+    return steps[: whole[-1] + 1] if whole else steps
+
+
+def bypass(build: Builder, steps: list[Operand]) -> Operand:
+    """Gives the last step. The others would still be computed if only for their shapes, so those come from it too."""
+    *skipped, source = steps
+    for step in skipped:
+        for node in step.value.consumers():
+            if producer(node.outputs[0], "Shape") and node.graph is step.value.graph is build.graph:
+                roles = np.array([step.axes.index(axis) for axis in range(step.rank)])
+                roles = roles[setting(node, "start") : setting(node, "end")]
+                shape = build("Gather", build("Shape", source.value), np.array(source.axes)[roles])
+                if source.heads != step.heads:
+                    shape = build("Where", roles == len(step.axes) - 3, source.heads, shape)
+                build.shapes[node.outputs[0]] = shape
+    return source

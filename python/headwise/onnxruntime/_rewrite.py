@@ -8,9 +8,10 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from ._chains import rewrite_chain
-from ._graph import FLOAT, Builder, LeaveAloneError, NotAttentionError, is_used
+from ._graph import FLOAT, Builder, LeaveAloneError, NotAttentionError, is_used, producer
 from ._microsoft import MICROSOFT, rewrite_grouped, rewrite_multi_head, rewrite_projected
 from ._node import DOMAIN, Replacements
+from ._shapes import shape_of
 from ._standard import rewrite_standard
 
 _RULES: dict[tuple[str, str], Callable[[Builder, ir.Node], Replacements]] = {
@@ -47,6 +48,9 @@ def _infer_shapes(model: ir.Model) -> None:
     passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
     for value, shape in declared:
         value.shape = shape
+    for node in model.graph.all_nodes():
+        for value in node.outputs[:1]:
+            shape_of(value)
 
 
 def _substitute(old: ir.Value, new: ir.Value) -> None:
@@ -90,6 +94,7 @@ def _build_replacements(model: ir.Model) -> tuple[Report, Replacements, set[ir.N
                     report.rewritten += 1
                 except LeaveAloneError as reason:
                     (report.others if isinstance(reason, NotAttentionError) else report.left)[str(reason)] += 1
+        replacements += [(old, build.nameable(new)) for old, new in build.shapes.items()]
         added.update(list(graph)[len(nodes) :])
     if report.rewritten:
         model.opset_imports[DOMAIN] = 1
@@ -116,7 +121,7 @@ def put_side_by_side(model: ir.Model) -> None:
     _, replacements, added = _build_replacements(model)
     model.graph.outputs.clear()
     for old, new in replacements:
-        if old.graph is model.graph:
+        if old.graph is model.graph and not producer(old, "Shape"):
             old.dtype = new.dtype = FLOAT
             model.graph.outputs.extend((old, new))
     _tidy(model, added)

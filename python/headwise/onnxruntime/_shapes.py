@@ -11,44 +11,43 @@ Size = Hashable
 _SAME_SHAPE = ("Cast", "Identity", "Softmax", "Tanh", "Not", "Neg", "Sqrt", "Dropout")
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "Where", "And", "Or")
 _LONGEST_SHAPE = 8
+_KEPT = "headwise.shape"
 
 
-def shape_of(value: ir.Value, depth: int = 24) -> list[Size] | None:
-    """None if even the rank is unknown."""
-    if value.shape is not None:
-        sizes: list[Size] | None = [size if isinstance(size, int) else size.value for size in value.shape]
-    elif (numbers := constant(value)) is not None:
-        sizes = list(numbers.shape)
-    else:
-        sizes = _derive(value, depth - 1) if depth > 0 else None
-    return None if sizes is None else [(value, axis) if size is None else size for axis, size in enumerate(sizes)]
+def shape_of(value: ir.Value) -> list[Size] | None:
+    """None if even the rank is unknown. It is kept, so asking in the graph's order never recurses far."""
+    if _KEPT not in value.meta:
+        if value.shape is not None:
+            sizes: list[Size] | None = [size if isinstance(size, int) else size.value for size in value.shape]
+        else:
+            sizes = _derive(value) if (numbers := constant(value)) is None else list(numbers.shape)
+        value.meta[_KEPT] = sizes and [(value, axis) if size is None else size for axis, size in enumerate(sizes)]
+    kept: list[Size] | None = value.meta[_KEPT]
+    return kept
 
 
-def _derive(value: ir.Value, depth: int) -> list[Size] | None:
+def _derive(value: ir.Value) -> list[Size] | None:
     if node := producer(value, *_SAME_SHAPE):
-        return shape_of(argument(node, 0), depth)
+        return shape_of(argument(node, 0))
     if node := producer(value, "Reshape", "Expand"):
-        target = entries_of(argument(node, 1), depth)
+        target = entries_of(argument(node, 1))
         if target is None or node.op_type == "Reshape":
             return target and [None if size in (0, -1) else size for size in target]
-        source = shape_of(argument(node, 0), depth)
+        source = shape_of(argument(node, 0))
         return None if source is None else _broadcast([source, target])
     if (node := producer(value, "Transpose")) and (order := setting(node, "perm")):
-        source = shape_of(argument(node, 0), depth)
+        source = shape_of(argument(node, 0))
         return [source[axis] if source else None for axis in order]
     if (node := producer(value, "Unsqueeze")) and (axes := integers(node, "axes", 1)):
-        source = shape_of(argument(node, 0), depth)
+        source = shape_of(argument(node, 0))
         return None if source is None else with_new_axes(source, axes)
-    if node := producer(value, "Concat", "Slice"):
-        source = shape_of(argument(node, 0), depth)
+    if node := producer(value, "Concat", "Slice", "Tile"):
+        source = shape_of(argument(node, 0))
         return source and [None] * len(source)
     if node := producer(value, "MatMul", *_BROADCASTING):
-        shapes = []
-        for index in range(len(node.inputs)):
-            # Half the depth for each, or residual connections would take exponential time.
-            if (shape := shape_of(argument(node, index), depth // 2 + 2 if depth > 4 else depth)) is None:
-                return None
-            shapes.append(shape)
+        shapes = [shape for given in node.inputs if given and (shape := shape_of(given)) is not None]
+        if len(shapes) < len(node.inputs):
+            return None
         if node.op_type != "MatMul":
             return _broadcast(shapes)
         return [None] * max(map(len, shapes)) if min(map(len, shapes)) > 1 else None
@@ -71,7 +70,7 @@ def is_one_number(value: ir.Value, most_rank: int) -> bool:
     return shape is not None and len(shape) <= most_rank and set(shape) <= {1}
 
 
-def entries_of(value: ir.Value, depth: int = 24) -> list[Size] | None:
+def entries_of(value: ir.Value, depth: int = 12) -> list[Size] | None:
     """The contents of a value that holds a shape, or one size."""
     if depth <= 0:
         return None
@@ -88,7 +87,7 @@ def _compute_entries(value: ir.Value, depth: int) -> list[Size] | None:
     if node := producer(value, "Identity", "Unsqueeze", "Squeeze", "Reshape"):
         return entries_of(argument(node, 0), depth)
     if node := producer(value, "Shape"):
-        shape = shape_of(argument(node, 0), depth)
+        shape = shape_of(argument(node, 0))
         return shape and shape[setting(node, "start") : setting(node, "end")]
     if node := producer(value, "Concat"):
         parts = [entries_of(argument(node, index), depth) for index in range(len(node.inputs))]
