@@ -140,13 +140,15 @@ TEST(CApi, TakesRaggedAndPagedCalls) {
 TEST(CApi, ReadsListedRowsAsIfTheyWereGathered) {
   constexpr Index stored = 300, keys = 200, size = 32;
   Values listed;  // Runs of adjacent rows, jumps and repeats.
-  for (Index index = 0; index < 2 * keys; ++index) listed.push_back((index + index / 70 * 111 + index / 350 * index) % stored);
+  for (Index index = 0; index < 2 * keys; ++index)
+    listed.push_back((index + index / 70 * 111 + index / 350 * index) % stored);
   for (const Index queries : {1, 70}) {
     Case gathered = plain_case({{2}, 2, 1, queries, keys, size, size}, DType::float16);
     Random random(1);
     const MutableTensorView cache = gathered.arrays.normal(DType::float16, {stored, size}, random);
     const Values numbers = values_of(cache);
-    fill(gathered.k, [&](Index index) { return numbers[static_cast<Index>(listed[index / size]) * size + index % size]; });
+    fill(gathered.k,
+         [&](Index index) { return numbers[static_cast<Index>(listed[index / size]) * size + index % size]; });
     gathered.v = gathered.k;
     gathered.options.bias = gathered.arrays.normal(DType::float32, {2, 1, queries, keys}, random);
     CArguments c;
@@ -236,7 +238,8 @@ TEST(CApi, NamesWhatIsWrong) {
       {"2: key_rows has type float32", outcome([&](auto& call) { call.key_rows = &k; })},
       {"1: key_rows holds 5", outcome([&](auto& call) { call.key_rows = c(lists.filled(DType::int32, {2}, {4, 5})); })},
       {"1: key_rows holds -1", outcome([&](auto& call) { call.key_rows = c(lists.filled(DType::int64, {1}, {-1})); })},
-      {"1: key_rows has shape", outcome([&](auto& call) { call.key_rows = c(lists.filled(DType::int32, {1, 1}, {0})); })},
+      {"1: key_rows has shape",
+       outcome([&](auto& call) { call.key_rows = c(lists.filled(DType::int32, {1, 1}, {0})); })},
       {"1: q is NULL", outcome([](auto& call) { call.q = nullptr; })},
       {"2: k has the unknown type 9", outcome([&](auto&) { k.type = 9; })},
       {"2: k has type int32", outcome([&](auto&) { k.type = HEADWISE_INT32; })},

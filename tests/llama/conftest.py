@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-
 from ggml import Ggml
 
 
@@ -67,8 +66,15 @@ def model(source, build):
 
     path = build / "smollm2.gguf"
     if not path.exists():
-        folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "*.safetensors"], ignore_patterns="*/*")
+        folder = snapshot_download(
+            "HuggingFaceTB/SmolLM2-135M-Instruct",
+            allow_patterns=["*.json", "*.txt", "*.safetensors"],
+            ignore_patterns="*/*",
+        )
         draft = build / "draft.gguf"
-        subprocess.run([sys.executable, source / "convert_hf_to_gguf.py", folder, "--outtype", "q8_0", "--outfile", draft], check=True)
+        subprocess.run(
+            [sys.executable, source / "convert_hf_to_gguf.py", folder, "--outtype", "q8_0", "--outfile", draft],
+            check=True,
+        )
         draft.rename(path)
     return path

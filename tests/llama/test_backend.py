@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-
 from ggml import ABORTED, FAILED, SUCCESS, AbortCallback, Case, Graph
 
 KINDS = ["f32", "f16", "bf16", "q8_0", "q4_0"]

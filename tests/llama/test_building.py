@@ -49,6 +49,23 @@ def test_run_builds_for_the_tree_that_the_program_came_from(command, backend_pat
     assert command("llama", "run", tmp_path / "bin/printenv", "GGML_BACKEND_PATH").stdout.strip() == str(backend_path)
 
 
+def test_run_reaches_a_program_that_never_loads_back_ends(command, source, ggml_path, tmp_path):
+    """As llama-server, whose llama_backend_init loads none if the CPU's is linked in."""
+    libraries = [f"-L{ggml_path.parent}", f"-L{tmp_path}", f"-Wl,-rpath,{ggml_path.parent}:{tmp_path}", "-lggml"]
+    program = """
+        void llama_backend_init(void), *ggml_backend_dev_by_name(const char*);
+        int main(void) { llama_backend_init(); return !ggml_backend_dev_by_name("Headwise"); }"""
+    for code, flags in (
+        ('int puts(const char*); void llama_backend_init(void) { puts("its own"); }', "-shared -fPIC -o libllama.so"),
+        (program, "-lllama -o server"),
+        ('char* getenv(const char*); int main(void) { return !getenv("GGML_BACKEND_PATH"); }', "-o static"),
+    ):
+        linked = [] if "static" in flags else libraries
+        subprocess.run(["cc", "-xc", "-", *flags.split(), *linked], input=code, text=True, cwd=tmp_path, check=True)
+    assert command("llama", "run", "--source", source, tmp_path / "server").stdout == "its own\n"
+    assert "linked statically" in command("llama", "run", "--source", source, tmp_path / "static").stderr
+
+
 @pytest.mark.parametrize(
     ("name", "pattern", "replacement"),
     [
@@ -61,7 +78,8 @@ def test_run_builds_for_the_tree_that_the_program_came_from(command, backend_pat
 )
 def test_a_back_end_for_another_ggml_is_refused(command, ggml_path, copied, name, pattern, replacement):
     (copied / name).write_text(re.sub(pattern, replacement, (copied / name).read_text()))
-    result = command("llama", "run", "--source", copied, "--", sys.executable, "-c", LOAD, ggml_path, status=3)
+    quick = {"CXX": "sh -c 'c++ \"$@\" -O0' sh"}
+    result = command("llama", "run", "--source", copied, sys.executable, "-c", LOAD, ggml_path, status=3, **quick)
     assert "the back end is not in use" in result.stderr
     assert "Run `headwise llama build --source TREE`" in result.stderr
 

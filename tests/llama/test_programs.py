@@ -34,7 +34,9 @@ def test_perplexity(build, model, cache, tmp_path):
     settings = ["-m", model, "-f", tmp_path / "text", "-c", "512", "--chunks", "4", "-ctk", cache, "-ctv", cache]
     found = []
     for prefix in (THROUGH_HEADWISE, []):
-        result = subprocess.run([*prefix, build / "bin/llama-perplexity", *settings], capture_output=True, text=True, check=True)
+        result = subprocess.run(
+            [*prefix, build / "bin/llama-perplexity", *settings], capture_output=True, text=True, check=True
+        )
         assert (IN_USE in result.stderr) == bool(prefix)
         found.append(float(re.search(r"PPL = ([\d.]+)", result.stdout + result.stderr)[1]))
     print(cache, found)
@@ -54,7 +56,10 @@ def server(command, log):
         with opener.open(request, timeout=300) as reply:
             return json.load(reply)
 
-    with log.open("w") as file, subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=file, stderr=file) as process:
+    with (
+        log.open("w") as file,
+        subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=file, stderr=file) as process,
+    ):
         try:
             while True:
                 assert process.poll() is None, log.read_text()
@@ -70,11 +75,16 @@ def server(command, log):
 def chats(ask):
     def chat(question):
         messages = [{"role": "system", "content": TEXT[:1200]}, {"role": "user", "content": question}]
-        return ask("v1/chat/completions", {"messages": messages, "temperature": 0, "max_tokens": 12, "logprobs": True, "top_logprobs": 20})
+        return ask(
+            "v1/chat/completions",
+            {"messages": messages, "temperature": 0, "max_tokens": 12, "logprobs": True, "top_logprobs": 20},
+        )
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(chat, ["Hello.", "Good morning.", "Hi!", "Are you there?"]))
-        return list(pool.map(chat, [f"What is the capital of {land}?" for land in ("France", "Japan", "Italy", "Egypt")]))
+        return list(
+            pool.map(chat, [f"What is the capital of {land}?" for land in ("France", "Japan", "Italy", "Egypt")])
+        )
 
 
 @pytest.mark.parametrize("settings", ["-np 4 --kv-unified", "-np 4 --no-kv-unified -ctk q8_0 -ctv q8_0"])
@@ -102,7 +112,9 @@ def test_the_server_answers_four_chats_at_once(build, model, settings, tmp_path)
 
 
 def test_it_says_when_fused_attention_is_off(command, build, model):
-    log = command("llama", "run", build / "bin/llama-bench", "-m", model, "-p", "0", "-n", "4", "-r", "1", "-fa", "0").stderr
+    log = command(
+        "llama", "run", build / "bin/llama-bench", "-m", model, "-p", "0", "-n", "4", "-r", "1", "-fa", "0"
+    ).stderr
     assert "headwise: idle: fused attention is off" in log
     assert IN_USE not in log
 
@@ -113,6 +125,8 @@ def test_the_commands_of_the_docs(build, model, source, tmp_path):
     (tmp_path / "llama.cpp").symlink_to(source)
     environment = os.environ | {"PATH": f"{build / 'bin'}:{os.environ['PATH']}"}
     for block in re.findall(r"^```sh\n(.*?)^```$", (ROOT / "docs/llama.md").read_text(), re.S | re.M)[1:]:
-        shorter = re.sub(r"(\S*llama-server) .*", "llama-server --version", block).replace("bench llama", "bench llama --depth 8 --rounds 1")
+        shorter = re.sub(r"(\S*llama-server) .*", "llama-server --version", block).replace(
+            "bench llama", "bench llama --depth 8 --rounds 1"
+        )
         subprocess.run(["bash", "-ec", shorter], cwd=tmp_path, env=environment, check=True)
     assert (tmp_path / "llama.png").stat().st_size > 0

@@ -48,11 +48,15 @@ def test_a_second_build_needs_neither_the_index_nor_a_compiler(command):
 
 def test_the_snippet_of_the_docs(model, tmp_path):
     (tmp_path / "model.gguf").symlink_to(model)
-    (code,) = re.findall(r"^```python\n(.*?)^```$", (Path(__file__).parents[2] / "docs/llama.md").read_text(), re.S | re.M)
+    (code,) = re.findall(
+        r"^```python\n(.*?)^```$", (Path(__file__).parents[2] / "docs/llama.md").read_text(), re.S | re.M
+    )
     subprocess.run([sys.executable, "-c", f"{code}assert headwise.call_counts()['forward']"], cwd=tmp_path, check=True)
 
 
 def test_the_benchmark_needs_no_model(command):
-    rows = json.loads(command("bench", "llama", "--depth", "4", "--rounds", "1", "--json").stdout)["tables"]["llama"]["rows"]
+    rows = json.loads(command("bench", "llama", "--depth", "4", "--rounds", "1", "--json").stdout)["tables"]["llama"][
+        "rows"
+    ]
     assert [row["name"] for row in rows] == ["prompt, f16", "generation, f16", "prompt, q8_0", "generation, q8_0"]
     assert rows[0]["tokens_per_second"].keys() == {"Headwise", "-fa on", "-fa off"}

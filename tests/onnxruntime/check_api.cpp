@@ -18,8 +18,9 @@ auto convention(Result (*)(Arguments...)) -> Passed<Result> (*)(Passed<Arguments
 template <class Ours, class Theirs>
 constexpr bool agree = std::is_same_v<decltype(convention(Ours{})), decltype(convention(Theirs{}))>;
 
-#define HEADWISE_ENTRY(place, name, ...) \
-  static_assert(offsetof(OrtApi, name) == (place) * sizeof(void*) && agree<Pointer<__VA_ARGS__>, decltype(OrtApi::name)>);
+#define HEADWISE_ENTRY(place, name, ...)                             \
+  static_assert(offsetof(OrtApi, name) == (place) * sizeof(void*) && \
+                agree<Pointer<__VA_ARGS__>, decltype(OrtApi::name)>);
 HEADWISE_ORT_ENTRIES(HEADWISE_ENTRY)
 
 #define HEADWISE_FIELD(name)                                               \

@@ -35,7 +35,9 @@ def folder(tmp_path_factory):
     tokens, mask = (g.input(name, feed, ["batch", "length"]) for name, feed in FEEDS.items())
     x = g.Gather(np.random.default_rng(0).standard_normal((3, 8), np.float32), tokens)
     bias = g.Where(g.Cast(g.unsqueeze(mask, 1), to=9), 0.0, LOWEST)
-    onnx.save(g.model(g.MatMul(g.Softmax(g.Add(g.MatMul(x, g.Transpose(x, perm=[0, 2, 1])), bias)), x)), folder / "model.onnx")
+    onnx.save(
+        g.model(g.MatMul(g.Softmax(g.Add(g.MatMul(x, g.Transpose(x, perm=[0, 2, 1])), bias)), x)), folder / "model.onnx"
+    )
     tokenizer = Tokenizer(models.WordLevel({"[PAD]": 0, "?": 1, "long": 2}, "?"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -65,7 +67,19 @@ def test_python(code, folder, monkeypatch):
 def test_c(folder):
     runtime = next(Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*"))
     (folder / "libonnxruntime.so.1").symlink_to(runtime)
-    command = ["cc", "-std=c99", "-Werror", INCLUDE, "-xc", "-", "-xnone", runtime, f"-Wl,-rpath,{folder}", "-o", "main"]
+    command = [
+        "cc",
+        "-std=c99",
+        "-Werror",
+        INCLUDE,
+        "-xc",
+        "-",
+        "-xnone",
+        runtime,
+        f"-Wl,-rpath,{folder}",
+        "-o",
+        "main",
+    ]
     subprocess.run(command, input=snippets("c")[0], text=True, cwd=folder, check=True)
     subprocess.run(["./main", headwise.onnxruntime.library_path(), "fast.onnx"], cwd=folder, check=True)
     assert subprocess.run(["./main", "absent.so", "fast.onnx"], cwd=folder).returncode == 1

@@ -51,7 +51,11 @@ MODELS = {
         "WhisperModel",
         _WORDS
         | {"d_model": 32, "num_mel_bins": 8, "max_source_positions": 20, "decoder_start_token_id": 1}
-        | {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in (("layers", 1), ("attention_heads", 4), ("ffn_dim", 32))},
+        | {
+            f"{side}_{name}": size
+            for side in ("encoder", "decoder")
+            for name, size in (("layers", 1), ("attention_heads", 4), ("ffn_dim", 32))
+        },
         _with_decoder(lambda batch, _: {"input_features": torch.randn(batch, 8, 40)}),
         3,
     ),

@@ -31,7 +31,9 @@ class Graph:
     def _named(self, given):
         if given is None or isinstance(given, str):
             return given or ""
-        return self.Constant(value=numpy_helper.from_array(np.asarray(given, np.float32 if type(given) is float else None)))
+        return self.Constant(
+            value=numpy_helper.from_array(np.asarray(given, np.float32 if type(given) is float else None))
+        )
 
     def __getattr__(self, kind):
         def add(*inputs, outputs=1, **settings):
@@ -46,7 +48,9 @@ class Graph:
         return self.Unsqueeze(value, axes) if self.opset >= 13 else self.Unsqueeze(value, axes=axes)
 
     def body(self, *outputs):
-        infos = [x if isinstance(x, onnx.ValueInfoProto) else helper.make_tensor_value_info(x, 1, None) for x in outputs]
+        infos = [
+            x if isinstance(x, onnx.ValueInfoProto) else helper.make_tensor_value_info(x, 1, None) for x in outputs
+        ]
         return helper.make_graph(self.nodes, self._prefix, self.inputs, infos)
 
     def model(self, *outputs):
@@ -70,9 +74,9 @@ def rewritten(model):
     return ir.to_proto(loaded), report
 
 
-def assert_same(model, fast, feeds, calls, tolerance=2e-5):
+def assert_same(model, fast, feeds, calls, tolerance=2e-5, oracle=run):
     before = headwise.call_counts()["forward"]
-    for ours, theirs in zip(run(fast, feeds), run(model, feeds), strict=True):
+    for ours, theirs in zip(run(fast, feeds), oracle(model, feeds), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=tolerance, rtol=tolerance, strict=True)
     assert headwise.call_counts()["forward"] - before == calls
 

@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
-
 from onnx_support import LOWEST, Graph, assert_same, rewritten, shapes_in
 
 QUERIES, KEYS, SIZE = 13, 19, 8
@@ -21,12 +20,20 @@ class Spelling:
         self.is_small = True
 
     def input(self, name, array, *sizes):
-        names = [size if isinstance(size, int) or self.is_dynamic else int(own) for size, own in zip(sizes, array.shape, strict=True)]
+        names = [
+            size if isinstance(size, int) or self.is_dynamic else int(own)
+            for size, own in zip(sizes, array.shape, strict=True)
+        ]
         return self.g.input(name, array, names)
 
     def scaled(self, value):
         g = self.g
-        ways = (lambda: value, lambda: g.Mul(value, 0.6), lambda: g.Mul(np.float32([-0.7]), value), lambda: g.Div(value, g.Sqrt(2.0)))
+        ways = (
+            lambda: value,
+            lambda: g.Mul(value, 0.6),
+            lambda: g.Mul(np.float32([-0.7]), value),
+            lambda: g.Div(value, g.Sqrt(2.0)),
+        )
         return self.pick(*ways)()
 
     def heads(self, name, length, heads):
@@ -88,7 +95,9 @@ class Spelling:
             filler = self.pick(LOWEST, -np.inf, *([-1e4] if is_only else []))
             return g.Where(seen, scores, filler) if way == "selected" else g.Where(g.Not(seen), filler, scores)
         if way == "chosen":
-            return g.Add(*self.pick(list, reversed)([scores, g.Where(seen, 0.0, self.pick(LOWEST, -np.inf, -1e9, -100.0))]))
+            return g.Add(
+                *self.pick(list, reversed)([scores, g.Where(seen, 0.0, self.pick(LOWEST, -np.inf, -1e9, -100.0))])
+            )
         hidden = g.Sub(1.0, g.Cast(seen, to=TensorProto.FLOAT))
         return g.Add(scores, g.Mul(hidden, LOWEST)) if way == "multiplied" else g.Sub(scores, g.Mul(hidden, 1e30))
 
@@ -108,7 +117,9 @@ class Spelling:
         has_bias = pick(False, False, True)
         if has_bias:
             self.is_small = False
-            scores = g.Add(scores, self.input("bias", self.random.standard_normal((4, QUERIES, KEYS)), 4, "queries", "keys"))
+            scores = g.Add(
+                scores, self.input("bias", self.random.standard_normal((4, QUERIES, KEYS)), 4, "queries", "keys")
+            )
         seen = [mask() for mask in masks]
         for one in [g.And(*seen)] if len(seen) == 2 and pick(True, False) else seen:
             scores = self.hide(scores, one, len(seen) == 1 and not has_bias)
@@ -124,7 +135,9 @@ class Spelling:
             output = g.Einsum(weights, v, equation=pick("bhqk,bhkd->bqhd", "bhqk,bhkd->dbhq"))
         else:
             output = g.MatMul(weights, v)
-        return g.model(pick(lambda: output, lambda: g.Transpose(output, perm=[0, 2, 1, 3]), lambda: g.Transpose(output))())
+        return g.model(
+            pick(lambda: output, lambda: g.Transpose(output, perm=[0, 2, 1, 3]), lambda: g.Transpose(output))()
+        )
 
 
 @settings(max_examples=400)
@@ -189,11 +202,18 @@ def test_what_the_operator_cannot_take_is_left(choices, reason):
     assert reason in next(iter(report.left))
 
 
-@pytest.mark.parametrize("shapes", [[(5, 4)] * 3, [(2, 3, 2, 5, 4), (2, 3, 1, 7, 4), (3, 1, 7, 6)], [(1, 4), (3, 7, 4), (2, 1, 7, 1)]])
+@pytest.mark.parametrize(
+    "shapes", [[(5, 4)] * 3, [(2, 3, 2, 5, 4), (2, 3, 1, 7, 4), (3, 1, 7, 6)], [(1, 4), (3, 7, 4), (2, 1, 7, 1)]]
+)
 def test_any_rank_broadcasts_as_in_matmul(shapes):
     g, random = Graph(), np.random.default_rng(0)
     q, k, v = (g.input(name, random.standard_normal(shape)) for name, shape in zip("qkv", shapes, strict=True))
-    scores = g.Add(g.Einsum(q, k, equation="...qd,...kd->...qk") if len(shapes[0]) == len(shapes[1]) else g.MatMul(q, g.Transpose(k, perm=[0, 2, 1])), np.float32(random.random((5, 1))))
+    scores = g.Add(
+        g.Einsum(q, k, equation="...qd,...kd->...qk")
+        if len(shapes[0]) == len(shapes[1])
+        else g.MatMul(q, g.Transpose(k, perm=[0, 2, 1])),
+        np.float32(random.random((5, 1))),
+    )
     model = g.model(g.MatMul(g.Softmax(g.Max(scores, LOWEST)), v))
     assert_same(model, rewritten(model)[0], g.feeds, calls=1)
 
@@ -218,7 +238,9 @@ def test_it_looks_inside_if_and_loop(choice):
     body.input("turn", np.int64(0)), body.input("going", True), body.input("state", g.feeds["q"])
     going = helper.make_tensor_value_info(body.Identity("going"), TensorProto.BOOL, [])
     looped = branch.Loop(3, True, "q", body=body.body(going, attend(body, "state")))
-    result = g.If(g.input("choice", choice), then_branch=branch.body(looped), else_branch=other.body(attend(other, outer)))
+    result = g.If(
+        g.input("choice", choice), then_branch=branch.body(looped), else_branch=other.body(attend(other, outer))
+    )
     model = g.model(result)
     fast, report = rewritten(model)
     assert report.rewritten == 2
@@ -231,6 +253,8 @@ def test_it_looks_inside_functions():
     scores, v = parts(inner)
     output = inner.MatMul(inner.Softmax(scores), v)
     model = g.model(g.Block(*(g.input(name, feed) for name, feed in inner.feeds.items()), domain="local"))
-    model.functions.append(helper.make_function("local", "Block", list("qkv"), [output], inner.nodes, model.opset_import))
+    model.functions.append(
+        helper.make_function("local", "Block", list("qkv"), [output], inner.nodes, model.opset_import)
+    )
     model.opset_import.append(helper.make_opsetid("local", 1))
     assert_same(model, rewritten(model)[0], g.feeds, calls=1)

@@ -6,11 +6,11 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from onnx_exports import MODELS, export, feeds
+from onnx_support import Graph, assert_same, rewritten, run, shapes_in
 
 import headwise
 import headwise.onnxruntime
-from onnx_exports import MODELS, export, feeds
-from onnx_support import Graph, assert_same, rewritten, run, shapes_in
 
 #: The newer exporter takes ten seconds for a model, so `make test` gives it these two, and `make test-models` the rest.
 QUICK = {("ModernBERT", "sdpa", True, 18), ("Llama", "eager", True, 18)}

@@ -7,9 +7,10 @@ import onnxruntime
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from onnx.reference import ReferenceEvaluator
+from onnx_support import Graph, assert_same, rewritten, run
 
 import headwise.onnxruntime
-from onnx_support import Graph, assert_same, rewritten, run
 
 MICROSOFT = "com.microsoft"
 VERSION = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
@@ -32,15 +33,19 @@ class Draw:
     def padding(self, queries, keys, ranks):
         lengths = np.int32([keys, max(keys - 3, 1)])
         kept = (np.arange(keys) < lengths[:, None]).astype(np.int32)
-        masks = {1: [lengths, np.int32([*lengths, 0, min(1, keys - 4) > 0])], 2: [kept], 3: [kept[:, None].repeat(queries, 1)]}
+        masks = {
+            1: [lengths, np.int32([*lengths, 0, min(1, keys - 4) > 0])],
+            2: [kept],
+            3: [kept[:, None].repeat(queries, 1)],
+        }
         mask = self(None, *(mask for rank in ranks for mask in masks[rank]))
         return None if mask is None else self.g.input("mask", mask)
 
-    def check(self, *outputs):
+    def check(self, *outputs, **choices):
         model = self.g.model(*outputs)
         fast, report = rewritten(model)
         assert (report.rewritten, report.left) == (1, {})
-        assert_same(model, fast, self.g.feeds, calls=1)
+        assert_same(model, fast, self.g.feeds, calls=1, **choices)
 
 
 @given(randoms)
@@ -63,7 +68,9 @@ def test_the_standard_attention(random):
     if g.opset > 23 and not past and draw(True, False):
         inputs.append(g.input("lengths", np.int64([keys, 3])))
     outputs = g.Attention(*inputs, outputs=3 if past else 1, **settings)
-    draw.check(*(outputs if past else [outputs]))
+    # Early releases get grouped heads and the soft cap wrong.
+    oracle = run if VERSION >= (1, 32) else lambda model, feeds: ReferenceEvaluator(model).run(None, feeds)
+    draw.check(*(outputs if past else [outputs]), oracle=oracle)
 
 
 @given(randoms)
@@ -99,6 +106,8 @@ def test_microsofts_multi_head_attention(random):
 
 def grouped(draw, lengths, queries, room, extras=True):
     g, batch, settings = draw.g, len(lengths), draw.some(scale=0.3, softcap=2.0, local_window_size=3, smooth_softmax=1)
+    if VERSION < (1, 24):  # Its window was one key too long.
+        settings.pop("local_window_size", None)
     tensors = [draw.normal(name, batch, queries, heads * 16) for name, heads in zip("qkv", (4, 2, 2), strict=True)]
     inputs = [g.Concat(*tensors, axis=2), None, None] if draw(True, False) else tensors
     inputs += [draw.normal(name, batch, 2, room, 16) for name in ("past_k", "past_v")]
@@ -109,7 +118,10 @@ def grouped(draw, lengths, queries, room, extras=True):
         inputs += [np.cos(angles), np.sin(angles)]
     else:
         inputs += [None, None]
-    inputs += [None, draw.normal("bias", batch, draw(1, 4), queries, max(lengths)) if extras and draw(True, False) else None]
+    inputs += [
+        None,
+        draw.normal("bias", batch, draw(1, 4), queries, max(lengths)) if extras and draw(True, False) else None,
+    ]
     inputs += [draw.normal("sinks", 4) if extras and draw(True, False) else None]
     return g.GroupQueryAttention(*inputs, outputs=3, num_heads=4, kv_num_heads=2, domain=MICROSOFT, **settings)
 
@@ -141,7 +153,9 @@ def test_a_cache_that_is_bound_to_its_own_output_grows_in_place():
         binding.bind_ortvalue_output(outputs[1], values["past_k"])
         binding.bind_ortvalue_output(outputs[2], values["past_v"])
         session.run_with_iobinding(binding)
-        results.append([binding.copy_outputs_to_cpu()[0], values["past_k"].numpy().copy(), values["past_v"].numpy().copy()])
+        results.append(
+            [binding.copy_outputs_to_cpu()[0], values["past_k"].numpy().copy(), values["past_v"].numpy().copy()]
+        )
     for theirs, ours in zip(*results, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=2e-5)
 

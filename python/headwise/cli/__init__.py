@@ -7,7 +7,21 @@ from typing import Annotated
 import typer
 
 from .. import __version__
-from . import _bench, _check, _demo, _export, _inspect, _llama, _onnx, _prune, _run, _study, _summary, _train, _worksheet
+from . import (
+    _bench,
+    _check,
+    _demo,
+    _export,
+    _inspect,
+    _llama,
+    _onnx,
+    _prune,
+    _run,
+    _study,
+    _summary,
+    _train,
+    _worksheet,
+)
 from ._output import printable, show_notes
 
 __all__ = ["main"]

@@ -12,7 +12,8 @@ _OWN = "Your own shape"
 
 def bench(
     tables: Annotated[
-        list[str] | None, typer.Argument(help="Tables to run, such as prefill or decode. All but llama and onnx by default.")
+        list[str] | None,
+        typer.Argument(help="Tables to run, such as prefill or decode. All but llama and onnx by default."),
     ] = None,
     shape: Annotated[
         list[str] | None,
@@ -27,7 +28,8 @@ def bench(
         Path | None, typer.Option(exists=True, dir_okay=False, help="For llama: a GGUF model of your own.")
     ] = None,
     depth: Annotated[
-        list[int] | None, typer.Option(min=1, max=1 << 20, help="For llama: tokens in the cache. 128, 2048 and 8192 by default.")
+        list[int] | None,
+        typer.Option(min=1, max=1 << 20, help="For llama: tokens in the cache. 128, 2048 and 8192 by default."),
     ] = None,
     device: Annotated[str, typer.Option(help="cpu, or cuda for the GPU tables.")] = "cpu",
     threads: Annotated[int | None, typer.Option(min=1, help="For Headwise and every peer.")] = None,

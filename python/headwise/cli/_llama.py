@@ -1,6 +1,3 @@
-import os
-import shutil
-import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -28,20 +25,6 @@ def run(
     command: Annotated[list[str], typer.Argument(help="A llama.cpp program and its arguments.")], source: _Source = None
 ) -> None:
     """Run a llama.cpp program with the back end, such as: headwise llama run -- llama-server -m model.gguf"""
-    from ..llama_cpp import _headers
-    from ..llama_cpp._build import build_backend
+    from ..llama_cpp._programs import become
 
-    program = shutil.which(command[0])
-    if program is None:
-        raise ValueError(f"there is no program {command[0]!r} on the PATH or at that path")
-    if source is not None:
-        headers = _headers.of_tree(source)
-    else:
-        headers = _headers.of_program(Path(program)) or _headers.remembered() or _headers.of_python_package()
-    backend = build_backend(headers)
-    other = os.environ.get("GGML_BACKEND_PATH")
-    if other and Path(other).parent != backend.parent:
-        raise ValueError(f"GGML_BACKEND_PATH already names {other}, and ggml loads only one back end that way; unset it")
-    for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # By Python, and so they would be by the program.
-        signal.signal(ignored, signal.SIG_DFL)
-    os.execve(program, command, os.environ | {"GGML_BACKEND_PATH": str(backend)})
+    become(command, source)

@@ -38,7 +38,9 @@ def onnx(
         shapes = ", ".join(f"{name} {list(feed.shape)}" for name, feed in list(trial.feeds.items())[:3])
         out.print(printable(f"On {shapes}, the outputs differ by {trial.difference:.1e}."))
         if trial.block_difference is not None:
-            out.print(f"  Quantization magnifies any change. Each block alone differs by at most {trial.block_difference:.1e}.")
+            out.print(
+                f"  Quantization magnifies that. Each block alone differs by at most {trial.block_difference:.1e}."
+            )
         for name, outcome in (("Before", trial.before), ("After", trial.after)):
             out.print(f"  {name + ':':8}{outcome.seconds * 1e3:10.2f} ms, peak memory {outcome.peak_megabytes:,.0f} MB")
         out.print(f"  That is {trial.before.seconds / trial.after.seconds:.2f}× as fast.")

@@ -14,7 +14,13 @@ from pathlib import Path
 
 from .._io.files import write_text
 
-_FILES = ("CMakeLists.txt", "include/ggml.h", "include/ggml-alloc.h", "include/ggml-backend.h", "src/ggml-backend-impl.h")
+_FILES = (
+    "CMakeLists.txt",
+    "include/ggml.h",
+    "include/ggml-alloc.h",
+    "include/ggml-backend.h",
+    "src/ggml-backend-impl.h",
+)
 #: Where ggml lies in its own tree, in llama.cpp's and in llama-cpp-python's.
 _PLACES = (".", "ggml", "vendor/llama.cpp/ggml")
 _NAME_A_TREE = "Name llama.cpp's source with `headwise llama build --source TREE`"
@@ -94,7 +100,9 @@ def of_python_package() -> Headers:
     try:
         version = metadata.version("llama-cpp-python").partition("+")[0]
     except metadata.PackageNotFoundError:
-        raise ValueError(f"llama-cpp-python is not installed, so there is no ggml to build for. {_NAME_A_TREE}") from None
+        raise ValueError(
+            f"llama-cpp-python is not installed, so there is no ggml to build for. {_NAME_A_TREE}"
+        ) from None
     name = f"llama-cpp-python-{version}"
     if (headers := remembered(name)) is None:
         headers = _download(version)

@@ -97,7 +97,12 @@ def _step(build: Builder, scores: _Scores, node: ir.Node, side: int, rank: int) 
         return _selected(build, scores, node, side)
     if kind == "Tanh" and scores.softcap is None and scores.bias is None:
         return replace(scores, softcap=1.0)
-    if kind == "Max" and len(node.inputs) == 2 and (floor := number(node.inputs[1 - side])) is not None and floor <= _ABSORBING:
+    if (
+        kind == "Max"
+        and len(node.inputs) == 2
+        and (floor := number(node.inputs[1 - side])) is not None
+        and floor <= _ABSORBING
+    ):
         return scores if scores.bias is None else replace(scores, bias=applied("Max", scores.bias, floor))
     raise LeaveAloneError(f"its scores pass through a {kind} that Headwise cannot follow")
 

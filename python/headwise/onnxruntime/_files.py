@@ -77,7 +77,8 @@ def warn_of_leftovers(report: Report) -> None:
 def convert(model_or_path: Source) -> onnx.ModelProto:
     """A copy of a model with Headwise's operator in the place of its attention.
 
-    It runs in any session that has `library_path()` registered. As with `onnx.load`, a path's external weights are read in.
+    It runs in any session that has `library_path()` registered. As with `onnx.load`, a path's external weights are
+    read in.
     """
     model = load(model_or_path)
     warn_of_leftovers(rewrite(model))

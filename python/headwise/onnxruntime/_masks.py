@@ -71,7 +71,9 @@ class _Reader:
         if node.op_type in _COMPARISONS:
             return self._read_comparison(node)
         if node.op_type == "Where":
-            return applied("Where", self.read(argument(node, 0)), *(self.read_or_keep(argument(node, i)) for i in (1, 2)))
+            return applied(
+                "Where", self.read(argument(node, 0)), *(self.read_or_keep(argument(node, i)) for i in (1, 2))
+            )
         if node.op_type in _ELEMENTWISE:
             parts = tuple(self.read(argument(node, index)) for index in range(len(node.inputs)))
             return Applied(node.op_type, parts, setting(node, "to"))
@@ -98,7 +100,9 @@ class _Reader:
                 if leaf.shape is None:
                     raise _DenseError
                 if (place := len(leaf.shape) + 1 + axis) > 0:
-                    leaf = Leaf(self._build.unsqueeze(leaf.value, place), tuple(with_new_axes(list(leaf.shape), [place])))
+                    leaf = Leaf(
+                        self._build.unsqueeze(leaf.value, place), tuple(with_new_axes(list(leaf.shape), [place]))
+                    )
             return leaf
 
         return change
@@ -153,7 +157,12 @@ class _Reader:
     def _read_comparison(self, node: ir.Node) -> Term:
         sign, gap = _COMPARISONS[node.op_type]
         small, large = (argument(node, index) for index in ((0, 1) if sign > 0 else (1, 0)))
-        if (known := number(small)) is not None and known + gap <= 0 and large.dtype == INT64 and _is_never_negative(large):
+        if (
+            (known := number(small)) is not None
+            and known + gap <= 0
+            and large.dtype == INT64
+            and _is_never_negative(large)
+        ):
             return np.True_
         if distance := producer(small, "Abs"):
             sides = (self._summands(argument(distance, 0), side) + self._summands(large, -1) for side in (1, -1))
@@ -187,7 +196,7 @@ class _Reader:
             raise _DenseError
         term: Term = diagonals[-1]
         for change in changes[::-1]:
-            below = up_to_diagonal(self._build, *matrix.shape, int(change) + 1 - len(matrix))
+            below = up_to_diagonal(self._build, len(matrix), matrix.shape[1], int(change) + 1 - len(matrix))
             term = applied("Where", below, diagonals[change], term)
         return term
 
@@ -199,7 +208,9 @@ def _either_varies(shape: list[int | None], leaf: Leaf) -> list[int | None]:
     return [None if _varies(so_far, axis) or _varies(leaf, axis) else 1 for axis in axes]
 
 
-def up_to_diagonal(build: Builder, queries: ir.Value | int, keys: ir.Value | int, diagonal: ir.Value | int) -> Threshold:
+def up_to_diagonal(
+    build: Builder, queries: ir.Value | int, keys: ir.Value | int, diagonal: ir.Value | int
+) -> Threshold:
     """True for key j and query i where j ≤ i + diagonal."""
     bounds = build("Add", build.unsqueeze(build.count_to(queries), 1), diagonal)
     return Threshold(Leaf(build.count_to(keys), (None,)), Leaf(bounds, (None, 1)))

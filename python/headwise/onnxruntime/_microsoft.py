@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from ._graph import INT64, Builder, LeaveAloneError, argument, is_used, optional_argument, setting
+from ._graph import INT64, Builder, Input, LeaveAloneError, argument, is_used, optional_argument, setting
 from ._masks import up_to_diagonal
 from ._node import DOMAIN, Attention, Replacements, require_float32
 from ._operands import Operand, rank_of
@@ -60,7 +60,9 @@ def _multi_head(
     if setting(node, "unidirectional"):
         # ONNX Runtime does not apply it to a lone query.
         diagonal = build("Where", build("Greater", queries, 1), past, keys)
-        bias = applied("Where", up_to_diagonal(build, queries, keys, diagonal), np.float32(0) if bias is None else bias, LOWEST)
+        bias = applied(
+            "Where", up_to_diagonal(build, queries, keys, diagonal), np.float32(0) if bias is None else bias, LOWEST
+        )
     if (given := optional_argument(node, 5)) is not None:
         bias = added(bias, Leaf(given))
     return with_heads_joined(build, Attention(q, k, v, scale_of(build, node, q), bias=bias))
@@ -95,13 +97,15 @@ def rewrite_multi_head(build: Builder, node: ir.Node) -> Replacements:
     offsets, mask, _, past_keys, past_values = (optional_argument(node, index) for index in range(3, 8))
     require_float32(*tensors)
     width = build.unsqueeze(build.size(tensors[0], 2), 0)
-    edges = [[0], width, build("Mul", width, 2), [np.iinfo(np.int64).max]]
+    edges: list[Input] = [[0], width, build("Mul", width, 2), [np.iinfo(np.int64).max]]
     operands = []
     for index, tensor in enumerate(tensors):
         if index > 0 and rank_of(tensor) == 4:  # Cross-attention's, which have their offsets already.
             operands.append(Operand(tensor, HEADS_FIRST))
             continue
-        shifted = tensor if offsets is None else build("Add", tensor, build.slice(offsets, 0, *edges[index : index + 2]))
+        shifted = (
+            tensor if offsets is None else build("Add", tensor, build.slice(offsets, 0, *edges[index : index + 2]))
+        )
         operands.append(split_heads(build, shifted, setting(node, "num_heads")))
     q, k, v = operands[0], after_past(build, past_keys, operands[1]), after_past(build, past_values, operands[2])
     output = _multi_head(build, node, q, k, v, mask, 0 if past_keys is None else build.size(past_keys, 2))

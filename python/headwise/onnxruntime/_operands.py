@@ -27,7 +27,7 @@ class Operand:
 
     def size(self, axis: int) -> Size:
         shape = shape_of(self.value)
-        return shape and shape[self.axes[axis]]
+        return shape[self.axes[axis]] if shape else None
 
 
 def rank_of(value: ir.Value) -> int:
@@ -53,7 +53,7 @@ def _permuted(operand: Operand, source: ir.Value, order: list[int]) -> Operand:
 def _before_folded_transpose(operand: Operand, unfold: ir.Node) -> Operand | None:
     """PyTorch swaps the last two axes of k with the others folded into one."""
     swap = producer(unfold.inputs[0], "Transpose")
-    fold = producer(swap and swap.inputs[0], "Reshape")
+    fold = producer(swap.inputs[0] if swap else None, "Reshape")
     if not (swap and fold and list(setting(swap, "perm", ())) == [0, 2, 1]):
         return None
     before, folded, after = (shape_of(value) for value in (argument(fold, 0), fold.outputs[0], operand.value))
@@ -67,7 +67,7 @@ def _before_folded_transpose(operand: Operand, unfold: ir.Node) -> Operand | Non
 def _before_repeat(operand: Operand, merge: ir.Node) -> Operand | None:
     """Each head gets an axis of its own, is repeated along that, and the two axes are merged."""
     repeat = producer(merge.inputs[0], "Expand", "Tile")
-    unsqueeze = producer(repeat and repeat.inputs[0], "Unsqueeze")
+    unsqueeze = producer(repeat.inputs[0] if repeat else None, "Unsqueeze")
     if not (repeat and unsqueeze and len(operand.axes) > 2 and operand.heads is None):
         return None
     axis = operand.axes[-3]

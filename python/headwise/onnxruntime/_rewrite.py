@@ -117,7 +117,7 @@ def rewrite(model: ir.Model) -> Report:
 
 
 def put_side_by_side(model: ir.Model) -> None:
-    """Keeps each block, and feeds ours the same. The outputs become those of the main graph's, theirs and ours in turn."""
+    """Keeps each block, and feeds ours the same. The outputs become the main graph's blocks', in pairs."""
     _, replacements, added = _build_replacements(model)
     model.graph.outputs.clear()
     for old, new in replacements:

@@ -29,10 +29,12 @@ def library_path() -> str:
 
 def _obstacle(source: Source, providers: Sequence[Any] | None) -> str | None:
     names = [provider if isinstance(provider, str) else provider[0] for provider in providers or ()]
-    if others := [name for name in names if name not in _CPU_PROVIDERS and name in onnxruntime.get_available_providers()]:
+    if others := [
+        name for name in names if name not in _CPU_PROVIDERS and name in onnxruntime.get_available_providers()
+    ]:
         return f"the session runs on {others[0]}"
-    is_path = isinstance(source, (str, os.PathLike))
-    if (is_path and Path(source).suffix == ".ort") or (isinstance(source, bytes) and source[4:8] == b"ORTM"):
+    has_suffix = isinstance(source, (str, os.PathLike)) and Path(source).suffix == ".ort"
+    if has_suffix or (isinstance(source, bytes) and source[4:8] == b"ORTM"):
         return "the model is in the ORT format, which cannot be rewritten"
     return None
 

@@ -100,7 +100,11 @@ def _compute_entries(value: ir.Value, depth: int) -> list[Size] | None:
         ones, negated = producer(node.inputs[1], "ConstantOfShape"), producer(equal.inputs[1], "Mul")
         if not (ones and negated and equal.inputs[0] is node.inputs[2] and negated.inputs[0] is node.inputs[1]):
             return None
-        if (filling := setting(ones, "value")) is None or filling.numpy().item() != 1 or number(negated.inputs[1]) != -1:
+        if (
+            (filling := setting(ones, "value")) is None
+            or filling.numpy().item() != 1
+            or number(negated.inputs[1]) != -1
+        ):
             return None
         entries = entries_of(argument(node, 2), depth)
         return entries and [1 if entry == -1 else entry for entry in entries]

@@ -97,7 +97,9 @@ def rewrite_standard(build: Builder, node: ir.Node) -> Replacements:
         attention.bias = added(attention.bias, hiding(shorter_than(build, keys, lengths)))
     right = 0 if setting(node, "is_causal") else setting(node, "right_window_size", -1)
     if right >= 0:
-        attention.bias = added(attention.bias, hiding(up_to_diagonal(build, queries, keys, build("Add", offset, right))))
+        attention.bias = added(
+            attention.bias, hiding(up_to_diagonal(build, queries, keys, build("Add", offset, right)))
+        )
     if (left := setting(node, "left_window_size", -1)) >= 0:
         too_early = up_to_diagonal(build, queries, keys, build("Sub", offset, left + 1))
         attention.bias = added(attention.bias, hiding(applied("Not", too_early)))

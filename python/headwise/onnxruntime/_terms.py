@@ -22,7 +22,7 @@ class Leaf:
 
 @dataclass(frozen=True)
 class Threshold:
-    """True where positions ≤ bounds. Both are int64: the first is the same for all queries, and the second for all keys."""
+    """True where positions ≤ bounds. Both are int64, and vary along the keys and the queries respectively."""
 
     positions: Leaf
     bounds: Leaf
@@ -86,7 +86,7 @@ def _evaluate(build: Builder, term: Term, outcomes: Mapping[Threshold, bool]) ->
         if term.kind == "Where":
             return parts[1] if parts[0] else parts[2]
         if term.kind == "Not":
-            return ~parts[0]
+            return np.bool_(not parts[0])
         if term.to is not None:
             return parts[0].astype(ir.DataType(term.to).numpy())
     return build(term.kind, *parts, to=term.to)

@@ -32,7 +32,8 @@ GatheredCall::GatheredCall(const TensorView& q, const TensorView& k, const Tenso
     const std::byte* list = slice_address(key_rows, problem.batch_rank, entry);
     for (Index key = 0; key < problem.keys; ++key) {
       const Index row = rows_[entry * problem.keys + key] = read_integer(list + key * step, key_rows.dtype);
-      if (row < 0 || row >= stored) fail("key_rows holds ", row, "; expected the index of one of k's ", stored, " rows");
+      if (row < 0 || row >= stored)
+        fail("key_rows holds ", row, "; expected the index of one of k's ", stored, " rows");
     }
   }
   problem.k.row_stride = make_operand(k, problem.batch_rank, 3).row_stride;

@@ -6,7 +6,8 @@
 
 namespace headwise {
 
-/// A checked call whose keys are the rows of k and v that `key_rows` lists. They are read in place, as pages of one key.
+/// A checked call whose keys are the rows of k and v that `key_rows` lists. They are read in place, as pages of one
+/// key.
 class GatheredCall {
  public:
   GatheredCall(const TensorView& q, const TensorView& k, const TensorView& v, const TensorView& key_rows,

@@ -86,7 +86,13 @@ MutableTensorView to_view(const headwise_tensor* given, std::string_view name) {
 
 Inputs to_inputs(const headwise_call* given) {
   const headwise_call call = checked(given, "call");
-  Inputs inputs{to_view(call.q, "q"), to_view(call.k, "k"), view_if_any(call.v, "v"), {}, to_options(call), {}, view_if_any(call.key_rows, "key_rows")};
+  Inputs inputs{to_view(call.q, "q"),
+                to_view(call.k, "k"),
+                view_if_any(call.v, "v"),
+                {},
+                to_options(call),
+                {},
+                view_if_any(call.key_rows, "key_rows")};
   if (inputs.key_rows && (!inputs.v || call.query_starts != nullptr)) {
     fail("key_rows is set, but ", inputs.v ? "so is query_starts; use a block_table there" : "v is NULL");
   }

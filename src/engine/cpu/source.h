@@ -91,11 +91,13 @@ class Source {
 };
 
 HEADWISE_INLINE Source keys_of(const Problem& problem, Unit unit) {
-  return {matrix_of(problem, problem.k, unit.entry, unit.first_head), problem.paging, unit.entry, problem.paging.key_stride};
+  return {matrix_of(problem, problem.k, unit.entry, unit.first_head), problem.paging, unit.entry,
+          problem.paging.key_stride};
 }
 
 HEADWISE_INLINE Source values_of(const Problem& problem, Unit unit) {
-  return {matrix_of(problem, problem.v, unit.entry, unit.first_head), problem.paging, unit.entry, problem.paging.value_stride};
+  return {matrix_of(problem, problem.v, unit.entry, unit.first_head), problem.paging, unit.entry,
+          problem.paging.value_stride};
 }
 
 }  // namespace headwise::cpu

@@ -86,14 +86,17 @@ void run_on_host(void* user, std::int32_t workers, headwise_work work, void* arg
 /// An older ggml computes every node.
 template <class Flags = ggml_tensor_flag>
 bool is_wanted(const ggml_tensor& node) {
-  if constexpr (requires { Flags::GGML_TENSOR_FLAG_COMPUTE; }) return (node.flags & Flags::GGML_TENSOR_FLAG_COMPUTE) != 0;
+  if constexpr (requires { Flags::GGML_TENSOR_FLAG_COMPUTE; })
+    return (node.flags & Flags::GGML_TENSOR_FLAG_COMPUTE) != 0;
   return true;
 }
 
 ggml_status compute(ggml_backend_t backend, ggml_cgraph* graph) try {
   end_probe(backend);
   Stream& stream = stream_of(backend);
-  const auto should_stop = [](void* user) { return static_cast<std::int32_t>(static_cast<Stream*>(user)->is_aborted()); };
+  const auto should_stop = [](void* user) {
+    return static_cast<std::int32_t>(static_cast<Stream*>(user)->is_aborted());
+  };
   const headwise_context context{sizeof context, stream.threads, host().parallel != nullptr ? run_on_host : nullptr,
                                  should_stop, &stream};
   for (int index = 0; index < host().graph_n_nodes(graph); ++index) {
@@ -128,7 +131,8 @@ bool supports(ggml_backend_dev_t /*device*/, const ggml_tensor* node) {
 }
 
 ggml_backend_t start_stream(ggml_backend_dev_t device, const char* /*parameters*/) {
-  static ggml_guid guid = {0x48, 0x65, 0x61, 0x64, 0x77, 0x69, 0x73, 0x65, 0x9d, 0x31, 0x5c, 0xe2, 0x07, 0xb4, 0x6a, 0xf8};
+  static ggml_guid guid = {0x48, 0x65, 0x61, 0x64, 0x77, 0x69, 0x73, 0x65,
+                           0x9d, 0x31, 0x5c, 0xe2, 0x07, 0xb4, 0x6a, 0xf8};
   auto* stream = new (std::nothrow) Stream;
   if (stream == nullptr) return nullptr;
   ggml_backend& backend = stream->backend;
@@ -177,7 +181,8 @@ ggml_backend_reg make_registry() {
   };
   registry.iface.get_proc_address = [](ggml_backend_reg_t, const char* wanted) -> void* {
     if (wanted == std::string_view("ggml_backend_set_n_threads")) return reinterpret_cast<void*>(set_threads);
-    if (wanted == std::string_view("ggml_backend_set_abort_callback")) return reinterpret_cast<void*>(set_abort_callback);
+    if (wanted == std::string_view("ggml_backend_set_abort_callback"))
+      return reinterpret_cast<void*>(set_abort_callback);
     return nullptr;
   };
   return registry;

@@ -1,37 +1,14 @@
 #include "host.h"
 
-#include <dlfcn.h>
-
 #include <string_view>
-#include <utility>
+#include <type_traits>
+
+#include "library.h"
 
 namespace headwise::ggml {
 namespace {
 
 Host found_host;
-
-/// A loaded library, with those that it depends on.
-class Library {
- public:
-  explicit Library(const void* address) {
-    Dl_info info{};
-    if (dladdr(address, &info) != 0) handle_ = dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
-  }
-
-  template <class Function>
-  Function* find(const char* name) {
-    void* symbol = handle_ == nullptr ? nullptr : dlsym(handle_, name);
-    is_complete_ &= symbol != nullptr;
-    return reinterpret_cast<Function*>(symbol);
-  }
-
-  /// Whether everything asked for was there.
-  [[nodiscard]] bool is_complete() const { return is_complete_; }
-
- private:
-  void* handle_ = nullptr;
-  bool is_complete_ = true;
-};
 
 #define HEADWISE_FIND(function) library.find<decltype(function)>(#function)
 
@@ -71,7 +48,8 @@ bool has_our_numbers(Library& library) {
 const Host& host() { return found_host; }
 
 std::string find_host(const void* caller) {
-  const std::string remedy = ". Run `headwise llama build --source TREE` on the llama.cpp that this program was built from";
+  const std::string remedy =
+      ". Run `headwise llama build --source TREE` on the llama.cpp that this program was built from";
   Library library(caller);
   const auto version_of = HEADWISE_FIND(ggml_version);
   if (version_of == nullptr) {

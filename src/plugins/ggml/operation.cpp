@@ -246,7 +246,8 @@ const char* objection(const ggml_tensor& operation) {
   if (mask != nullptr && mask->type != GGML_TYPE_F16) return "a mask that is not f16";
   if (std::max(k.ne[0], v.ne[0]) > max_head_size) return "a head size over 1,024";
   if (!has_whole_rows(q) || !has_whole_rows(k) || !has_whole_rows(v)) return "rows whose numbers lie apart";
-  if (k.ne[1] == 0 || k.ne[1] != v.ne[1] || k.ne[2] != v.ne[2]) return "no keys, or keys and values that differ in count";
+  if (k.ne[1] == 0 || k.ne[1] != v.ne[1] || k.ne[2] != v.ne[2])
+    return "no keys, or keys and values that differ in count";
   if (!broadcasts(k.ne[3], q.ne[3]) || !broadcasts(v.ne[3], q.ne[3])) return "a cache that some sequences share";
   if (mask != nullptr && (!broadcasts(mask->ne[2], q.ne[2]) || !broadcasts(mask->ne[3], q.ne[3]))) {
     return "a mask that some heads or sequences share, and not all";

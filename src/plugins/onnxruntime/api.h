@@ -44,9 +44,9 @@ template <class Function>
 using Pointer = Function*;
 
 struct Api {
-#define HEADWISE_ENTRY(place, name, ...)                                   \
-  template <class... Arguments>                                            \
-  auto name(Arguments... arguments) const {                                \
+#define HEADWISE_ENTRY(place, name, ...)                                       \
+  template <class... Arguments>                                                \
+  auto name(Arguments... arguments) const {                                    \
     return reinterpret_cast<Pointer<__VA_ARGS__>>(table[place])(arguments...); \
   }
   HEADWISE_ORT_ENTRIES(HEADWISE_ENTRY)

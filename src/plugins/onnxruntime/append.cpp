@@ -26,7 +26,8 @@ struct Appending {
       std::fill(head + (start + length) * size, head + present.shape[rows_axis] * size, 0.0F);
     }
     for (Index row = 0; row < length; ++row) {
-      std::copy_n(added.data + ((index / heads * length + row) * heads + index % heads) * size, size, head + (start + row) * size);
+      std::copy_n(added.data + ((index / heads * length + row) * heads + index % heads) * size, size,
+                  head + (start + row) * size);
     }
   }
 };
@@ -46,8 +47,9 @@ void Append::compute(Run& run) {
           "the cache differs from the new rows in its batch, heads or size");
   require(starts.count() == shape[0], "there is not one length for each sequence");
   const Index last_start = std::min(past.shape[rows_axis], shape[2] - added.shape[heads_axis]);
-  require(std::all_of(starts.data, starts.data + shape[0], [&](Index start) { return start >= 0 && start <= last_start; }),
-          "a sequence's length does not fit its new tokens and the cache");
+  require(
+      std::all_of(starts.data, starts.data + shape[0], [&](Index start) { return start >= 0 && start <= last_start; }),
+      "a sequence's length does not fit its new tokens and the cache");
   Appending job{added, starts.data, past, run.output(shape)};
   if (job.present.count() > 0) run.for_each(shape[0] * shape[1], Appending::write_head, &job);
 }

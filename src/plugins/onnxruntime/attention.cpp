@@ -6,7 +6,14 @@
 namespace headwise::ort {
 namespace {
 
-enum Input : std::uint8_t { scale_input = 3, softcap_input, sinks_input, key_count_input, first_table, first_threshold = 11 };
+enum Input : std::uint8_t {
+  scale_input = 3,
+  softcap_input,
+  sinks_input,
+  key_count_input,
+  first_table,
+  first_threshold = 11
+};
 
 constexpr int full_rank = HEADWISE_MAX_RANK;
 

@@ -11,16 +11,19 @@ namespace {
 /// The axes from `first` up to `end`.
 template <class T>
 headwise_tensor tensor_of(const View<T>& view, int first, int end = HEADWISE_MAX_RANK) {
-  return {sizeof(headwise_tensor), const_cast<float*>(view.data), HEADWISE_FLOAT32, end - first, &view.shape[first],
-          &view.strides[first]};
+  return {sizeof(headwise_tensor), const_cast<float*>(view.data), HEADWISE_FLOAT32, end - first,
+          &view.shape[first],      &view.strides[first]};
 }
 
 void call_engine(const Block& block, const View<const float>& bias, const Band& band, const View<float>& lse) {
   int first = 0;
   while (first < heads_axis && block.q.shape[first] == 1) ++first;
-  const headwise_tensor tensors[] = {tensor_of(block.q, first), tensor_of(block.k, first),
-                                     tensor_of(block.v, first), tensor_of(bias, first),
-                                     tensor_of(block.sinks, first, rows_axis), tensor_of(block.output, first),
+  const headwise_tensor tensors[] = {tensor_of(block.q, first),
+                                     tensor_of(block.k, first),
+                                     tensor_of(block.v, first),
+                                     tensor_of(bias, first),
+                                     tensor_of(block.sinks, first, rows_axis),
+                                     tensor_of(block.output, first),
                                      tensor_of(lse, first, columns_axis)};
   headwise_call call{};
   call.size = sizeof call;
@@ -74,7 +77,8 @@ void Block::attend(const View<const float>& bias, const std::optional<Band>& ban
   const float filling = is_guarded ? 0 : std::numeric_limits<float>::quiet_NaN();
   output.for_each_row([&](float* row) {
     if (std::isfinite(*sum++)) return;
-    for (Index column = 0; column < output.shape[columns_axis]; ++column) row[column * output.strides[columns_axis]] = filling;
+    for (Index column = 0; column < output.shape[columns_axis]; ++column)
+      row[column * output.strides[columns_axis]] = filling;
   });
 }
 

@@ -58,7 +58,9 @@ headwise_context Run::threads() {
       headwise_work work;
       void* argument;
     } job{work, argument};
-    const auto share = [](void* erased, std::size_t) { static_cast<Job*>(erased)->work(static_cast<Job*>(erased)->argument); };
+    const auto share = [](void* erased, std::size_t) {
+      static_cast<Job*>(erased)->work(static_cast<Job*>(erased)->argument);
+    };
     static_cast<const Run*>(user)->for_each(workers, share, &job);
   };
   return {sizeof(headwise_context), processors, lend, nullptr, this};

@@ -78,13 +78,14 @@ void write_bias(const Block& block, Index query, float* row) {
 }
 
 void repeat_first_row(const Block& block) {
-  block.split([](int) { return true; }, [](const Block& head) {
-    for (Index row = 1; row < head.queries(); ++row) {
-      for (Index column = 0; column < head.output.shape[columns_axis]; ++column) {
-        head.output.at(row, column) = head.output.at(0, column);
-      }
-    }
-  });
+  block.split([](int) { return true; },
+              [](const Block& head) {
+                for (Index row = 1; row < head.queries(); ++row) {
+                  for (Index column = 0; column < head.output.shape[columns_axis]; ++column) {
+                    head.output.at(row, column) = head.output.at(0, column);
+                  }
+                }
+              });
 }
 
 /// Some rows at a time get their whole bias. The tables and thresholds must be one matrix each.
@@ -97,8 +98,8 @@ void attend_densely(const Block& block) {
     for (Index row = 0; row < rows.queries(); ++row) write_bias(rows, row, &numbers[row * keys]);
     // As with padding that is farther than a window from any token. Such rows all have the same weights.
     const auto start = numbers.begin();
-    const bool are_alike = std::all_of(start, start + keys, absorbs) &&
-                           std::equal(start + keys, start + rows.queries() * keys, start);
+    const bool are_alike =
+        std::all_of(start, start + keys, absorbs) && std::equal(start + keys, start + rows.queries() * keys, start);
     const Block needed = are_alike ? rows.part(rows_axis, 0, 1) : rows;
     Table bias{.data = numbers.data(), .rank = 2};
     bias.shape[rows_axis] = needed.queries();

@@ -60,7 +60,9 @@ def measure_models(rounds: int, announce: Callable[[str], None]) -> Iterator[dic
                 given = {"input_ids": tokens, "attention_mask": np.ones_like(tokens), "token_type_ids": 0 * tokens}
                 feeds = {str(value.name): given[str(value.name)] for value in model.graph.inputs}
                 with ExitStack() as stack:
-                    runners = {peer: stack.enter_context(Runner(path, get_num_threads())) for peer, path in paths.items()}
+                    runners = {
+                        peer: stack.enter_context(Runner(path, get_num_threads())) for peer, path in paths.items()
+                    }
                     first = {peer: runner.run(feeds) for peer, runner in runners.items()}
                     found = difference(first[OURS].outputs, first[_STOCK].outputs)
                     require_agreement(name, found, tolerance_for(model))

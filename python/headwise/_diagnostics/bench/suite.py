@@ -57,7 +57,12 @@ def _obstacle(table: str, shapes: Sequence[Shape]) -> str | None:
 
 
 def _rows(
-    table: str, shapes: Sequence[Shape], choices: HostChoices, limits: Limits, rounds: int, on_row: Callable[[str], None]
+    table: str,
+    shapes: Sequence[Shape],
+    choices: HostChoices,
+    limits: Limits,
+    rounds: int,
+    on_row: Callable[[str], None],
 ) -> list[dict[str, Any]]:
     if table == "memory":
         on_row(table)

@@ -69,7 +69,9 @@ def _first_that_runs(runner: Runner, candidates: Sequence[Feeds]) -> tuple[Feeds
     )
 
 
-def _try(original: Path, rewritten: Path, candidates: Sequence[Feeds], tolerance: float, announce: Callable[[str], None]) -> Trial:
+def _try(
+    original: Path, rewritten: Path, candidates: Sequence[Feeds], tolerance: float, announce: Callable[[str], None]
+) -> Trial:
     with Runner(original, get_num_threads()) as stock, Runner(rewritten, get_num_threads()) as ours:
         announce("running the original")
         feeds, before = _first_that_runs(stock, candidates)

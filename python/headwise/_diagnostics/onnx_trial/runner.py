@@ -103,6 +103,6 @@ def difference(ours: Sequence[Any], theirs: Sequence[Any]) -> float:
         finite = np.isfinite(expected)
         if actual.shape != expected.shape or not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
             return np.inf
-        error = np.linalg.norm(actual[finite] - expected[finite]) / max(np.linalg.norm(expected[finite]), 1e-30)
+        error = np.linalg.norm(actual[finite] - expected[finite]) / (np.linalg.norm(expected[finite]) + 1e-30)
         largest = max(largest, np.inf if np.isnan(error) else float(error))
     return largest

@@ -18,7 +18,9 @@ def _shape(value: ir.Value, length: int, batch: int, has_tokens: bool) -> list[i
     if value.shape is None or value.dtype is None or not isinstance(value.type, ir.TensorType):
         raise ValueError(f"the input {value.name} has no declared shape, so no sample can be made; pass --inputs")
     # A cache starts empty, so that the mask is as long as the tokens.
-    is_cache = has_tokens and len(value.shape) >= 4 and value.dtype.is_floating_point() and "pixel" not in str(value.name)
+    is_cache = (
+        has_tokens and len(value.shape) >= 4 and value.dtype.is_floating_point() and "pixel" not in str(value.name)
+    )
     free = _WHISPER_FRAMES if value.name == "input_features" else 0 if is_cache else length
     return [
         size if isinstance(size, int) else _USUAL_SIZES.get(str(size.value), free if axis else batch)
@@ -30,7 +32,7 @@ def _fill(value: ir.Value, shape: list[int], words: int, random: np.random.Gener
     name = str(value.name).lower()
     assert value.dtype is not None
     if "mask" in name:
-        numbers = np.ones(shape)
+        numbers: np.ndarray = np.ones(shape)
         if len(shape) == 2:
             numbers[1:, max(shape[1] * 2 // 3, 1) :] = 0
     elif value.dtype.is_floating_point():
@@ -47,8 +49,8 @@ def _fill(value: ir.Value, shape: list[int], words: int, random: np.random.Gener
 def _words(value: ir.Value) -> int:
     """The rows of the table that it picks from."""
     tables = (use.node.inputs[0] for use in value.uses() if use.node.op_type == "Gather" and use.idx == 1)
-    sizes = [table.shape[0] for table in tables if table is not None and table.shape]
-    return min((size for size in sizes if isinstance(size, int)), default=4)
+    tensors = (ir.convenience.get_const_tensor(table) for table in tables if table is not None)
+    return min((tensor.shape.numpy()[0] for tensor in tensors if tensor is not None), default=2)
 
 
 def guesses(model: ir.Model, length: int | None) -> list[Feeds]:
