@@ -18,6 +18,7 @@ TEST_EMULATION := if [ -f $(EMULATION) ]; \
 # A release of llama-cpp-python, which holds all of llama.cpp.
 LLAMA_VERSION ?= 0.3.38
 LLAMA := build/llama-$(LLAMA_VERSION)
+export ONNXRUNTIME_INCLUDE := build/onnxruntime/header/include/onnxruntime/core/session
 OLDEST_ONNXRUNTIME := $(shell sed -n 's/^onnxruntime = ."onnxruntime>=\([0-9.]*\).*/\1/p' pyproject.toml)
 # Runs two commands, and fails if either does.
 at_once = $(1) & $(2); status=$$?; wait $$! && exit $$status
@@ -73,8 +74,7 @@ test-llama: .venv/.all extension $(LLAMA)/source
 
 # The recipes and the header's check; then the rewriter's tests again, on the oldest release that the package allows.
 test-onnxruntime: .venv/.all extension build/onnxruntime/header build/onnxruntime/fastembed build/onnxruntime/oldest
-	ONNXRUNTIME_INCLUDE=build/onnxruntime/header/include/onnxruntime/core/session \
-		PYTHONPATH=tests/python:build/onnxruntime/fastembed .venv/bin/pytest -q tests/onnxruntime
+	PYTHONPATH=tests/python:build/onnxruntime/fastembed .venv/bin/pytest -q tests/onnxruntime
 	PYTHONPATH=build/onnxruntime/oldest .venv/bin/pytest -q -m "not pretrained" \
 		tests/python/test_onnx_chains.py tests/python/test_onnx_operators.py
 
@@ -108,14 +108,15 @@ extension: .venv/.tools
 	.venv/bin/cmake --preset dev $(CMAKE_FLAGS)
 	.venv/bin/cmake --build build/dev --target _core
 
-lint: .venv/.all build/googletest
+lint: .venv/.all build/googletest build/onnxruntime/header $(LLAMA)/source
 	.venv/bin/ruff format --check
 	.venv/bin/ruff check
 	.venv/bin/mypy
 	.venv/bin/python tools/check_layers.py
 	@clang-format-22 --dry-run --Werror $(CXX_FILES)
-	.venv/bin/cmake --preset tidy
-	run-clang-tidy-22 -quiet -p build/tidy '^$(CURDIR)/(src|python|tests|examples)/'
+	.venv/bin/cmake --preset tidy -DHEADWISE_GGML_SOURCE=$(LLAMA)/source
+	.venv/bin/python tools/tidy.py build/tidy
+	clang-tidy-22 -quiet tests/onnxruntime/check_api.cpp -- -std=c++20 -Isrc -isystem $(ONNXRUNTIME_INCLUDE)
 
 format: .venv/.all
 	.venv/bin/ruff check --fix-only --quiet

@@ -138,7 +138,9 @@ TEST(CApi, TakesRaggedAndPagedCalls) {
 }
 
 TEST(CApi, ReadsListedRowsAsIfTheyWereGathered) {
-  constexpr Index stored = 300, keys = 200, size = 32;
+  constexpr Index stored = 300;
+  constexpr Index keys = 200;
+  constexpr Index size = 32;
   Values listed;  // Runs of adjacent rows, jumps and repeats.
   for (Index index = 0; index < 2 * keys; ++index)
     listed.push_back((index + index / 70 * 111 + index / 350 * index) % stored);

@@ -51,7 +51,7 @@ def test_run_builds_for_the_tree_that_the_program_came_from(command, backend_pat
 
 def test_run_reaches_a_program_that_never_loads_back_ends(command, source, ggml_path, tmp_path):
     """As llama-server, whose llama_backend_init loads none if the CPU's is linked in."""
-    libraries = [f"-L{ggml_path.parent}", f"-L{tmp_path}", f"-Wl,-rpath,{ggml_path.parent}:{tmp_path}", "-lggml"]
+    libraries = [f"-L{tmp_path}", f"-L{ggml_path.parent}", f"-Wl,-rpath,{tmp_path}:{ggml_path.parent}", "-lggml"]
     program = """
         void llama_backend_init(void), *ggml_backend_dev_by_name(const char*);
         int main(void) { llama_backend_init(); return !ggml_backend_dev_by_name("Headwise"); }"""

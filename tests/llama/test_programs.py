@@ -29,9 +29,8 @@ def test_ggmls_own_cases(command, build):
 
 
 @pytest.mark.parametrize("cache", ["f32", "f16", "bf16", "q8_0", "q4_0"])
-def test_perplexity(build, model, cache, tmp_path):
-    (tmp_path / "text").write_text(TEXT)
-    settings = ["-m", model, "-f", tmp_path / "text", "-c", "512", "--chunks", "4", "-ctk", cache, "-ctv", cache]
+def test_perplexity(build, source, model, cache):
+    settings = ["-m", model, "-f", source / "docs/build.md", *f"-c 512 --chunks 16 -ctk {cache} -ctv {cache}".split()]
     found = []
     for prefix in (THROUGH_HEADWISE, []):
         result = subprocess.run(

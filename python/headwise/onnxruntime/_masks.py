@@ -196,7 +196,7 @@ class _Reader:
             raise _DenseError
         term: Term = diagonals[-1]
         for change in changes[::-1]:
-            below = up_to_diagonal(self._build, len(matrix), matrix.shape[1], int(change) + 1 - len(matrix))
+            below = up_to_diagonal(self._build, len(matrix), len(matrix[0]), int(change) + 1 - len(matrix))
             term = applied("Where", below, diagonals[change], term)
         return term
 

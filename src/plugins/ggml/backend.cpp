@@ -35,7 +35,7 @@ struct Stream {
   ggml_abort_callback should_abort = nullptr;
   void* abort_data = nullptr;
   bool is_new = true;
-  int graphs = 0;
+  std::uint64_t graphs = 0;
 
   [[nodiscard]] bool is_aborted() const { return should_abort != nullptr && should_abort(abort_data); }
 };
@@ -64,7 +64,7 @@ void set_threads(ggml_backend_t backend, int threads) {
   end_probe(backend);
   Stream& stream = stream_of(backend);
   stream.threads = std::clamp(threads, 1, most_threads);
-  if (stream.graphs < 2 && ++stream.graphs == 2 && !was_offered_attention) {
+  if (++stream.graphs == 2 && !was_offered_attention) {
     say("idle: ", "fused attention is off (-fa on, or flash_attn=True), or the model has none on the CPU");
   }
 }

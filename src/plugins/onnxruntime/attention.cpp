@@ -6,14 +6,8 @@
 namespace headwise::ort {
 namespace {
 
-enum Input : std::uint8_t {
-  scale_input = 3,
-  softcap_input,
-  sinks_input,
-  key_count_input,
-  first_table,
-  first_threshold = 11
-};
+enum Input : std::uint8_t { scale_input = 3, softcap_input, sinks_input, key_count_input, first_table };
+constexpr int first_threshold = first_table + 4;
 
 constexpr int full_rank = HEADWISE_MAX_RANK;
 

@@ -67,7 +67,7 @@ Operator describe() {
 Domain* domain_for(Api api) {
   static const Operator operators[] = {describe<Attention>(), describe<Append>()};
   static std::mutex mutex;
-  static std::map<const void*, Domain*> domains;
+  static std::map<void* const*, Domain*> domains;
   const std::scoped_lock lock(mutex);
   Domain*& known = domains[api.table];
   if (known != nullptr) return known;

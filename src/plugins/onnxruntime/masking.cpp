@@ -135,11 +135,16 @@ void attend_with_fixed_thresholds(const Block& block) {
     return std::ranges::any_of(block.tables, [&](const Table& table) { return table.shape[axis] > 1; });
   };
   const std::optional<Visible> visible = find_band(block);
-  if (!visible && block.threshold_count == 0) return block.attend(block.tables[0]);
-  if (!visible) return block.split(tables_vary, attend_densely);
+  if (!visible) {
+    block.split(tables_vary, attend_densely);
+    return;
+  }
   const auto& [band, table] = *visible;
   const bool is_padding = table.shape[rows_axis] == 1;
-  if (!is_padding && !band.first && !band.last) return block.attend(table);
+  if (!is_padding && !band.first && !band.last) {
+    block.attend(table);
+    return;
+  }
 
   // With −∞, the engine leaves the padding out.
   Table bias = table;
@@ -158,7 +163,10 @@ void attend_with_fixed_thresholds(const Block& block) {
 }  // namespace
 
 void attend_masked(const Block& block) {
-  if (!block.tables[0] || block.keys() == 0) return block.attend({});
+  if (!block.tables[0] || block.keys() == 0) {
+    block.attend({});
+    return;
+  }
   const auto thresholds_vary = [&](int axis) {
     return std::ranges::any_of(block.thresholds, [&](const Threshold& threshold) {
       return threshold.positions.shape[axis] > 1 || threshold.bounds.shape[axis] > 1;
