@@ -25,6 +25,14 @@ check_every_kernel() {
   for isa in $isas; do HEADWISE_ISA=$isa venv/bin/headwise check; done
 }
 
+# The operator library must find the C library beside it, and the ggml back end needs its source.
+check_plugins() {
+  local package
+  package=$(echo "$work"/venv/lib/python*/site-packages/headwise)
+  venv/bin/python -c "import ctypes; ctypes.CDLL('$package/lib/libheadwise_onnxruntime.so').RegisterCustomOps"
+  diff -r "$root/src/plugins/ggml" "$package/plugins/ggml"
+}
+
 check_engine_alone() {
   rm -rf engine
   cmake -S "$root/tests/engine_alone" -B engine -G Ninja "$@"
@@ -56,9 +64,10 @@ tar -xf dist/*.tar.gz
   -Cbuild-dir=build/dev -Ccmake.args="${CMAKE_FLAGS:-}")
 check_pip_install dist/*.whl
 check_every_kernel
+check_plugins
 check_pkg_config "$(echo "$work"/venv/lib/python*/site-packages/headwise/lib/pkgconfig)"
 
-cmake --build "$root/build/dev" --target headwise headwise_engine headwise_models headwise_c
+cmake --build "$root/build/dev" --target headwise headwise_engine headwise_models headwise_c headwise_onnxruntime
 cmake --install "$root/build/dev" --prefix prefix
 check_cpp_example -DCMAKE_PREFIX_PATH="$work/prefix"
 check_engine_alone -DCMAKE_PREFIX_PATH="$work/prefix"

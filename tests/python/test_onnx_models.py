@@ -82,6 +82,17 @@ def test_every_way_in_gives_the_same_model(encoder, is_external, tmp_path, calls
     assert encoder.SerializeToString() == before
 
 
+def test_large_weights_are_kept_in_a_file_for_as_long_as_the_session(encoder, tmp_path, monkeypatch):
+    monkeypatch.setattr("headwise.onnxruntime._session._MOST_BYTES", 1000)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    session, given = headwise.onnxruntime.InferenceSession(encoder), feeds("cross-encoder", 3, 9)
+    session.set_providers(["CPUExecutionProvider"])
+    np.testing.assert_allclose(session.run(None, given)[0], run(encoder, given)[0], atol=1e-5)
+    assert list(tmp_path.glob("*/model.onnx.data"))
+    del session
+    assert not list(tmp_path.iterdir())
+
+
 @pytest.mark.usefixtures("fresh_warnings")
 def test_what_stays_with_onnx_runtime_is_said(encoder, tmp_path, calls):
     g = Graph()

@@ -1,4 +1,7 @@
+import gc
 import os
+import shutil
+import tempfile
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,13 +12,14 @@ import onnxruntime
 
 from .._engine.fallback import report_fallback
 from .._engine.plugins import FOLDER, count_calls_of
-from ._files import Source, external_tensors, load, warn_of_leftovers
+from ._files import Source, external_tensors, load, warn_of_leftovers, weights_path
 from ._rewrite import rewrite
 
 _LIBRARY = FOLDER / "lib" / "libheadwise_onnxruntime.so"
 #: Azure's runs none of a model's own operators.
 _CPU_PROVIDERS = ("CPUExecutionProvider", "AzureExecutionProvider")
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+_MOST_BYTES = 128 << 20
 _prepared: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -57,10 +61,24 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         if obstacle := _obstacle(path_or_bytes, providers):
             report_fallback(obstacle)
         else:
-            model = load(path_or_bytes)
-            warn_of_leftovers(rewrite(model))
-            if isinstance(path_or_bytes, (str, os.PathLike)) and external_tensors(model):
-                options.add_session_config_entry(_WEIGHTS_FOLDER, str(Path(path_or_bytes).absolute().parent))
-            path_or_bytes = ir.to_proto(model).SerializeToString()
-            del model
+            path_or_bytes = self._rewritten(path_or_bytes, options)
+            if isinstance(path_or_bytes, Path):
+                gc.collect()  # The graph has cycles, and holds a copy of the weights.
         super().__init__(path_or_bytes, options, providers, provider_options, **kwargs)
+
+    def _rewritten(self, source: Source, options: Any) -> bytes | Path:
+        model = load(source)
+        warn_of_leftovers(rewrite(model))
+        if external_tensors(model):
+            if isinstance(source, (str, os.PathLike)):
+                options.add_session_config_entry(_WEIGHTS_FOLDER, str(Path(source).absolute().parent))
+        elif (
+            sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
+            > _MOST_BYTES
+        ):
+            # A session keeps the bytes that it was made from, which would double its memory. It maps a file.
+            path = Path(tempfile.mkdtemp(prefix="headwise"), "model.onnx")
+            weakref.finalize(self, shutil.rmtree, path.parent, ignore_errors=True)
+            ir.save(model, path, external_data=weights_path(path).name)
+            return path
+        return ir.to_proto(model).SerializeToString()
