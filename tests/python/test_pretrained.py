@@ -69,6 +69,52 @@ def test_16_bit_products_keep_each_rows_accuracy(name, monkeypatch):
             assert errors.max() < allowed
 
 
+@pytest.mark.parametrize(
+    ("model_class", "name"),
+    [
+        (hf.AutoModel, "sentence-transformers/all-MiniLM-L6-v2"),
+        *(
+            pytest.param(*case, marks=pytest.mark.pretrained)
+            for case in (
+                (hf.AutoModelForSequenceClassification, "cross-encoder/ms-marco-MiniLM-L6-v2"),
+                (hf.AutoModelForMaskedLM, "google-bert/bert-base-uncased"),
+                (hf.AutoModelForMaskedLM, "answerdotai/ModernBERT-base"),
+                (hf.AutoModelForCausalLM, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+            )
+        ),
+    ],
+)
+@torch.no_grad()
+def test_unpad(model_class, name):
+    ours, eager = (model.float() for model in load(model_class, name))
+    headwise.transformers.unpad(ours)
+    for side in ("right", "left"):
+        inputs = tokenized(name, side) | ({"use_cache": False} if ours.can_generate() else {})
+        actual, expected = ours(**inputs)[0], eager(**inputs)[0]
+        if actual.dim() == 3:
+            expected *= inputs["attention_mask"][..., None]
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.pretrained
+def test_unpad_refuses_mpnet():
+    with pytest.raises(ValueError, match="attention of its own"):
+        headwise.transformers.unpad(hf.AutoModel.from_pretrained("sentence-transformers/all-mpnet-base-v2"))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sentence-transformers/all-MiniLM-L6-v2",
+        pytest.param("google-bert/bert-base-uncased", marks=pytest.mark.pretrained),
+    ],
+)
+def test_unpadded_fine_tuning(name):
+    models = load(hf.AutoModelForSequenceClassification, name)
+    headwise.transformers.unpad(models[0])
+    assert_same_fine_tuning(models, tokenized(name) | {"labels": torch.tensor([0, 1, 0])}, 5e-5)
+
+
 @pytest.mark.pretrained
 def test_gpt2():
     models, inputs = (

@@ -8,6 +8,7 @@ import torch
 import transformers as hf
 from model_checks import assert_close, assert_same_outputs, padded_tokens, random_twins
 from support import run_script
+from sweep import unpadding
 from sweep.compare import build, compare
 from sweep.configs import small_settings
 from torch.utils.flop_counter import FlopCounterMode
@@ -44,6 +45,20 @@ def small(name, implementations=("headwise", "eager"), **settings):
 )
 def test_a_sample_of_the_sweep(name, verdict):
     outcome = compare(getattr(hf, name), compiles=name in ("Qwen3ForCausalLM", "BigBirdPegasusModel"))
+    assert outcome.verdict == verdict, outcome.detail
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict"),
+    [
+        ("RobertaForTokenClassification", "unpadded"),
+        ("Gemma3ForCausalLM", "unpadded"),
+        ("ConvBertModel", "refused"),
+        ("FNetModel", "refused"),
+    ],
+)
+def test_a_sample_of_the_sweep_of_unpad(name, verdict):
+    outcome = unpadding.compare(getattr(hf, name))
     assert outcome.verdict == verdict, outcome.detail
 
 

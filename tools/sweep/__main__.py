@@ -1,4 +1,4 @@
-"""python -m sweep [--table FILE] [--no-compile] [FAMILY ...]: each family runs in a process of its own."""
+"""python -m sweep [--table FILE] [--no-compile | --unpad] [FAMILY ...]: each family runs in a process of its own."""
 
 import argparse
 import collections
@@ -9,6 +9,7 @@ import os
 import resource
 import signal
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,25 @@ from typing import Any
 import torch
 import transformers
 
-from .compare import Outcome, compare
+from . import compare, unpadding
+from .compare import Outcome
 
 MODELS = Path(transformers.__file__).parent / "models"
 MOST_SECONDS, MOST_BYTES = 45, 8 << 30
-VERDICTS = ("served", "served in part", "left to eager", "not built", "wrong")
+HEADING = f"""# Models of transformers {transformers.__version__}
+
+`make test-sweep` writes this page. It builds each model class with small random weights, and compares
+it with `eager`: padded and not, under a dispatch mode, compiled, and generating with a dynamic and a
+static cache. A model that takes images beside text is mostly run on text alone, and its vision model as
+a class of its own.
+
+"""
+UNPAD_HEADING = f"""# `unpad` on the models of transformers {transformers.__version__}
+
+`make test-sweep` writes this page. It builds each model class with small random weights, and compares the unpadded
+model with `eager` on right, left and scattered padding. A family counts as unpadded if any of its classes is.
+
+"""
 
 
 class TookTooLong(BaseException):
@@ -31,7 +46,7 @@ def _give_up(*_: Any) -> None:
     raise TookTooLong
 
 
-def sweep_family(family: str, compiles: bool) -> tuple[str, dict[str, Outcome]]:
+def sweep_family(family: str, check: Callable[[Any], Outcome]) -> tuple[str, dict[str, Outcome]]:
     resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     signal.signal(signal.SIGALRM, _give_up)
     torch.set_num_threads(1)
@@ -51,38 +66,28 @@ def sweep_family(family: str, compiles: bool) -> tuple[str, dict[str, Outcome]]:
             ):
                 try:
                     signal.alarm(MOST_SECONDS)
-                    outcomes[name] = compare(member, compiles)
+                    outcomes[name] = check(member)
                 except TookTooLong:
                     outcomes[name] = Outcome("not built", f"it takes over {MOST_SECONDS} seconds")
                 signal.alarm(0)
     return family, outcomes
 
 
-def table(families: dict[str, dict[str, Outcome]]) -> str:
+def _verdict_of_family(outcomes: dict[str, Outcome]) -> str:
+    found = {x.verdict for x in outcomes.values()} - {"not built"}
+    if len(found) < 2:
+        return next(iter(found), "not built")
+    return next((x for x in ("wrong", "unpadded") if x in found), "served in part")
+
+
+def table(families: dict[str, dict[str, Outcome]], meanings: dict[str, str]) -> str:
     counts = collections.Counter(x.verdict for outcomes in families.values() for x in outcomes.values())
     by_verdict = collections.defaultdict(list)
     for family, outcomes in sorted(families.items()):
-        found = {x.verdict for x in outcomes.values()} - {"not built"}
         if outcomes:
-            by_verdict[
-                "wrong" if "wrong" in found else "served in part" if len(found) > 1 else next(iter(found), "not built")
-            ].append(family)
-    meanings = {
-        "served": "Served",
-        "served in part": "Served in part: some classes or parts have attention of their own, and warn",
-        "left to eager": "Left to `eager`, with a warning: they have attention of their own, or none",
-        "not built": "Not checked: the sweep found no small model and inputs on which `eager` runs and is stable",
-        "wrong": "Wrong",
-    }
-    rows = [f"| {meanings[x]} | {counts[x]} | {', '.join(by_verdict[x])} |" for x in VERDICTS if counts[x]]
-    return (
-        f"# Models of transformers {transformers.__version__}\n\n"
-        "`make test-sweep` writes this page. It builds each model class with small random weights, and compares\n"
-        "it with `eager`: padded and not, under a dispatch mode, compiled, and generating with a dynamic and a\n"
-        "static cache. A model that takes images beside text is mostly run on text alone, and its vision model as\n"
-        "a class of its own.\n\n"
-        "| | Classes | Families |\n|---|--:|---|\n" + "\n".join(rows) + "\n"
-    )
+            by_verdict[_verdict_of_family(outcomes)].append(family)
+    rows = [f"| {meaning} | {counts[x]} | {', '.join(by_verdict[x])} |" for x, meaning in meanings.items() if counts[x]]
+    return "| | Classes | Families |\n|---|--:|---|\n" + "\n".join(rows) + "\n"
 
 
 def main() -> int:
@@ -90,23 +95,26 @@ def main() -> int:
     parser.add_argument("families", nargs="*", help="folders of transformers/models; all by default")
     parser.add_argument("--table", type=Path, help="where to write the table of models")
     parser.add_argument("--no-compile", action="store_true")
+    parser.add_argument("--unpad", action="store_true", help="check unpad instead")
     arguments = parser.parse_args()
+    check = unpadding.compare if arguments.unpad else partial(compare.compare, compiles=not arguments.no_compile)
+    heading, meanings = (UNPAD_HEADING, unpadding.MEANINGS) if arguments.unpad else (HEADING, compare.MEANINGS)
     names = arguments.families or sorted({path.parent.name for path in MODELS.glob("*/modeling_*.py")} - {"auto"})
     transformers.logging.set_verbosity(50)
     importlib.import_module("torch._dynamo.backends.debugging")  # Once, for all the processes.
     gc.freeze()  # Or each process would copy every page of the imports, at its first collection.
     families = {}
     with multiprocessing.get_context("fork").Pool(min(os.cpu_count() or 1, 8), maxtasksperchild=1) as pool:
-        for family, outcomes in pool.imap_unordered(partial(sweep_family, compiles=not arguments.no_compile), names):
+        for family, outcomes in pool.imap_unordered(partial(sweep_family, check=check), names):
             families[family] = outcomes
             for name, outcome in outcomes.items():
                 print(
                     f"[{len(families)}/{len(names)}] {family} {name}: {outcome.verdict}. {outcome.detail}", flush=True
                 )
     counts = collections.Counter(x.verdict for outcomes in families.values() for x in outcomes.values())
-    print(", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS))
+    print(", ".join(f"{counts[verdict]} {verdict}" for verdict in meanings))
     if arguments.table is not None:
-        arguments.table.write_text(table(families))
+        arguments.table.write_text(heading + table(families, meanings))
     return 1 if counts["wrong"] else 0
 
 

@@ -21,10 +21,17 @@ MOST_PARAMETERS = 120_000_000
 TOLERANCE = 1e-3
 #: The deviation of a layer's outputs, for inputs of deviation 1.
 GAIN = 1.2
+MEANINGS = {
+    "served": "Served",
+    "served in part": "Served in part: some classes or parts have attention of their own, and warn",
+    "left to eager": "Left to `eager`, with a warning: they have attention of their own, or none",
+    "not built": "Not checked: the sweep found no small model and inputs on which `eager` runs and is stable",
+    "wrong": "Wrong",
+}
 
 
 class Outcome(NamedTuple):
-    #: "served", "served in part", "left to eager", "not built" or "wrong".
+    #: A key of the check's `MEANINGS`.
     verdict: str
     detail: str = ""
 
@@ -57,7 +64,7 @@ def _tensors(result: Any) -> Iterator[torch.Tensor]:
 
 
 @torch.no_grad()
-def _run(call: Callable[..., Any], inputs: dict[str, Any]) -> list[torch.Tensor]:
+def run(call: Callable[..., Any], inputs: dict[str, Any]) -> list[torch.Tensor]:
     """The outputs at real tokens."""
     torch.manual_seed(1)
     results = list(_tensors(call(**copy.deepcopy(inputs))))
@@ -66,7 +73,7 @@ def _run(call: Callable[..., Any], inputs: dict[str, Any]) -> list[torch.Tensor]
     return [x[mask.bool()] if x.shape[:2] == mask.shape else x for x in results]
 
 
-def _difference(ours: list[torch.Tensor], eager: list[torch.Tensor]) -> float:
+def difference(ours: list[torch.Tensor], eager: list[torch.Tensor]) -> float:
     if [x.shape for x in ours] != [x.shape for x in eager]:
         return math.inf
     worst = 0.0
@@ -84,11 +91,11 @@ def _modes(model: Any, inputs: dict[str, Any], compiles: bool) -> Iterator[tuple
 
     def watched(model: Any, given: dict[str, Any]) -> Any:
         with PassThrough():
-            return _run(model, given)
+            return run(model, given)
 
     def compiled(model: Any) -> Any:
         torch._dynamo.reset_code_caches()
-        return _run(torch.compile(model, backend="eager"), inputs)
+        return run(torch.compile(model, backend="eager"), inputs)
 
     def generated(model: Any, cache: str | None) -> Any:
         given = {name: x for name, x in inputs.items() if name != "decoder_input_ids"}
@@ -96,10 +103,10 @@ def _modes(model: Any, inputs: dict[str, Any], compiles: bool) -> Iterator[tuple
             given["attention_mask"] = padding("left")
         settings = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "num_beams": 1, "use_cache": True}
         settings |= {"output_logits": True, "return_dict_in_generate": True}
-        return _run(lambda **x: model.generate(**x, **settings, cache_implementation=cache)["logits"], given)
+        return run(lambda **x: model.generate(**x, **settings, cache_implementation=cache)["logits"], given)
 
     for name, given in variants.items() if "attention_mask" in inputs else [("unpadded", inputs)]:
-        yield name, lambda model, given=given: _run(model, given)  # type: ignore[misc]
+        yield name, lambda model, given=given: run(model, given)  # type: ignore[misc]
         yield f"{name}, dispatch mode", lambda model, given=given: watched(model, given)  # type: ignore[misc]
     if model.can_generate():
         yield "cached", lambda model: generated(model, None)
@@ -108,7 +115,7 @@ def _modes(model: Any, inputs: dict[str, Any], compiles: bool) -> Iterator[tuple
         yield "compiled", compiled
 
 
-def _first_that_runs(model_class: Any, gain: float) -> tuple[Any, Any, dict[str, Any] | None]:
+def first_that_runs(model_class: Any, gain: float) -> tuple[Any, Any, dict[str, Any] | None]:
     """A config, its eager model, and inputs, which are None if no guess fits. Raises if no config does."""
     built, failure = None, Exception("no small configuration")
     for settings in small_settings(model_class.config_class):
@@ -125,7 +132,7 @@ def _first_that_runs(model_class: Any, gain: float) -> tuple[Any, Any, dict[str,
             continue
         for inputs in guesses:
             try:
-                if any(x.isfinite().any() for x in _run(built[1], inputs)):
+                if any(x.isfinite().any() for x in run(built[1], inputs)):
                     return *built, inputs
             except Exception:
                 continue
@@ -134,7 +141,7 @@ def _first_that_runs(model_class: Any, gain: float) -> tuple[Any, Any, dict[str,
     return *built, None
 
 
-def _summary(error: Exception) -> str:
+def summary(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
@@ -145,30 +152,30 @@ def loading_fault(model_class: Any) -> Outcome | None:
             with torch.device("meta"):
                 model_class._from_config(model_class.config_class(), attn_implementation=implementation)
         except Exception as error:
-            return None if implementation == "eager" else Outcome("wrong", f"loading: {_summary(error)}")
+            return None if implementation == "eager" else Outcome("wrong", f"loading: {summary(error)}")
     return None
 
 
-def _is_chaotic(model: Any, inputs: dict[str, Any]) -> bool:
+def is_chaotic(model: Any, inputs: dict[str, Any]) -> bool:
     """Whether a change in the last bit of its weights is enough to move its outputs, as in a very deep model."""
-    before = _run(model, inputs)
+    before = run(model, inputs)
     for parameter in model.parameters():
         parameter.data *= 1 + 1e-7 * torch.randn(parameter.shape)
-    return _difference(_run(model, inputs), before) > TOLERANCE / 10
+    return difference(run(model, inputs), before) > TOLERANCE / 10
 
 
 def compare(model_class: Any, compiles: bool = True, gain: float = GAIN) -> Outcome:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            config, eager, inputs = _first_that_runs(model_class, gain)
+            config, eager, inputs = first_that_runs(model_class, gain)
         except Exception as error:
-            return loading_fault(model_class) or Outcome("not built", _summary(error))
+            return loading_fault(model_class) or Outcome("not built", summary(error))
         fallback._reported.clear()
         try:
             ours = build(model_class, config, "headwise", gain)
         except Exception as error:
-            return Outcome("wrong", f"loading: {_summary(error)}")
+            return Outcome("wrong", f"loading: {summary(error)}")
         if inputs is None:
             return Outcome("not built", "it loads, but no guess at its inputs fits")
         before = headwise.call_counts()["forward"]
@@ -178,7 +185,7 @@ def compare(model_class: Any, compiles: bool = True, gain: float = GAIN) -> Outc
             if (fault := _fault(*mode, ours, eager))
         ]
         is_served = headwise.call_counts()["forward"] > before
-    if faults and all("off by" in fault for fault in faults) and _is_chaotic(eager, inputs):
+    if faults and all("off by" in fault for fault in faults) and is_chaotic(eager, inputs):
         return compare(model_class, compiles, gain / 6) if gain == GAIN else Outcome("not built", "it is chaotic")
     warned = [str(x.message) for x in caught if issubclass(x.category, headwise.FallbackWarning)]
     if len(warned) > 1 or not (is_served or warned):
@@ -199,16 +206,16 @@ def _fault(name: str, mode: Callable[[Any], Any], ours: Any, eager: Any) -> str 
         if (
             name == "compiled"
             and not isinstance(actual, Exception)
-            and _difference(actual, _uncompiled(mode, eager)) <= TOLERANCE
+            and difference(actual, _uncompiled(mode, eager)) <= TOLERANCE
         ):
             return None
         expected = mode(eager)
     except Exception:
         return None
     if isinstance(actual, Exception):
-        return f"{name}: {_summary(actual)}"
-    difference = _difference(actual, expected)
-    return None if difference <= TOLERANCE else f"{name}: off by {difference:.0e}"
+        return f"{name}: {summary(actual)}"
+    found = difference(actual, expected)
+    return None if found <= TOLERANCE else f"{name}: off by {found:.0e}"
 
 
 def _uncompiled(mode: Callable[[Any], Any], model: Any) -> Any:

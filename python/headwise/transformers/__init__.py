@@ -8,8 +8,9 @@ from ._cache import Cache
 from ._cache import patch_generation as _patch_generation
 from ._loading import patch_loading as _patch_loading
 from ._masks import make_mask as _make_mask
+from ._unpad import unpad
 
-__all__ = ["Cache"]
+__all__ = ["Cache", "unpad"]
 
 AttentionInterface.register("headwise", _attention_forward)
 # Without a mask function of the same name, transformers would drop the padding.

@@ -1,19 +1,21 @@
 """The attention function that transformers' models call."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .._engine import hooks
 from .._engine.options import Options
 from ..torch import _composite, _device, _routes, _tensors
 from ._batching import ragged
 from ._lazy import as_stored
 from ._masks import options_of
 from ._packing import packed
+from ._padding import texts_of
 
 try:
     from transformers.utils.output_capturing import _active_collector
@@ -21,12 +23,17 @@ except ImportError:  # It is private. Without it, only the models that pass the 
     _active_collector = None
 
 
-def _maps_are_wanted(flag: bool | None) -> bool:
-    if flag or _active_collector is None:
-        return bool(flag)
+def recorded_outputs() -> Iterable[str]:
+    """What transformers is collecting from the layers in this call, such as "attentions"."""
+    if _active_collector is None:
+        return ()
     if torch.compiler.is_compiling() and not getattr(_active_collector, "compiling", False):
-        return False
-    return any(name.endswith("attentions") for name in _active_collector.get() or ())
+        return ()
+    return _active_collector.get() or ()
+
+
+def _maps_are_wanted(flag: bool | None) -> bool:
+    return bool(flag) or any(name.endswith("attentions") for name in recorded_outputs())
 
 
 def _from_flags(queries: int, keys: int, causal: bool, window: int | None) -> Options:
@@ -63,8 +70,19 @@ def attention_forward(
 ) -> tuple[Tensor, Tensor | None]:
     """Takes `[batch, heads, length, size]`, and returns `[batch, queries, heads, size]` and perhaps the weights."""
     requests, key_kind, value_kind = kwargs.get("headwise_requests"), None, None
+    wants_maps = _maps_are_wanted(kwargs.get("output_attentions"))
+    texts = texts_of(attention_mask)
+    if texts is not None:
+        if position_bias is not None or key.shape[2] != query.shape[2]:
+            raise ValueError(f"{type(module).__name__} has a position bias or keys of its own, which cannot be packed")
+        if texts.options is None or wants_maps or hooks.observers:  # Maps keep the tokens' usual places.
+            query, key, value = (texts.packing.padded(x.transpose(1, 2)).transpose(1, 2) for x in (query, key, value))
+            attention_mask = texts.padded_mask
+    is_ragged = requests is not None or (texts is not None and attention_mask is not texts.padded_mask)
     if requests is not None:
         q, k, v, options = ragged(requests, query, key, value)
+    elif is_ragged and texts is not None and texts.options is not None:
+        (q, k, v), options = (x.squeeze(0).transpose(0, 1) for x in (query, key, value)), texts.options
     elif attention_mask is not None:
         options = _from_mask(attention_mask, query, key.shape[2])
     elif kwargs.get("indices") is not None or kwargs.get("block_indices") is not None:
@@ -73,7 +91,7 @@ def attention_forward(
         options = Options()
     else:
         options = _from_flags(query.shape[2], key.shape[2], bool(is_causal), sliding_window)
-    if requests is None:
+    if not is_ragged:
         if kwargs.get("cu_seq_lens_q") is not None and kwargs.get("cu_seq_lens_k") is not None:
             options = packed(options, module, query, key, kwargs["cu_seq_lens_q"], kwargs["cu_seq_lens_k"])
         q, (k, key_kind), (v, value_kind) = query, as_stored(key), as_stored(value)
@@ -98,10 +116,11 @@ def attention_forward(
         attend = _composite.attend
     if for_each_query:
         attend = functools.partial(_with_sinks, attend, sinks)
-    if requests is not None:
+    if is_ragged:
         output = attend(q, k, v, options, False)[0]
-        return functional.pad(output, (0, 0, 0, 0, 0, query.shape[2] - len(q)))[None], None
-    if _maps_are_wanted(kwargs.get("output_attentions")):
+        unused = query.shape[2] - len(q)
+        return (functional.pad(output, (0, 0, 0, 0, 0, unused)) if unused else output).unsqueeze(0), None
+    if wants_maps:
         output, weights = _routes.attend_through_weights(q, k, v, options, attend)
     else:
         output, weights = attend(q, k, v, options, False)[0], None
@@ -114,6 +133,9 @@ def attention_forward(
         # A row that sees no key has got zeros, where eager averages all the values.
         mean = value.mean(2, keepdim=True).repeat_interleave(query.shape[1] // value.shape[1], 1)
         output = output.where(output.any(-1, keepdim=True), mean.to(output.dtype))
+    if texts is not None:
+        real = texts.packing.real[:, None, :, None]
+        return texts.packing.packed(output.transpose(1, 2)), None if weights is None else weights.where(real, 0)
     return output.transpose(1, 2).contiguous(), weights
 
 

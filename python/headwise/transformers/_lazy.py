@@ -34,6 +34,10 @@ class LazyTensor(Tensor):
             self._dense = self._build().contiguous()
         return self._dense
 
+    def detach(self) -> Tensor:
+        """Reentrant checkpointing detaches a layer's arguments, and the second run must be like the first."""
+        return self
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = tree_map_only(LazyTensor, LazyTensor.dense, (args, kwargs or {}))

@@ -37,7 +37,7 @@ def _functions(members: Iterable[Any]) -> list[FunctionType]:
 
 
 @functools.cache
-def _vocabulary(layer: type) -> frozenset[Any]:
+def vocabulary(layer: type) -> frozenset[Any]:
     """The names and constants in a layer's methods, and in the functions that those call."""
     bases = [base for base in layer.__mro__ if base not in (*torch.nn.Module.__mro__, *PreTrainedModel.__mro__)]
     methods = {name: member for base in reversed(bases) for name, member in vars(base).items()}
@@ -48,13 +48,13 @@ def _vocabulary(layer: type) -> frozenset[Any]:
     return frozenset(word for function in functions + helpers for word in _words(function.__code__))
 
 
-def _is_caller(layer: type) -> bool:
-    return bool({"ALL_ATTENTION_FUNCTIONS", "AttentionInterface"} & _vocabulary(layer))
+def is_caller(layer: type) -> bool:
+    return bool({"ALL_ATTENTION_FUNCTIONS", "AttentionInterface"} & vocabulary(layer))
 
 
-def _has_own_attention(layer: type) -> bool:
+def has_own_attention(layer: type) -> bool:
     signs = {"softmax", "Softmax", "scaled_dot_product_attention", "eager_attention_forward"}
-    return "Attention" in layer.__name__ and not _is_caller(layer) and bool(signs & _vocabulary(layer))
+    return "Attention" in layer.__name__ and not is_caller(layer) and bool(signs & vocabulary(layer))
 
 
 def _tables_of_layers(model: PreTrainedModel) -> list[dict[str, type]]:
@@ -63,16 +63,16 @@ def _tables_of_layers(model: PreTrainedModel) -> list[dict[str, type]]:
     return [x for key, x in names.items() if key.endswith("ATTENTION_CLASSES") and isinstance(x, dict) and "eager" in x]
 
 
-def _obstacle(model: PreTrainedModel) -> str | None:
+def obstacle(model: PreTrainedModel) -> str | None:
     layers: set[type] = {type(x) for x in model.modules()}
-    if not any(map(_is_caller, layers)):
+    if not any(map(is_caller, layers)):
         return "does not call registered attention functions"
-    if any(layer in layers and not _is_caller(layer) for table in _tables_of_layers(model) for layer in table.values()):
+    if any(layer in layers and not is_caller(layer) for table in _tables_of_layers(model) for layer in table.values()):
         return "picks attention layers of its own by name"
     # It builds its mask of those only under the names "eager" and "sdpa".
     return (
         "selects blocks of keys by index"
-        if any(_is_caller(x) and "block_indices" in _vocabulary(x) for x in layers)
+        if any(is_caller(x) and "block_indices" in vocabulary(x) for x in layers)
         else None
     )
 
@@ -82,7 +82,7 @@ def _mark_readers_of_padding(model: PreTrainedModel) -> None:
     for stack in model.modules():
         if isinstance(stack, torch.nn.ModuleList) and any(isinstance(x, torch.nn.Conv1d) for x in stack.modules()):
             for layer in stack.modules():
-                if _is_caller(type(layer)):
+                if is_caller(type(layer)):
                     layer._headwise_padding_is_read = True  # type: ignore[assignment]
 
 
@@ -91,14 +91,14 @@ def _review(model: PreTrainedModel) -> None:
     if all(x.config._attn_implementation != NAME for x in models):
         return
     _mark_readers_of_padding(model)
-    if reason := _obstacle(model):
+    if reason := obstacle(model):
         for part in models:
             if part.config._attn_implementation == NAME:
                 part.config._attn_implementation = "eager"
         report_fallback(
             f"the {model.config.model_type or type(model).__name__} model {reason}, so it runs as under eager"
         )
-    elif own := sorted(layer.__name__ for layer in {type(x) for x in model.modules()} if _has_own_attention(layer)):
+    elif own := sorted(layer.__name__ for layer in {type(x) for x in model.modules()} if has_own_attention(layer)):
         report_fallback(f"in {type(model).__name__}, {' and '.join(own)} runs as under eager, and the rest on Headwise")
 
 
@@ -146,7 +146,7 @@ def patch_loading() -> None:
 
     @functools.wraps(switch)
     def switch_and_review(self: PreTrainedModel, attn_implementation: Any, *args: Any, **kwargs: Any) -> None:
-        if attn_implementation == NAME and (reason := _obstacle(self)):
+        if attn_implementation == NAME and (reason := obstacle(self)):
             report_fallback(
                 f"the {self.config.model_type or type(self).__name__} model {reason}, so it stays as it was"
             )

@@ -1,0 +1,255 @@
+import copy
+import inspect
+import pickle
+import warnings
+
+import pytest
+import torch
+import transformers as hf
+from model_checks import assert_close
+from test_transformers import DECODERS, ENCODERS, SMALL, T5, TOKENS
+
+import headwise
+from headwise.transformers import unpad
+
+NARROW = SMALL | {"intermediate_size": 48}
+CONFIGS = ENCODERS | DECODERS
+CONFIGS |= {
+    "roberta": hf.RobertaConfig(**NARROW),
+    "distilbert": hf.DistilBertConfig(vocab_size=100, dim=32, n_layers=2, n_heads=4, hidden_dim=48),
+    "albert": hf.AlbertConfig(**NARROW, embedding_size=16),
+}
+MASKS = {
+    "right": ["1111111111111111", "1111100000000000", "1000000000000000"],
+    "left": ["0000111111111111", "0000000000011111", "0111111111111111"],
+    "scattered": ["1100111000011110", "1111111111111111", "1000000010000001"],
+    "an empty row": ["1111111111100000", "0000000000000000", "1110000000000000"],
+}
+
+
+def batch(padding="right"):
+    mask = torch.tensor([[int(x) for x in row] for row in MASKS[padding]])
+    return {"input_ids": torch.randint(5, 90, mask.shape), "attention_mask": mask}
+
+
+def twins(auto_class=hf.AutoModel, name="bert", **settings):
+    config = copy.deepcopy(CONFIGS[name])
+    config.update({"use_cache": False} | settings)
+    stock = auto_class.from_config(config, attn_implementation="eager").eval()
+    return unpad(copy.deepcopy(stock)), stock
+
+
+def tokens_seen(model):
+    """Fills, as the model runs, with the tokens that each projection inside a layer is given."""
+    seen = set()
+    for stack in (x for x in model.modules() if isinstance(x, torch.nn.ModuleList)):
+        for part in stack.modules():
+            if isinstance(part, (torch.nn.Linear, hf.Conv1D)):
+                part.register_forward_pre_hook(lambda _, given: seen.add(given[0].shape[:-1].numel()))
+    return seen
+
+
+def assert_same_gradients(ours, stock):
+    for (name, x), y in zip(ours.named_parameters(), stock.parameters(), strict=True):
+        assert (x.grad is None) == (y.grad is None), name
+        if x.grad is not None:
+            torch.testing.assert_close(x.grad, y.grad, rtol=1e-3, atol=1e-4 * max(1, float(y.grad.abs().max())))
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+@torch.no_grad()
+def test_layers_see_only_real_tokens_and_give_the_padded_outputs(name, calls):
+    ours, stock = twins(name=name)
+    seen = tokens_seen(ours)
+    for padding in MASKS:
+        inputs = batch(padding)
+        real = inputs["attention_mask"].bool()
+        seen.clear(), calls()
+        actual, expected = (model(**inputs, output_hidden_states=True) for model in (ours, stock))
+        pooled = int((~real[:, 0]).sum()) if "pooler_output" in actual else 0
+        assert seen == {int(real.sum()) + pooled}
+        assert calls() == (2, 0, 0)
+        for x, y in zip(*([z.last_hidden_state, *z.hidden_states] for z in (actual, expected)), strict=True):
+            assert_close(x[real], y[real])
+            assert not x[~real].any()
+
+
+@pytest.mark.parametrize(
+    ("auto_class", "name"),
+    [
+        (hf.AutoModelForSequenceClassification, "bert"),
+        (hf.AutoModelForSequenceClassification, "modernbert"),
+        (hf.AutoModelForSequenceClassification, "llama"),
+        (hf.AutoModelForTokenClassification, "distilbert"),
+        (hf.AutoModelForMaskedLM, "roberta"),
+        (hf.AutoModelForMaskedLM, "modernbert"),
+        (hf.AutoModelForCausalLM, "gpt2"),
+        (hf.AutoModelForCausalLM, "gemma2"),
+    ],
+)
+def test_tasks_have_the_same_loss_and_gradients(auto_class, name):
+    models, inputs = twins(auto_class, name), batch()
+    is_pooled = auto_class is hf.AutoModelForSequenceClassification
+    inputs["input_ids"] *= inputs["attention_mask"]
+    labels = (
+        torch.tensor([0, 1, 1]) if is_pooled else (inputs["input_ids"] % 2).where(inputs["attention_mask"] == 1, -100)
+    )
+    outputs = [model(**inputs, labels=labels) for model in models]
+    assert_close(outputs[0].loss, outputs[1].loss)
+    real = slice(None) if is_pooled else inputs["attention_mask"].bool()
+    assert_close(outputs[0].logits[real], outputs[1].logits[real])
+    assert is_pooled or not outputs[0].logits[~real].any()
+    for output in outputs:
+        output.loss.backward()
+    assert_same_gradients(*models)
+
+
+@pytest.mark.parametrize("name", ["bert", "roberta", "distilbert", "modernbert", "llama", "gpt2"])
+@torch.no_grad()
+def test_a_head_that_pools_a_padding_token_gets_its_state(name):
+    ours, stock = twins(hf.AutoModelForSequenceClassification, name)
+    stock.set_attn_implementation("sdpa")  # Under eager, a token that sees no key reads them all.
+    inputs = batch("right" if name in DECODERS else "left")
+    actual = ours(**inputs, output_hidden_states=True)
+    assert_close(actual.logits, stock(**inputs).logits)
+    assert not actual.hidden_states[-1][inputs["attention_mask"] == 0].any()
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize("name", ["bert", "llama"])
+def test_checkpointing_repeats_the_packed_run_and_its_dropout(name, is_reentrant):
+    plain = twins(name=name, attention_dropout=0.2)[0].train()
+    saving = copy.deepcopy(plain)
+    saving.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+    inputs, seen = batch("scattered"), tokens_seen(saving)
+    for model in (saving, plain):
+        torch.manual_seed(1)
+        model(**inputs).last_hidden_state.sin().sum().backward()
+    assert seen == {int(inputs["attention_mask"].sum())}
+    assert_same_gradients(saving, plain)
+
+
+@torch.no_grad()
+def test_other_forms_of_a_call():
+    (ours, stock), inputs = twins(), batch("left")
+    mask, real = inputs["attention_mask"], inputs["attention_mask"].bool()
+    given = {"token_type_ids": inputs["input_ids"] % 2, "position_ids": torch.randint(40, mask.shape)}
+    embedded = torch.randn(3, 16, 32)
+    for call in (
+        lambda model: model(inputs["input_ids"], mask, return_dict=False)[0],
+        lambda model: model(inputs["input_ids"], mask.float(), **given)[0],
+        lambda model: model(inputs_embeds=embedded, attention_mask=real)[0],
+    ):
+        assert_close(call(ours)[real], call(stock)[real])
+        assert not call(ours)[~real].any()
+    assert_close(ours(inputs["input_ids"])[0], stock(inputs["input_ids"])[0])
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(ours(**inputs)[0][real], stock(**inputs)[0][real], atol=0.2, rtol=0)
+
+
+@torch.no_grad()
+def test_maps_keep_the_tokens_places():
+    (ours, stock), inputs = twins(), batch("scattered")
+    real = inputs["attention_mask"].bool()[:, None, :, None]
+    expected = stock(**inputs, output_attentions=True).attentions
+    for x, y in zip(ours(**inputs, output_attentions=True).attentions, expected, strict=True):
+        assert_close(x, y * real)
+    with headwise.capture(ours) as captured:
+        ours(**inputs)
+    assert_close(torch.tensor(captured.weights(1)) * real[0], expected[1][0] * real[0])
+
+
+def test_saving_copying_and_hooks_are_unaffected(tmp_path):
+    stock = hf.AutoModelForMaskedLM.from_config(copy.deepcopy(CONFIGS["bert"])).eval()
+    model, shapes = copy.deepcopy(stock), []
+    hook = model.bert.encoder.layer[0].register_forward_hook(lambda _, x, y: shapes.append((x[0].shape, y.shape)))
+    generator = torch.get_rng_state()
+    assert unpad(unpad(model)) is model
+    assert torch.equal(generator, torch.get_rng_state())
+    inputs = batch()
+    logits = model(**inputs).logits
+    assert shapes == [((3, 16, 32), (3, 16, 32))]
+    hook.remove()
+
+    assert type(model) is type(stock)
+    assert inspect.signature(model.forward) == inspect.signature(stock.forward)
+    torch.testing.assert_close(model.state_dict(), stock.state_dict())
+    model.save_pretrained(tmp_path)
+    assert torch.equal(hf.AutoModelForMaskedLM.from_pretrained(tmp_path)(**inputs).logits, stock(**inputs).logits)
+    copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    torch.nn.init.zeros_(model.bert.encoder.layer[0].output.dense.weight)
+    for other in copies:
+        assert torch.equal(other(**inputs).logits, logits)
+
+
+@pytest.mark.parametrize(
+    ("auto_class", "name", "extra", "reason"),
+    [
+        (hf.AutoModelForCausalLM, "llama", {"use_cache": True}, "fills a cache"),
+        (hf.AutoModelForTokenClassification, "bert", {"labels": torch.ones(3, 16).long()}, "set those labels to -100"),
+        (hf.AutoModelForCausalLM, "gpt_oss", {"output_router_logits": True}, "router_logits"),
+        (hf.AutoModel, "bert", {"attention_mask": torch.randn(3, 1, 16, 16)}, "not plain padding"),
+        (
+            hf.AutoModelForQuestionAnswering,
+            "bert",
+            dict.fromkeys(["start_positions", "end_positions"], torch.zeros(3).long()),
+            "span",
+        ),
+    ],
+)
+def test_a_call_that_packing_would_change_runs_padded_and_says_so(auto_class, name, extra, reason):
+    (ours, stock), inputs = twins(auto_class, name), batch() | extra
+    with pytest.warns(UserWarning, match=reason):
+        actual = ours(**inputs)
+    assert_close(actual[0], stock(**inputs)[0])
+
+
+@pytest.mark.filterwarnings("ignore:Headwise runs this call on its padding")
+@torch.no_grad()
+def test_generation_and_compiling_give_the_padded_results():
+    models, inputs = twins(hf.AutoModelForCausalLM, "llama"), batch("left")
+    for use_cache in (True, False):
+        ours, stock = (x.generate(**inputs, max_new_tokens=3, do_sample=False, use_cache=use_cache) for x in models)
+        assert torch.equal(ours, stock)
+    real = inputs["attention_mask"].bool()
+    compiled = torch.compile(models[0], backend="eager", fullgraph=True)
+    assert_close(compiled(**inputs).logits[real], models[1](**inputs).logits[real])
+
+
+class MixesInItsLayers(hf.BertModel):
+    """Nothing in its names shows it."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.encoder.layer[1].intermediate.intermediate_act_fn = torch.nn.Softmax(1)
+
+
+@pytest.mark.parametrize(
+    ("build", "cause"),
+    [
+        (lambda: hf.ConvBertModel(hf.ConvBertConfig(**NARROW, embedding_size=32)), "attention of its own|convolution"),
+        (lambda: hf.MPNetModel(hf.MPNetConfig(**NARROW)), "MPNetSelfAttention is attention of its own"),
+        (lambda: hf.FNetModel(hf.FNetConfig(**NARROW)), "does not call registered attention"),
+        (lambda: hf.Lfm2Model(hf.Lfm2Config(**NARROW, **TOKENS, num_key_value_heads=2, full_attn_idxs=[1])), "convol"),
+        (lambda: hf.T5Model(copy.deepcopy(T5)), "another sequence"),
+        (lambda: hf.T5EncoderModel(copy.deepcopy(T5)), "positions|position bias"),
+        (lambda: MixesInItsLayers(copy.deepcopy(CONFIGS["bert"])), "tokens mix outside attention"),
+    ],
+)
+def test_a_model_whose_tokens_mix_elsewhere_is_refused_unchanged(build, cause):
+    fine = hf.BertModel(copy.deepcopy(CONFIGS["bert"]))
+    both = torch.nn.ModuleList([fine, build()])
+    before = [(dict(vars(x)), getattr(getattr(x, "config", None), "_attn_implementation", 0)) for x in both.modules()]
+    with warnings.catch_warnings(action="error"), pytest.raises(ValueError, match=cause):
+        unpad(both)
+    for module, (members, implementation) in zip(both.modules(), before, strict=True):
+        assert vars(module).keys() == members.keys()
+        assert module.training
+        assert getattr(getattr(module, "config", None), "_attn_implementation", 0) == implementation
+
+
+def test_what_is_no_model_is_refused():
+    with pytest.raises(TypeError, match="str"):
+        unpad("bert-base-uncased")
+    with pytest.raises(ValueError, match="holds no transformers model"):
+        unpad(torch.nn.Linear(2, 2))
