@@ -34,7 +34,7 @@ PYTHON_LAYERS = [
     ["_stored_names"],
     ["_diagnostics", "_lessons"],
     ["_inspect"],
-    ["transformers", "distributed", "keras", "llama_cpp", "onnxruntime"],
+    ["transformers", "distributed", "keras", "flash_attn", "llama_cpp", "onnxruntime"],
     ["torch"],
     ["_models"],
     ["_engine"],
@@ -43,7 +43,7 @@ PYTHON_LAYERS = [
 ]
 #: The only parts that may import each host. Beside the adapters, they are those that run a host's own models.
 PYTHON_USERS = {
-    "torch": r"(torch|transformers|distributed|_diagnostics)/|_inspect/pretrained",
+    "torch": r"(torch|transformers|distributed|flash_attn|_diagnostics)/|_inspect/pretrained",
     "transformers": r"(transformers|_diagnostics)/|_inspect/pretrained",
     "keras": r"keras\.py",
     "llama_cpp": "(llama_cpp|_diagnostics)/",

@@ -1,12 +1,13 @@
 """Exact multi-head attention.
 
-The modules `torch`, `transformers`, `keras`, `distributed`, `llama_cpp` and `onnxruntime` adapt it.
+The modules `torch`, `transformers`, `keras`, `flash_attn`, `distributed`, `llama_cpp` and `onnxruntime` adapt it.
 """
 
 from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
 from . import _stored_names
+from ._diagnostics.profile import profile
 from ._engine import hooks as _hooks
 from ._engine.attention import attention, attention_weights, varlen_attention
 from ._engine.fallback import FallbackWarning
@@ -32,6 +33,7 @@ __all__ = [
     "capture",
     "get_num_threads",
     "head_stats",
+    "profile",
     "quantize",
     "set_num_threads",
     "varlen_attention",
@@ -50,6 +52,6 @@ _stored_names.register()
 
 
 def __getattr__(name: str) -> _ModuleType:
-    if name in ("torch", "transformers", "keras", "distributed", "llama_cpp", "onnxruntime"):
+    if name in ("torch", "transformers", "keras", "flash_attn", "distributed", "llama_cpp", "onnxruntime"):
         return _import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

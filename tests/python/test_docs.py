@@ -5,6 +5,7 @@ import inspect
 import re
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from support import python, qkv, require_program
 from tokenizers import Tokenizer, models
 
 import headwise
+import headwise.torch
 import headwise.transformers
 
 ROOT = Path(__file__).parents[2]
@@ -30,8 +32,10 @@ def snippets(page, language):
 
 
 def pages_with(language):
-    """tests/llama and tests/onnxruntime run their hosts' pages."""
-    pages = [page for page in PAGES if snippets(page, language) and page.stem not in ("llama", "onnxruntime")]
+    """tests/llama, tests/onnxruntime and tests/recipes run their own pages."""
+    pages = [
+        page for page in PAGES if snippets(page, language) and page.stem not in ("llama", "onnxruntime", "recipes")
+    ]
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
@@ -44,6 +48,7 @@ def _files(cli):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     hf.ViTModel(hf.ViTConfig(**sizes)).save_pretrained(VIT)
     Path(VIT, "preprocessor_config.json").write_text('{"image_processor_type": "ViTImageProcessor"}')
+    Path("train.py").write_text("import torch; torch.nn.TransformerEncoderLayer(8, 2)(torch.ones(4, 1, 8))")
     Image.new("RGB", (40, 30)).save("cat.jpg")
     headwise.Model(NETWORK).save("model.safetensors")
     for name in ("train", "test"):
@@ -55,7 +60,9 @@ def _files(cli):
 def test_commands(page, cli):
     for line in "".join(snippets(page, "sh")).splitlines():
         program, *arguments = shlex.split(line, comments=True)
-        if program == "headwise":
+        if arguments[:1] == ["exec"]:  # It leaves the switch on.
+            assert python("-m", "headwise", *arguments).returncode == 0
+        elif program == "headwise":
             shorter = {"study": "--epochs 1 --seeds 1 --heads 4 --lengths 20", "train": "--epochs 1"}
             cli(*arguments, *shorter.get(arguments[0], "").split())
         elif program == "python":
@@ -107,6 +114,9 @@ def test_python(page, tmp_path):
                 exec(ast.unparse(statement), namespace)
     finally:
         dist.destroy_process_group()
+        headwise.torch.disable()
+        for name in [x for x in sys.modules if x.partition(".")[0] == "flash_attn"]:
+            del sys.modules[name]
 
 
 @pages_with("cpp")

@@ -12,8 +12,8 @@ from headwise._engine.options import KEYWORDS
 from headwise._inspect.capture import Capture
 
 ROOT = Path(__file__).parents[2]
-ADAPTERS = ("torch", "transformers", "keras", "distributed", "llama_cpp", "onnxruntime")
-MODULES = ["headwise", *(f"headwise.{name}" for name in (*ADAPTERS, "cli"))]
+ADAPTERS = ("torch", "transformers", "keras", "flash_attn", "distributed", "llama_cpp", "onnxruntime")
+MODULES = ["headwise", *(f"headwise.{name}" for name in (*ADAPTERS, "flash_attn.bert_padding", "cli"))]
 
 
 def parameters(name, function):
@@ -26,6 +26,9 @@ def parameters(name, function):
 
 
 def described(name, value):
+    if inspect.ismodule(value):
+        yield name
+        return
     if not inspect.isclass(value):
         yield from parameters(name, value)
         return

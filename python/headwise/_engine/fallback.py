@@ -3,6 +3,8 @@
 import os
 import warnings
 
+from . import hooks
+
 
 class FallbackWarning(UserWarning):
     """A call was served by the framework's own attention, not by Headwise's kernels."""
@@ -11,9 +13,15 @@ class FallbackWarning(UserWarning):
 _reported: set[str] = set()
 
 
-def report_fallback(reason: str) -> None:
-    """Warn once for each reason, or raise if HEADWISE_STRICT=1."""
-    if os.environ.get("HEADWISE_STRICT", "0") not in ("", "0"):
+def is_strict() -> bool:
+    return os.environ.get("HEADWISE_STRICT", "0") not in ("", "0")
+
+
+def report_fallback(reason: str, seconds: float = 0.0) -> None:
+    """Warn once for each reason, or raise if HEADWISE_STRICT=1. `seconds` is what the stock attention took."""
+    for profile in hooks.profiles:
+        profile.note_fallback(reason, seconds)
+    if is_strict():
         raise RuntimeError(f"Headwise cannot serve this call, and HEADWISE_STRICT forbids a fallback: {reason}")
     if reason not in _reported:
         _reported.add(reason)

@@ -57,10 +57,21 @@ class Observer(Protocol):
         """Returns the model to run in its place."""
 
 
+class Profile(Protocol):
+    """`profile`, as the calls under it see it."""
+
+    def timed(self, call: Any, q: Any, k: Any, v: Any, options: Any) -> Any:
+        """A stand-in for a `_core.Call`, which times its passes."""
+
+    def note_fallback(self, reason: str, seconds: float = 0.0) -> None: ...
+
+
 #: Imports the adapter for PyTorch's tensors. `headwise/__init__.py` sets it.
 load_torch: Callable[[], Framework]
 #: By path, what counts the forward passes of each plug-in that is loaded. They run on the C library's engine.
 plugin_calls: dict[Path, Callable[[], int]] = {}
+#: Those in force. They count the calls of every thread.
+profiles: list[Profile] = []
 #: Those of every thread. Calls look here first: it costs less, and a compiler can trace it.
 observers: list[Observer] = []
 observer: ContextVar[Observer | None] = ContextVar("headwise.capture", default=None)

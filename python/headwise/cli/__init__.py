@@ -11,6 +11,7 @@ from . import (
     _bench,
     _check,
     _demo,
+    _exec,
     _export,
     _inspect,
     _llama,
@@ -44,6 +45,7 @@ for _command in (
     _onnx.onnx,
 ):
     _app.command()(_command)
+_app.command("exec", context_settings={"allow_interspersed_args": False})(_exec.execute)
 _app.add_typer(_llama.app, name="llama")
 
 

@@ -13,7 +13,7 @@ _OWN = "Your own shape"
 def bench(
     tables: Annotated[
         list[str] | None,
-        typer.Argument(help="Tables to run, such as prefill or decode. All but llama and onnx by default."),
+        typer.Argument(help="Tables to run, such as prefill or decode. All but models, llama and onnx by default."),
     ] = None,
     shape: Annotated[
         list[str] | None,
@@ -51,6 +51,8 @@ def bench(
         raise ValueError(f"--dtype is {dtype!r}; expected one of {', '.join(_TYPES)}")
     if not shape and (causal or window or backward or dropout or dtype != "fp32"):
         raise ValueError("--causal, --window, --dtype, --backward and --dropout describe a --shape, and none was given")
+    if "models" in (tables or []):
+        require("transformers", "torch", "transformers")
     if "onnx" in (tables or []):
         require("bench", "onnxruntime", "onnx_ir", "torch", "transformers")
     if "llama" in (tables or []):

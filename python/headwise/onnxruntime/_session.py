@@ -81,4 +81,4 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             weakref.finalize(self, shutil.rmtree, path.parent, ignore_errors=True)
             ir.save(model, path, external_data=weights_path(path).name)
             return path
-        return ir.to_proto(model).SerializeToString()
+        return bytes(ir.to_proto(model).SerializeToString())

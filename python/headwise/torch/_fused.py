@@ -6,12 +6,12 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from .._engine.options import Options
 from . import _chunks
 from ._blocks import WHOLE, Block, Call
+from ._stock import stock_attention
 
 #: The elements of a block's mask, which PyTorch turns into floats.
 MOST_MASK = 1 << 24
@@ -52,7 +52,7 @@ def _in_four_axes(call: Call, x: Tensor, may_broadcast: bool = False) -> Tensor:
     return x if may_broadcast or x.stride(-1) == 1 else x.contiguous()
 
 
-def _is_top_left_causal(call: Call, block: Block) -> bool:
+def is_top_left_causal(call: Call, block: Block) -> bool:
     options, (left, right) = call.options, call.sides(block)
     others = (left, options.mask, options.bias, options.offsets, options.key_lengths, options.segments)
     if right is None or any(x is not None for x in others):
@@ -64,7 +64,7 @@ def _attend_block(call: Call, block: Block, q: Tensor, k: Tensor, v: Tensor) -> 
     options = call.options
     if block is not WHOLE:
         q, k, v = q[:, :, block.rows], k[:, :, block.keys], v[:, :, block.keys]
-    causal = _is_top_left_causal(call, block)
+    causal = is_top_left_causal(call, block)
     mask = None if causal else call.visible(block)
     sees = None
     if options.bias is not None:
@@ -90,9 +90,7 @@ def _attend_block(call: Call, block: Block, q: Tensor, k: Tensor, v: Tensor) -> 
     scale = options.scale or 0.0
     if scale <= 0:  # It scales the −∞ of a causal mask too.
         q, scale = (-q, -scale) if scale < 0 else (q * 0, 1.0)
-    output = functional.scaled_dot_product_attention(
-        q, k, v, mask, options.dropout, causal, scale=scale, enable_gqa=k.shape[1] != q.shape[1]
-    )
+    output = stock_attention(q, k, v, mask, options.dropout, causal, scale=scale, enable_gqa=k.shape[1] != q.shape[1])
     return output if sees is None else output.where(sees, 0)
 
 
@@ -142,6 +140,6 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, needs_gradient: bo
 
 def _needs_no_mask_of_pairs(call: Call) -> bool:
     options = call.options
-    return _is_top_left_causal(call, WHOLE) or (
+    return is_top_left_causal(call, WHOLE) or (
         options.left is None and options.right is None and options.segments is None
     )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _core
+from .._engine import hooks
 from .._engine.fallback import report_fallback
 from .._engine.options import DIFFERENTIABLE, Options
 from . import _composite, _device
@@ -24,6 +25,11 @@ def _share_torch_threads() -> None:
 
 def statistics_type(q: Tensor) -> torch.dtype:
     return torch.float64 if q.dtype == torch.float64 else torch.float32
+
+
+def statistics_of(lse: Tensor) -> Tensor:
+    """A maximum of lse with a sum of 1 is the same softmax."""
+    return torch.stack([lse, lse.isneginf().logical_not()], -1)
 
 
 def empty_in_layout_of(like: Tensor, shape: Sequence[int]) -> Tensor:
@@ -58,7 +64,10 @@ def checked_call(
         return _device.Call(q, k, v, options, rows, block)
     if isinstance(options.seed, Tensor):
         options = options._replace(seed=int(options.seed))
-    return _core.Call(q, k, v, options, None if rows is None else rows.tolist(), block=block)
+    call = _core.Call(q, k, v, options, None if rows is None else rows.tolist(), block=block)
+    for profile in hooks.profiles:
+        call = profile.timed(call, q, k, v, options)
+    return call
 
 
 def forward(
@@ -68,10 +77,7 @@ def forward(
         report_fallback(reason)
         check_call(q, k, v, options, rows)
         result, lse = _composite.attend(q, k, v, options, want_lse or want_statistics, rows)
-        # A maximum of lse with a sum of 1 is the same softmax.
-        statistics = (
-            torch.stack([lse, lse.isneginf().logical_not()], -1) if want_statistics and lse is not None else None
-        )
+        statistics = statistics_of(lse) if want_statistics and lse is not None else None
         output = result if v is None else empty_output(q, v, result.shape).copy_(result)
         return output, lse if want_lse else None, statistics
     call = checked_call(q, k, v, options, rows)

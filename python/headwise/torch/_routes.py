@@ -42,7 +42,7 @@ def attend(q: Any, k: Any, v: Any, options: Options, want_lse: bool, rows: Any =
     autocasts = torch._C._is_any_autocast_enabled()
     is_traced = _ops.is_traced() or forward_ad._current_level >= 0
     is_plain = not (want_lse or autocasts or is_traced or profiler._is_profiler_enabled or _device.IS_EMULATED)
-    if is_plain and options.seed is None and not options.dropout:
+    if is_plain and options.seed is None and not options.dropout and not hooks.profiles:
         output = _core.attend_directly(q, k, v, options)
         if output is not None:
             return output, None

@@ -6,6 +6,7 @@ from torch import Tensor
 from .._engine.options import Options
 from .._engine.scalars import as_flag, as_number
 from . import _routes, _tensors
+from ._stock import stock_attention
 
 
 def scaled_dot_product_attention(
@@ -32,9 +33,7 @@ def scaled_dot_product_attention(
     reason = _tensors.beyond_limits(query, value)
     if reason is not None:
         _tensors.fall_back(reason)
-        return torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-        )
+        return stock_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     if not query.dtype == key.dtype == value.dtype:  # PyTorch refuses what `headwise.attention` would take.
         _tensors.check_same_types(*map(_tensors.autocast, (query, key, value)))
     if not enable_gqa:

@@ -16,8 +16,8 @@ from .shapes import TABLES, Shape
 from .workload import Limits, Workload, is_installed, measure, report_table
 
 TABLE_NAMES = (*TABLES, "cache", "layer", "model", "epoch", "stats", "memory", "distributed")
-#: They fetch and compile, and take many minutes, so they run only when named.
-HOST_TABLES = ("llama", "onnx")
+#: They fetch models, and take many minutes, so they run only when named.
+HOST_TABLES = ("models", "llama", "onnx")
 #: By module, the distribution's name.
 _PEERS = {name: name for name in ("torch", "onnxruntime", "transformers")} | {"llama_cpp": "llama-cpp-python"}
 
@@ -41,6 +41,10 @@ def _workloads(table: str, shapes: Sequence[Shape], threads: int) -> Iterable[Wo
         from .epochs import epoch_workloads
 
         return epoch_workloads()
+    if table == "models":
+        from .padded_batches import padded_workloads
+
+        return padded_workloads()
     if table in ("layer", "model"):
         from . import models
 

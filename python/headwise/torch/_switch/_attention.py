@@ -1,0 +1,171 @@
+"""`aten::scaled_dot_product_attention`, and the fused CPU operators that PyTorch turns it into.
+
+An eager call is taken whole. A compiler, transform or tensor subclass gets PyTorch's own operators, so a traced program
+does not depend on Headwise, and follows the switch each time it runs.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._engine.options import Options
+from .. import _kernels, _ops, _routes
+from ._choice import FLOATS, declined, is_bypassed, reason_to_decline, replace_kernel
+
+_OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
+_DECOMPOSITION = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def _is_plainly_valid(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, shares_heads: bool) -> bool:
+    """Leaves out what Headwise would accept and PyTorch may refuse. The engine checks the rest."""
+    if not (q.dtype == k.dtype == v.dtype and q.dtype in FLOATS):
+        return False
+    if min(q.dim(), k.dim(), v.dim()) < 3 and (shares_heads or not q.dim() == k.dim() == v.dim() == 2):
+        return False
+    if q.dim() > 2 and not q.shape[-3] == k.shape[-3] == v.shape[-3]:
+        is_broadcast = all(x.shape[-3] in (1, q.shape[-3]) for x in (k, v))
+        if not (is_broadcast or (shares_heads and q.shape[-3] > 1)):
+            return False
+    if mask is None:
+        return True
+    return (
+        not causal and mask.dtype in (torch.bool, torch.float32, q.dtype) and 2 <= mask.dim() <= max(q.dim(), k.dim())
+    )
+
+
+def _has_fused_operator(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, shares_heads: bool
+) -> bool:
+    """Without one, PyTorch builds all the scores, and a compiled graph must hold Headwise's own operator."""
+    if dropout > 0 or not q.dim() == k.dim() == v.dim() == 4:
+        return False
+    if mask is not None and (mask.requires_grad or mask.dim() == 3):
+        return False
+    is_alike = q.shape[0] == k.shape[0] == v.shape[0] and q.shape[3] == v.shape[3] and k.shape[1] == v.shape[1]
+    return is_alike and (shares_heads or q.shape[1] == k.shape[1]) and q.stride(3) == k.stride(3) == v.stride(3) == 1
+
+
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    def stock() -> Tensor:
+        arguments = (q, k, v, attn_mask, dropout_p, is_causal)
+        output: Tensor = _OPERATOR._op_dk(_DECOMPOSITION, *arguments, scale=scale, enable_gqa=enable_gqa)
+        return output
+
+    # With `sdpa_kernel`, the caller has asked for another back end than the fused one.
+    if is_bypassed() or not torch._C._get_flash_sdp_enabled():
+        return stock()
+    is_eager = _ops.is_plain_eager((q, k, v, attn_mask))
+    if not is_eager and not (_are_ordinary(q, k, v) or torch.compiler.is_compiling()):
+        return stock()
+    is_unfused = not _has_fused_operator(q, k, v, attn_mask, dropout_p, enable_gqa)
+    if 0 in q.shape or 0 in k.shape or (not is_eager and (not is_unfused or torch.compiler.is_exporting())):
+        return stock()
+    if not _is_plainly_valid(q, k, v, attn_mask, is_causal, enable_gqa):
+        return declined("the shapes of q, k, v and the mask fit in an unusual way", stock) if is_unfused else stock()
+    is_trained = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    if reason := reason_to_decline(q, k, v, is_trained, not is_unfused):
+        return declined(reason, stock)
+    is_boolean = attn_mask is not None and attn_mask.dtype == torch.bool
+    mask, bias = (attn_mask, None) if is_boolean else (None, attn_mask)
+    options = Options(mask, bias, causal=is_causal, offset=0, scale=scale, dropout=dropout_p)
+    try:
+        output: Tensor = _routes.attend(q, k, v, options, False)[0]
+    except (ValueError, TypeError) as error:
+        reason = str(error)
+    else:
+        return output
+    return declined(reason, stock)
+
+
+def _are_ordinary(*tensors: Tensor) -> bool:
+    """As under a profiler or a dispatch mode."""
+    return all(type(x) is Tensor for x in tensors) and torch._C._get_tracing_state() is None
+
+
+def _fused(
+    stock: Callable[[], Any],
+    inputs: tuple[Tensor, Tensor, Tensor],
+    options: Options,
+    is_backward: bool,
+    run: Callable[[Any], Any],
+) -> Any:
+    q, k, v = inputs
+    is_valid = _is_plainly_valid(q, k, v, options.bias, False, True) and q.dim() == k.dim() == v.dim() == 4
+    if not is_valid or options.dropout != 0 or not len(q) == len(k) == len(v) or q.shape[-1] != v.shape[-1]:
+        return stock()
+    if reason := reason_to_decline(q, k, v, is_backward):
+        return declined(reason, stock)
+    try:
+        call = _kernels.checked_call(q, k, v, options, None)
+    except (ValueError, TypeError) as error:
+        reason = str(error)
+    else:
+        return run(call)
+    return declined(reason, stock)
+
+
+def _by_token(shape: torch.Size, like: Tensor, dtype: torch.dtype) -> Tensor:
+    """Compiled code asserts PyTorch's layout, in which the heads lie inside the tokens."""
+    return like.new_empty((shape[0], shape[2], shape[1], *shape[3:]), dtype=dtype).transpose(1, 2)
+
+
+def _fused_forward(
+    stock: Callable[[], Any],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> Any:
+    def run(call: Any) -> tuple[Tensor, Tensor]:
+        output, lse = torch.empty_like(q), _by_token(q.shape[:-1], q, _kernels.statistics_type(q))
+        call.forward(output, lse, None)
+        return output, lse.masked_fill_(lse.isneginf(), 0)  # As PyTorch's, whose backward pass may follow.
+
+    options = Options(bias=attn_mask, causal=is_causal, offset=0, scale=scale, dropout=dropout_p)
+    return _fused(stock, (q, k, v), options, False, run)
+
+
+def _fused_backward(
+    stock: Callable[[], Any],
+    gradient: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    output: Tensor,
+    lse: Tensor,
+    dropout_p: float,
+    is_causal: bool,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> Any:
+    def run(call: Any) -> tuple[Tensor, ...]:
+        gradients = tuple(_by_token(x.shape, x, x.dtype) for x in (q, k, v))
+        call.backward(output, _kernels.statistics_of(lse), gradient, None, (*gradients, None, None))
+        return gradients
+
+    options = Options(bias=attn_mask, causal=is_causal, offset=0, scale=scale, dropout=dropout_p)
+    return _fused(stock, (q, k, v), options, True, run)
+
+
+def register(library: torch.library.Library) -> None:
+    for key in ("CPU", "AutogradCPU"):
+        library.impl(_OPERATOR, _attention, key)
+    replace_kernel(library, "_scaled_dot_product_flash_attention_for_cpu", "CPU", _fused_forward)
+    replace_kernel(library, "_scaled_dot_product_flash_attention_for_cpu_backward", "CPU", _fused_backward)

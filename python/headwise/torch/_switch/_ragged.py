@@ -1,0 +1,68 @@
+"""The flash operators that `torch.nn.attention.varlen` ends in. PyTorch has no CPU kernels for them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._engine.options import Options
+from .. import _kernels, _tensors
+
+
+def _options(
+    starts: tuple[Tensor | None, Tensor | None],
+    dropout: float,
+    causal: bool,
+    *,
+    scale: float | None = None,
+    window_size_left: int | None = None,
+    window_size_right: int | None = None,
+    seqused_k: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    block_table: Tensor | None = None,
+    num_splits: int | None = None,
+) -> Options:
+    query_starts, key_starts = starts
+    if query_starts is None or dropout != 0:
+        raise NotImplementedError("on the CPU, the flash operators take only what varlen_attn passes them")
+    if block_table is not None:
+        seqused_k = key_starts.diff() if seqused_k is None and key_starts is not None else seqused_k
+        key_starts = None
+    left, right = (None if side is None or side < 0 else side for side in (window_size_left, window_size_right))
+    places = {"query_starts": query_starts, "key_starts": key_starts, "block_table": block_table}
+    options = Options(key_lengths=seqused_k, alibi=alibi_slopes, causal=causal, left=left, right=right, scale=scale)
+    return options._replace(**places)  # type: ignore[arg-type]
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **keywords: Any) -> tuple[Tensor, ...]:
+    query_starts, key_starts, _, _, dropout, causal, _ = rest
+    _tensors.check_same_types(q, k, v)
+    options = _options((query_starts, key_starts), dropout, causal, **keywords)
+    output, lse, _ = _kernels.forward(q, k, v, options, None, True, False)
+    assert lse is not None
+    generator, unused = (torch.zeros(shape, dtype=torch.uint64) for shape in ((2,), ()))
+    return output, lse.T.contiguous(), generator, unused, q.new_empty(0)
+
+
+def _forward_into(out: Tensor, *args: Any, **keywords: Any) -> Tensor:
+    output, lse, *_ = _forward(*args, **keywords)
+    if out.shape != output.shape:
+        raise ValueError(f"out has shape {list(out.shape)}; expected {list(output.shape)}")
+    out.copy_(output)
+    return lse
+
+
+def _backward(
+    gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, lse: Tensor, *rest: Any, **keywords: Any
+) -> tuple[Tensor | None, ...]:
+    query_starts, key_starts, _, _, dropout, causal, _, _ = rest
+    options = _options((query_starts, key_starts), dropout, causal, **keywords)
+    upstream = (output, _kernels.statistics_of(lse.T), gradient, None)
+    return tuple(_kernels.backward(q, k, v, options, None, upstream, (True, True, True, False, False))[:3])
+
+
+def register(library: torch.library.Library) -> None:
+    library.impl("_flash_attention_forward", _forward, "CPU")
+    library.impl("_flash_attention_backward", _backward, "CPU")
+    if hasattr(torch.ops.aten, "_flash_attention_forward_no_dropout_inplace"):  # Older releases lack it.
+        library.impl("_flash_attention_forward_no_dropout_inplace", _forward_into, "CPU")
