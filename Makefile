@@ -24,7 +24,8 @@ OLDEST_ONNXRUNTIME := $(shell sed -n 's/^onnxruntime = ."onnxruntime>=\([0-9.]*\
 at_once = $(1) & $(2); status=$$?; wait $$! && exit $$status
 
 .PHONY: demo test test-sweep test-models test-asan test-tsan test-wide test-neon test-clang test-packages
-.PHONY: test-ggml test-llama test-onnxruntime test-cuda-build test-gpu cuda fuzz bench extension lint format clean
+.PHONY: test-ggml test-llama test-onnxruntime test-recipes test-cuda-build test-gpu cuda fuzz bench extension
+.PHONY: lint format clean
 .NOTPARALLEL:
 
 demo: .venv/.demo extension
@@ -41,6 +42,7 @@ test: .venv/.tools build/googletest
 
 test-sweep: .venv/.all extension
 	HF_HUB_OFFLINE=1 PYTHONPATH=tools .venv/bin/python -m sweep --table docs/transformers-models.md
+	HF_HUB_OFFLINE=1 PYTHONPATH=tools .venv/bin/python -m sweep --unpad --table docs/unpadded-models.md
 
 test-models: .venv/.all extension
 	.venv/bin/pytest -q -m pretrained
@@ -77,6 +79,9 @@ test-onnxruntime: .venv/.all extension build/onnxruntime/header build/onnxruntim
 	PYTHONPATH=tests/python:build/onnxruntime/fastembed .venv/bin/pytest -q tests/onnxruntime
 	PYTHONPATH=build/onnxruntime/oldest .venv/bin/pytest -q -m "not pretrained" \
 		tests/python/test_onnx_chains.py tests/python/test_onnx_operators.py
+
+test-recipes: .venv/.all extension build/recipes
+	PYTHONPATH=$(CURDIR)/tests/recipes:$(CURDIR)/build/recipes .venv/bin/pytest -q tests/recipes
 
 test-cuda-build: .venv/.all extension
 	tools/test_cuda_build.sh
@@ -154,6 +159,10 @@ build/onnxruntime/header:
 # Apart from .venv, whose versions of their dependencies they would change.
 build/onnxruntime/fastembed: | .venv/.tools
 	$(PIP) --no-deps --target $@ fastembed loguru mmh3 py-rust-stemmers
+
+build/recipes: | .venv/.tools
+	$(PIP) --no-deps --target $@ sentence-transformers timm diffusers accelerate torchvision scikit-learn scipy \
+		joblib cloudpickle narwhals threadpoolctl importlib_metadata lazy-importer zipp psutil
 
 build/onnxruntime/oldest: | .venv/.tools
 	.venv/bin/python -m pip install --quiet --no-compile --no-deps --target $@ onnxruntime==$(OLDEST_ONNXRUNTIME)
