@@ -115,6 +115,17 @@ def test_a_head_that_pools_a_padding_token_gets_its_state(name):
     assert not actual.hidden_states[-1][inputs["attention_mask"] == 0].any()
 
 
+@pytest.mark.parametrize("end", [2, 98], ids=["the highest token", "the first end token"])
+@torch.no_grad()
+def test_clip_pools_its_end_token_even_in_the_padding(end):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    stock = hf.CLIPTextModel(hf.CLIPTextConfig(**sizes, vocab_size=99, bos_token_id=1, eos_token_id=end)).eval()
+    ours = unpad(copy.deepcopy(stock))
+    tokens = torch.tensor([[5, 6, 7, 98, 98], [5, 6, 98, 98, 98]])
+    for real in ([[1, 1, 1, 1, 0], [1, 1, 1, 0, 0]], [[1, 1, 0, 0, 0], [1, 1, 0, 0, 0]]):
+        assert_close(*(model(tokens, torch.tensor(real)).pooler_output for model in (ours, stock)))
+
+
 @pytest.mark.parametrize("is_reentrant", [False, True])
 @pytest.mark.parametrize("name", ["bert", "llama"])
 def test_checkpointing_repeats_the_packed_run_and_its_dropout(name, is_reentrant):

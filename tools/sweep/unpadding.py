@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 
 import headwise.transformers
 from headwise.transformers._unpadded import PaddedRunWarning
@@ -38,6 +39,11 @@ def _fault(ours: Any, eager: Any, inputs: dict[str, Any]) -> str | None:
     except Exception as error:
         return summary(error)
     found = difference(actual, expected)
+    if found > TOLERANCE and not inputs["attention_mask"][:, 0].all():
+        # A head may pool a padding token that sees no key. Under eager that token reads them all.
+        switched = copy.deepcopy(eager)
+        switched.set_attn_implementation("headwise")
+        found = difference(actual, run(switched, inputs))
     return None if found <= TOLERANCE else f"off by {found:.0e}"
 
 
@@ -49,7 +55,7 @@ def compare(model_class: Any, gain: float = GAIN) -> Outcome:
         except Exception as error:
             return Outcome("not built", summary(error))
         for module in eager.modules():
-            if hasattr(module, "config"):
+            if isinstance(getattr(module, "config", None), PreTrainedConfig):
                 vars(module.config).update(use_cache=False, output_router_logits=False)
         try:
             ours = headwise.transformers.unpad(copy.deepcopy(eager))

@@ -22,6 +22,7 @@ from ._unpadded import (
     Pooling,
     Run,
     current_run,
+    end_token,
     pooled_positions,
 )
 
@@ -154,6 +155,8 @@ def _trial_inputs(model: PreTrainedModel) -> Iterator[dict[str, Tensor]]:
         tokens = torch.randint(*bounds, real.shape, generator=torch.Generator().manual_seed(0))
         if has_filler and getattr(config, "pad_token_id", None) in range(config.vocab_size):
             tokens = tokens.where(real, config.pad_token_id)
+        elif not has_filler:  # Tokens that a head may look for, in the padding.
+            tokens[1, -2], tokens[2, 3] = max(end_token(config), 0), bounds[1]
         yield {"input_ids": tokens.to(model.device), "attention_mask": real.long().to(model.device)}
 
 
@@ -191,11 +194,11 @@ def _pooling_by_trial(model: PreTrainedModel) -> Pooling:
     """Runs small batches both ways, which finds what the names of the layers do not show."""
     twin = _twin(model, {}).eval()
     _install(twin, None)
-    for config in {id(x): x for part in twin.modules() if (x := getattr(part, "config", None)) is not None}.values():
+    for config in (x for part in twin.modules() if isinstance(x := getattr(part, "config", None), PreTrainedConfig)):
         vars(config).update(use_cache=False, output_attentions=False, output_router_logits=False)
         if getattr(config, "pad_token_id", 0) is None:  # A decoder's classifier takes no batch without one.
             config.pad_token_id = 0
-    poolings: tuple[Pooling, ...] = (None, "first", "last")
+    poolings: tuple[Pooling, ...] = (None, "first", "last", "end", "highest")
     for pooling in poolings:
         try:
             with torch.no_grad(), torch.random.fork_rng([]), torch.autocast(model.device.type, enabled=False):

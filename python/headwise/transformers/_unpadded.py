@@ -26,8 +26,8 @@ from ._padding import Packing, packed_mask
 _FOR_EACH_TOKEN = {"position_ids": 1, "position_embeddings": 1, "per_layer_input": 1, "cache_position": 0}
 _IGNORED_LABEL = -100
 
-#: The token from which a model's head sums up a text.
-Pooling = Literal["first", "last"] | None
+#: The token from which a model's head sums up a text. CLIP's is the first end token, or that of the highest number.
+Pooling = Literal["first", "last", "end", "highest"] | None
 
 
 @dataclass
@@ -104,14 +104,23 @@ def _padding_in_loss(model: nn.Module, named: Mapping[str, Any]) -> str | None:
     return None
 
 
+def end_token(config: Any) -> int:
+    """−1 if it has none, or several."""
+    token = getattr(config, "eos_token_id", None)
+    return token if isinstance(token, int) and 0 <= token < config.vocab_size else -1
+
+
 def pooled_positions(model: Any, pooling: Pooling, tokens: Tensor | None) -> Tensor | None:
     """transformers finds the last token by its number, and not by the mask."""
     if pooling is None:
         return None
-    filler = getattr(model.config.get_text_config(), "pad_token_id", None)
-    if pooling == "first" or tokens is None or filler is None:
+    config = model.config.get_text_config()
+    filler = getattr(config, "pad_token_id", None)
+    if pooling == "first" or tokens is None or (pooling == "last" and filler is None):
         return torch.tensor([[0 if pooling == "first" else -1]])
     tokens = tokens.reshape(-1, tokens.shape[-1])
+    if pooling != "last":
+        return torch.argmax(tokens if pooling == "highest" else (tokens == end_token(config)).int(), 1, keepdim=True)
     return torch.argmax(torch.arange(tokens.shape[1], device=tokens.device) * (tokens != filler), 1, keepdim=True)
 
 
