@@ -1,5 +1,6 @@
 """Real models. `make test` runs the smallest, and `make test-models` the rest."""
 
+import copy
 import json
 from functools import partial
 from pathlib import Path
@@ -86,14 +87,16 @@ def test_16_bit_products_keep_each_rows_accuracy(name, monkeypatch):
 )
 @torch.no_grad()
 def test_unpad(model_class, name):
-    ours, eager = (model.float() for model in load(model_class, name))
-    headwise.transformers.unpad(ours)
+    padded, eager = (model.float() for model in load(model_class, name))
+    ours = headwise.transformers.unpad(copy.deepcopy(padded))
     for side in ("right", "left"):
         inputs = tokenized(name, side) | ({"use_cache": False} if ours.can_generate() else {})
-        actual, expected = ours(**inputs)[0], eager(**inputs)[0]
+        actual, expected, stock = (model(**inputs)[0] for model in (ours, padded, eager))
         if actual.dim() == 3:
-            expected *= inputs["attention_mask"][..., None]
+            expected, stock = (x * inputs["attention_mask"][..., None] for x in (expected, stock))
         torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+        # By the norm, since single logits of ModernBERT under eager are 1e-3 from those in float64.
+        assert (actual - stock).norm() < 1e-4 * stock.norm()
 
 
 @pytest.mark.pretrained
