@@ -1,6 +1,7 @@
 """Real models. `make test` runs the smallest, and `make test-models` the rest."""
 
 import copy
+import itertools
 import json
 from functools import partial
 from pathlib import Path
@@ -89,14 +90,16 @@ def test_16_bit_products_keep_each_rows_accuracy(name, monkeypatch):
 def test_unpad(model_class, name):
     padded, eager = (model.float() for model in load(model_class, name))
     ours = headwise.transformers.unpad(copy.deepcopy(padded))
-    for side in ("right", "left"):
+    # In float32, ModernBERT's logits under eager are themselves 1e-3 from the exact ones, so only their norm can agree.
+    exact = torch.float64 if "ModernBERT" in name else torch.float32
+    for dtype, side in itertools.product({torch.float32, exact}, ("right", "left")):
         inputs = tokenized(name, side) | ({"use_cache": False} if ours.can_generate() else {})
-        actual, expected, stock = (model(**inputs)[0] for model in (ours, padded, eager))
+        actual, expected, stock = (model.to(dtype)(**inputs)[0] for model in (ours, padded, eager))
         if actual.dim() == 3:
             expected, stock = (x * inputs["attention_mask"][..., None] for x in (expected, stock))
-        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
-        # By the norm, since single logits of ModernBERT under eager are 1e-3 from those in float64.
         assert (actual - stock).norm() < 1e-4 * stock.norm()
+        if dtype == exact:
+            torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.pretrained
