@@ -39,7 +39,7 @@ inline constexpr int max_threads = 1024;
 /// Sets the size of Headwise's own pool, from 1 to max_threads.
 void set_num_threads(int threads);
 
-/// The size of Headwise's own pool: at first, the processors that this process may run on.
+/// The size of Headwise's own pool: at first, the processors that this process may run on, within its CPU quota.
 [[nodiscard]] int num_threads();
 
 }  // namespace headwise

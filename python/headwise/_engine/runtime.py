@@ -14,7 +14,7 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """What `set_num_threads` set, or else the processors that this process may run on."""
+    """What `set_num_threads` set, or else the processors that this process may run on, within its CPU quota."""
     return _core.get_num_threads()
 
 

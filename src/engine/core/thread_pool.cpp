@@ -6,12 +6,16 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <cmath>
 #include <condition_variable>
 #include <csignal>
+#include <memory>
 #include <mutex>
+#include <new>
 #include <system_error>
 #include <thread>
 
+#include "engine/core/control_group.h"
 #include "engine/core/fail.h"
 
 namespace headwise {
@@ -23,6 +27,8 @@ int usable_processors() {
   cpu_set_t allowed;
   if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) count = CPU_COUNT(&allowed);
 #endif
+  // Past its quota a container's threads are all stopped, for the rest of each period.
+  count = static_cast<int>(std::min<double>(count, std::ceil(control_group_limits().processors)));
   return std::clamp(count, 1, max_threads);
 }
 
@@ -47,17 +53,27 @@ bool spin_until(const Condition& done) {
   return false;
 }
 
-/// The caller opens slots in a job, works at it too, and closes the slots that nobody took. So it never waits
-/// for a worker that is still waking up.
-class ThreadPool final : public Executor {
- public:
-  [[nodiscard]] int threads() const override { return configured_threads(); }
+/// A job inside a job gets no more threads.
+thread_local bool is_in_job = false;
 
-  void run(int workers, Work work, void* argument) override {
-    if (workers <= 1 || busy_.exchange(true)) {
-      work(argument);
-      return;
+/// Workers for one caller at a time. The caller opens slots in a job, works at it too, and closes the slots that
+/// nobody took. So it never waits for a worker that is still waking up.
+class WorkerGroup {
+ public:
+  using Work = Executor::Work;
+
+  /// Reserves this group or a later one, until its `run` ends. Null if there is no memory for another.
+  WorkerGroup* reserve() {
+    WorkerGroup* group = this;
+    while (group != nullptr && group->busy_.exchange(true)) {
+      const std::scoped_lock lock(group->mutex_);
+      if (!group->next_) group->next_.reset(new (std::nothrow) WorkerGroup);
+      group = group->next_.get();
     }
+    return group;
+  }
+
+  void run(int workers, Work work, void* argument) {
     const int slots = spawn_workers(workers - 1);
     work_ = work;
     argument_ = argument;
@@ -89,6 +105,7 @@ class ThreadPool final : public Executor {
   }
 
   [[noreturn]] void worker_loop() {
+    is_in_job = true;
     while (true) {
       wait(job_offered_, sleeping_workers_, [this] { return claim_slot(); });
       work_(argument_);
@@ -129,6 +146,35 @@ class ThreadPool final : public Executor {
   std::mutex mutex_;
   std::condition_variable job_offered_, job_done_;
   std::atomic<int> sleeping_workers_ = 0, sleeping_callers_ = 0;
+  std::unique_ptr<WorkerGroup> next_;
+};
+
+/// A job keeps the threads that it started with. So a second caller's share is extra until the first one's job ends,
+/// and for that long the system divides the processors.
+class ThreadPool final : public Executor {
+ public:
+  [[nodiscard]] int threads() const override { return configured_threads(); }
+
+  void run(int workers, Work work, void* argument) override {
+    if (is_in_job) {
+      work(argument);
+      return;
+    }
+    is_in_job = true;
+    const int callers = ++callers_;
+    const int share = std::min(workers, (std::max(workers, threads()) + callers - 1) / callers);
+    if (WorkerGroup* group = share > 1 ? groups_.reserve() : nullptr) {
+      group->run(share, work, argument);
+    } else {
+      work(argument);
+    }
+    --callers_;
+    is_in_job = false;
+  }
+
+ private:
+  std::atomic<int> callers_ = 0;
+  WorkerGroup groups_;
 };
 
 // Never destroyed: its workers outlive main, and in a forked child they are gone and its mutex may be held.

@@ -4,7 +4,7 @@
 
 namespace headwise {
 
-/// The process's own pool. A caller that finds it busy works alone, and a forked child gets a new one.
+/// The process's own pool. Callers that come at once share its threads equally, and a forked child gets a new one.
 [[nodiscard]] Executor& thread_pool();
 
 }  // namespace headwise

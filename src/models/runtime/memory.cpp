@@ -5,8 +5,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <fstream>
 
+#include "engine/core/control_group.h"
 #include "engine/core/fail.h"
 
 namespace headwise::runtime {
@@ -14,9 +14,7 @@ namespace {
 
 double usable_bytes() {
   double bytes = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
-  for (const char* path : {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-    if (double limit = 0; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
-  }
+  bytes = std::min(bytes, control_group_limits().memory_bytes);
   if (rlimit limit{}; getrlimit(RLIMIT_AS, &limit) == 0) bytes = std::min(bytes, static_cast<double>(limit.rlim_cur));
   return bytes;
 }
