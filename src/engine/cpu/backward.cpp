@@ -153,19 +153,21 @@ class Backward {
     Operand dsinks;
     Operand dbias;
     if (gradients_.sinks) {
-      sinks = Target(*gradients_.sinks, gradients_.sinks->shape, DType::float64, true, team_);
-      dsinks = sinks.operand(p, 1);
+      sinks = Target(as_column(*gradients_.sinks), p.shape({p.heads, 1}), DType::float64, true, team_);
+      dsinks = sinks.operand(p, 2);
     }
     if (gradients_.bias && bias_is_constant_in_rows()) {
-      bias = Target(*gradients_.bias, gradients_.bias->shape, DType::float64, true, team_);
+      bias = Target(*gradients_.bias, p.shape({p.heads, extent(gradients_.bias->shape, 2), 1}), DType::float64, true,
+                    team_);
       dbias = bias.operand(p, 3);
     }
-    const std::byte* deltas = plan_.deltas;
-    for (Index index = 0; index < p.units(); ++index) {
-      const Unit unit = unit_of(p, index);
-      for (Index row = 0; row < p.unit_rows(); ++row, deltas += size_of(type_)) {
-        const Index head = unit.first_head + row % p.group;
-        const Index slot = row / p.group;
+    const Index heads = p.units() * p.group;
+    team_.for_each(heads, 2e3 * static_cast<double>(heads * p.rows), [&](Index task) {
+      const Unit unit = unit_of(p, task / p.group);
+      const Index head = unit.first_head + task % p.group;
+      for (Index slot = 0; slot < p.rows; ++slot) {
+        const std::byte* delta =
+            plan_.deltas + (task / p.group * p.unit_rows() + slot * p.group + task % p.group) * size_of(type_);
         const auto get = [&](const Operand& operand, Index column = 0) {
           return operand ? read_number(p.address(operand, unit.entry, head, slot, column), operand.dtype) : 0;
         };
@@ -178,11 +180,11 @@ class Backward {
         if (sum == 0) continue;
         const double sink_weight = p.sinks ? std::exp(get(p.sinks) - get(plan_.inputs.statistics, 0)) / sum : 0;
         const double dlse = get(plan_.inputs.lse_gradient);
-        const double dsink = -sink_weight * (read_number(deltas, type_) - dlse);
+        const double dsink = -sink_weight * (read_number(delta, type_) - dlse);
         add(dsinks, dsink);
         add(dbias, dlse - dsink);
       }
-    }
+    });
     sinks.finish(team_);
     bias.finish(team_);
   }

@@ -83,9 +83,7 @@ class RaggedBackward {
                   {gradient.shape[-2], gradient.shape[-1]},
                   {gradient.strides[-2], gradient.strides[-1]}};
     }
-    gradient.shape.push_back(1);
-    gradient.strides.push_back(1);
-    sum_to(gradient, sinks_.view(), team);
+    sum_to(as_column(gradient), sinks_.view(), team);
   }
 
   const RaggedProblem& ragged_;

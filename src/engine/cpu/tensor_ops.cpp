@@ -95,6 +95,12 @@ void fill_with_zeros(const MutableTensorView& destination, Team& team) {
   copy_to(destination, zeros, team);
 }
 
+MutableTensorView as_column(MutableTensorView view) {
+  view.shape.push_back(1);
+  view.strides.push_back(1);
+  return view;
+}
+
 void sum_to(const MutableTensorView& destination, const TensorView& source, Team& team) {
   if (element_count(destination.shape) == 0) return;
   const int rank = std::max(source.shape.rank(), 2);
