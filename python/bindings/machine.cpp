@@ -2,6 +2,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "engine/core/simulation.h"
 #include "engine/cpu/limits.h"
 #include "headwise/build_info.h"
 #include "threads.h"
@@ -19,6 +20,11 @@ void bind_machine(nb::module_& module) {
       Team team(context);
       return cpu::multiply_add_loop(team);
     });
+  });
+  module.def("simulated_seconds", [](int threads, const nb::callable& call) {
+    const Simulation simulation(threads);
+    call();
+    return simulation.seconds();
   });
   module.def("read_loop", [](const nb::bytes& memory, bool for_torch) {
     const auto* data = static_cast<const std::byte*>(memory.data());

@@ -3,9 +3,11 @@
 #include <cfenv>
 #include <numeric>
 #include <thread>
+#include <utility>
 
 #include "cases.h"
 #include "engine/core/float_mode.h"
+#include "engine/core/simulation.h"
 #include "engine/core/team.h"
 #include "engine/cpu/backend.h"
 
@@ -38,6 +40,71 @@ TEST(Threads, ServeSeveralCallersAtOnce) {
     });
   }
   for (std::thread& caller : callers) caller.join();
+}
+
+/// Each thread stays until `expected` have come, or for ten seconds.
+int threads_in_a_job(int expected, const std::function<void()>& meanwhile = {}) {
+  std::atomic<int> arrived = 0;
+  std::atomic<bool> is_over = false;
+  const auto caller = std::this_thread::get_id();
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(10);
+  const Context context;
+  Team(context).run(100, costly, [&](Worker&) {
+    ++arrived;
+    const bool is_caller = std::this_thread::get_id() == caller;
+    while ((is_caller ? arrived < expected : !is_over) && std::chrono::steady_clock::now() < deadline) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    if (!is_caller) return;
+    if (meanwhile) meanwhile();
+    is_over = true;
+  });
+  return arrived;
+}
+
+TEST(Threads, AreSharedBetweenCallersButNotWithAJobInsideAJob) {
+  const int before = num_threads();
+  set_num_threads(6);
+  const auto third = [] { EXPECT_EQ(threads_in_a_job(2), 2); };
+  const auto second = [&] { EXPECT_EQ(threads_in_a_job(3, [&] { std::thread(third).join(); }), 3); };
+  EXPECT_EQ(threads_in_a_job(6, [&] { std::thread(second).join(); }), 6);
+  EXPECT_EQ(threads_in_a_job(6, [] { EXPECT_EQ(threads_in_a_job(1), 1); }), 6);
+  set_num_threads(before);
+}
+
+TEST(Threads, KeepLargeScratchOnlyWhileTheyNeedIt) {
+  // Memory this large comes from the system, as zeros.
+  const auto is_marked = [] {
+    Scratch scratch;
+    return std::exchange(scratch.take(Index{40} << 20)[4096], std::byte{7}) == std::byte{7};
+  };
+  std::thread([&] {
+    for (int call = 0; call < 2; ++call) static_cast<void>(is_marked());
+    EXPECT_TRUE(is_marked());
+    for (int call = 0; call < 300; ++call) static_cast<void>(Scratch().take(100));
+    EXPECT_FALSE(is_marked());
+  }).join();
+}
+
+TEST(Threads, AreSimulatedOnTheCallerWithTheSameBits) {
+  const Case input = plain_case({{2}, 2, 2, 70, 70, 16, 16});
+  const Results expected = run(input, cpu::backend);
+  const Simulation simulation(64);
+  EXPECT_EQ(run(input, cpu::backend), expected);
+  const Context context{.threads = 1};
+  Team team(context);
+  EXPECT_EQ(team.threads(), 64);
+  const auto caller = std::this_thread::get_id();
+  team.for_each(200, costly, [&](Index) {
+    EXPECT_EQ(std::this_thread::get_id(), caller);
+    EXPECT_EQ(Team(context).threads(), 1);
+  });
+}
+
+TEST(Threads, InASimulationTakeTheNextClaimWhenFree) {
+  EXPECT_EQ(makespan({3, 1, 1, 2}, 1), 7);
+  EXPECT_EQ(makespan({3, 1, 1, 2}, 2), 4);
+  EXPECT_EQ(makespan({3, 1, 1, 2}, 9), 3);
 }
 
 TEST(Threads, CarryAnExceptionToTheCaller) {

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -74,6 +75,22 @@ def test_bench_times_ones_own_shapes_against_every_peer(tmp_path):
     }
     assert [row["difference"] < 1e-5 for row in rows] == [True, True]
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_labels_simulated_threads():
+    script = """
+from headwise._diagnostics.bench import scaling, shapes
+from headwise.cli import main
+
+scaling.SHAPES = [shapes.parse_shape("1,4,256,32")]
+main()
+"""
+    result = python("-c", script, "bench", "scaling", "--threads", 3, "--rounds", 1, COLUMNS="200")
+    assert re.findall(r"(\d+) (real|simulated)", result.stdout) == [
+        *((count, "real") for count in ("2", "3")),
+        *((count, "simulated") for count in ("16", "64", "192")),
+    ]
+    assert len(re.findall(r"\d+%", result.stdout)) == 5
 
 
 def test_bench_prints_training_with_dropout():

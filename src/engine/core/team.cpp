@@ -9,6 +9,7 @@
 #include "engine/core/buffer.h"
 #include "engine/core/fail.h"
 #include "engine/core/float_mode.h"
+#include "engine/core/simulation.h"
 #include "engine/core/thread_pool.h"
 
 namespace headwise {
@@ -39,7 +40,11 @@ class Job {
         body_(body) {}
 
   void run() {
-    if (workers_ == 1) {
+    if (simulation_ != nullptr) {
+      simulation_->begin_job();
+      work();
+      simulation_->end_job(workers_);
+    } else if (workers_ == 1) {
       work();
     } else {
       team_.executor_.run(workers_, [](void* job) noexcept { static_cast<Job*>(job)->work(); }, this);
@@ -49,6 +54,7 @@ class Job {
 
   /// Claims shrink as the queue empties, so the workers finish together.
   Range claim() {
+    if (simulation_ != nullptr) simulation_->note_claim();
     const Index left = tasks_ - next_.load(std::memory_order_relaxed);
     if (left <= 0) return {};
     const Index count =
@@ -59,7 +65,8 @@ class Job {
 
   /// Whether a worker that is still busy can claim more without leaving another idle.
   [[nodiscard]] bool has_plenty() const {
-    return !is_brief_ && tasks_ - next_.load(std::memory_order_relaxed) > 2 * Index{workers_ - 1};
+    if (is_brief_ || simulation_ != nullptr) return false;
+    return tasks_ - next_.load(std::memory_order_relaxed) > 2 * Index{workers_ - 1};
   }
 
   bool stopped(bool is_caller) {
@@ -102,6 +109,7 @@ class Job {
   bool is_brief_;
   Team::ErasedBody call_;
   const void* body_;
+  Simulation* simulation_ = Simulation::current();
   std::thread::id caller_ = std::this_thread::get_id();
   FloatMode::Bits callers_mode_ = FloatMode::current();
   std::atomic<bool> stopped_ = false;
@@ -135,6 +143,7 @@ Team::Team(const Context& context)
   if (context.threads < 0 || context.threads > max_threads) {
     fail("the context's threads is ", context.threads, "; expected 0 to ", max_threads);
   }
+  if (const Simulation* simulation = Simulation::current()) threads_ = simulation->threads();
 }
 
 int Team::threads_for(double cost) const {

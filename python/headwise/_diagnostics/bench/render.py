@@ -42,6 +42,19 @@ def _sessions_table(rows: list[dict[str, Any]]) -> Table:
     return result
 
 
+def _scaling_table(rows: list[dict[str, Any]]) -> Table:
+    real = [f"{count} real" for count in rows[0]["efficiency"]]
+    simulated = [f"{count} simulated" for count in rows[0]["simulated_efficiency"]]
+    title = (
+        "scaling: efficiency by threads. Simulated ones replay the tasks' times, without Python's or waits for memory"
+    )
+    result = Table("", "Shape", "One thread", *real, *simulated, title=title, title_justify="left", box=box.SIMPLE_HEAD)
+    for row in rows:
+        shares = [f"{share:.0%}" for share in (*row["efficiency"].values(), *row["simulated_efficiency"].values())]
+        result.add_row(row["name"], row["shape"], _duration(row["one_thread_seconds"]), *shares)
+    return result
+
+
 def as_table(name: str, table: dict[str, Any]) -> Table | str:
     if table["skipped"]:
         return f"{name}: skipped, since it {table['skipped']}"
@@ -55,10 +68,8 @@ def as_table(name: str, table: dict[str, Any]) -> Table | str:
         for row in table["rows"]:
             result.add_row(row["name"], row["shape"], *(f"{size:.0f}" for size in row["extra_megabytes"].values()))
         return result
-    if name == "llama":
-        return _rates_table(table["rows"])
-    if name == "onnx":
-        return _sessions_table(table["rows"])
+    if own_form := {"llama": _rates_table, "onnx": _sessions_table, "scaling": _scaling_table}.get(name):
+        return own_form(table["rows"])
     mean = table["geometric_mean"]
     title = name if mean is None else f"{name}: {mean:.2f}× the fastest peer, as a geometric mean"
     result = Table(

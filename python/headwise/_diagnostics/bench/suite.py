@@ -12,10 +12,11 @@ from ..machine import describe_machine
 from . import memory
 from .attention import attention_workload, needs_torch
 from .head_stats import stats_workloads
+from .scaling import measure_scaling
 from .shapes import TABLES, Shape
 from .workload import Limits, Workload, is_installed, measure, report_table
 
-TABLE_NAMES = (*TABLES, "cache", "layer", "model", "epoch", "stats", "memory", "distributed")
+TABLE_NAMES = (*TABLES, "cache", "layer", "model", "epoch", "stats", "memory", "distributed", "scaling")
 #: They fetch models, and take many minutes, so they run only when named.
 HOST_TABLES = ("models", "llama", "onnx")
 #: By module, the distribution's name.
@@ -53,7 +54,7 @@ def _workloads(table: str, shapes: Sequence[Shape], threads: int) -> Iterable[Wo
 
 
 def _obstacle(table: str, shapes: Sequence[Shape]) -> str | None:
-    if table not in ("stats", *HOST_TABLES) and not is_installed("torch") and all(map(needs_torch, shapes)):
+    if table not in ("stats", "scaling", *HOST_TABLES) and not is_installed("torch") and all(map(needs_torch, shapes)):
         return "needs PyTorch"
     if table == "model" and not is_installed("transformers"):
         return "needs transformers"
@@ -76,6 +77,8 @@ def _rows(
 
         on_row(table)
         return measure_ranks(rounds)
+    if table == "scaling":
+        return measure_scaling(rounds, on_row)
     if table == "onnx":
         from .onnx_models import measure_models
 

@@ -1,0 +1,57 @@
+"""Efficiency on this machine's threads, and on simulated ones."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ... import _core
+from ..._engine.runtime import get_num_threads, set_num_threads
+from .attention import contenders, needs_torch
+from .shapes import PREFILL, Shape, parse_shape
+from .timing import median_seconds
+from .workload import OURS, is_installed
+
+SIMULATED = (16, 64, 192)
+SHAPES = (
+    *PREFILL[:-1],
+    *(replace(shape, name=f"{shape.name}, training", backward=True) for shape in PREFILL[:-1]),
+    replace(parse_shape("1,32/8,1x32768,128"), name="Grouped decode"),
+    replace(parse_shape("1,48/1,1x65536,128"), name="Multi-query decode"),
+    replace(parse_shape("8,12,1x4096,64"), name="Batched decode"),
+)
+
+
+def _on_threads(threads: int, call: Callable[[], Any]) -> None:
+    set_num_threads(threads)
+    call()
+
+
+def _row(shape: Shape, most: int, rounds: int) -> dict[str, Any]:
+    call = contenders(shape)[0][OURS]
+    counts = sorted({most, *(1 << power for power in range(most.bit_length()))})
+    real = median_seconds({str(count): partial(_on_threads, count, call) for count in counts}, rounds, budget=4)
+    rounds = min(rounds, max(3, int(1 / real["1"])))
+    # Each round has its own time on one thread, since the machine's speed drifts.
+    times = [{count: _core.simulated_seconds(count, call) for count in (1, *SIMULATED)} for _ in range(rounds)]
+    return {
+        "name": shape.name,
+        "shape": str(shape),
+        "one_thread_seconds": real["1"],
+        "efficiency": {str(count): real["1"] / real[str(count)] / count for count in counts[1:]},
+        "simulated_efficiency": {str(n): statistics.median(x[1] / x[n] / n for x in times) for n in SIMULATED},
+    }
+
+
+def measure_scaling(rounds: int, on_row: Callable[[str], None]) -> list[dict[str, Any]]:
+    """Efficiency is the time on one thread, over the threads times their time."""
+    most, rows = get_num_threads(), []
+    try:
+        for shape in SHAPES:
+            if is_installed("torch") or not needs_torch(shape):
+                on_row(f"scaling: {shape.name}")
+                rows.append(_row(shape, most, rounds))
+    finally:
+        set_num_threads(most)
+    return rows
