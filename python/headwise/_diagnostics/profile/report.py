@@ -2,10 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
 #: The shapes that took the most time are listed, and timed against PyTorch.
 MOST_SHAPES = 12
 
@@ -54,6 +50,11 @@ class Profile:
         return "\n".join([*lines, f"Padding was {self.padding_share:.0%} of the tokens.{advice}"])
 
     def _table(self) -> str:
+        # Here, since `import headwise` loads this module.
+        from rich import box
+        from rich.console import Console
+        from rich.table import Table
+
         table = Table("Shape", "", "Calls", "Backward", "ms", "Against PyTorch", box=box.SIMPLE_HEAD)
         rows, rest = self.shapes[:MOST_SHAPES], self.shapes[MOST_SHAPES:]
         if rest:
