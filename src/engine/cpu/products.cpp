@@ -11,11 +11,26 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 #endif
+#if defined(__linux__)
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 namespace headwise::cpu {
 namespace {
 
 #if defined(__x86_64__)
+/// Linux saves AMX's registers only for a process that asks, and refuses one with a signal stack too small for them.
+bool may_use_amx() {
+#if defined(__linux__)
+  constexpr int request_permission = 0x1023;
+  constexpr int tile_data = 18;
+  return syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
+#else
+  return false;
+#endif
+}
+
 /// The instruction set has been chosen, so the operating system is known to save the registers.
 bool runs_here(const ProductKind& kind) {
   unsigned features[2][4] = {};
@@ -25,8 +40,10 @@ bool runs_here(const ProductKind& kind) {
   const bool avx512_vnni = (features[0][2] & (1U << 11U)) != 0;
   const bool avx_vnni = (features[1][0] & (1U << 4U)) != 0;
   const bool avx512_bf16 = (features[1][0] & (1U << 5U)) != 0;
+  const bool amx_bf16 = (features[0][3] & (1U << 22U)) != 0;
   const std::string_view isa = kind.isa;
   if (isa == "wide") return true;
+  if (kind.is_amx()) return amx_bf16 && avx512_bf16 && may_use_amx();
   if (kind.instruction == Instruction::vpdpwssd) return isa == "avx2" ? avx_vnni : avx512_vnni;
   return kind.instruction != Instruction::vdpbf16ps || avx512_bf16;
 }
@@ -51,7 +68,7 @@ const ProductKind& choose(DType dtype) {
   bool found = forced.empty();
   std::string names;
   for (const ProductKind* kind : available) {
-    const bool takes_type = dtype == DType::bfloat16 || (dtype == DType::float16 && kind->packing == Packing::int16);
+    const bool takes_type = dtype == DType::bfloat16 || (dtype == DType::float16 && kind->packing != Packing::bfloat16);
     if (takes_type && (forced.empty() ? pays_here(*kind) : forced == kind->name)) chosen = kind;
     found |= forced == kind->name;
     names += (names.empty() ? "" : ", ") + std::string(kind->name);
@@ -93,7 +110,7 @@ const ProductKind& product_for(DType dtype) {
 }
 
 // Results that are wider than q keep the accuracy of float32. Scores from bfloat16 pairs have it, and depend
-// on the problem alone, so that the backward pass meets their very bits. Scores from integers do not have it.
+// on the problem alone, so that the backward pass meets their very bits. Scores from other pairs do not have it.
 Products forward_products(const Problem& problem, const ForwardResults& results) {
   // Past this, a value's integers are too coarse for float16.
   constexpr Index most_float16_values = 256;
@@ -101,7 +118,8 @@ Products forward_products(const Problem& problem, const ForwardResults& results)
   if (kind == nullptr) return {};
   const bool may_round = results.output && results.output.dtype == problem.q.dtype;
   if (kind->packing == Packing::bfloat16) return {kind, may_round ? kind : nullptr};
-  if (!may_round || (problem.q.dtype != DType::bfloat16 && problem.value_size > most_float16_values)) return {};
+  const bool is_coarse = kind->packing == Packing::int16 && problem.value_size > most_float16_values;
+  if (!may_round || (is_coarse && problem.q.dtype != DType::bfloat16)) return {};
   return {results.lse ? nullptr : kind, kind};
 }
 

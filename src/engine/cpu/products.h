@@ -13,10 +13,11 @@ struct Gradients;
 
 namespace headwise::cpu {
 
-/// What a 32-bit lane of an operand holds: one number, or a pair that are neighbours in the sum.
-enum class Packing : std::uint8_t { none, int16, bfloat16 };
+/// What a 32-bit lane of an operand holds: one number, or a pair that are neighbours in the sum. A split number is the
+/// sum of a high and a low bfloat16, which lie in separate pairs.
+enum class Packing : std::uint8_t { none, int16, bfloat16, split };
 
-enum class Instruction : std::uint8_t { multiply_add, vpmaddwd, vpdpwssd, vdpbf16ps };
+enum class Instruction : std::uint8_t { multiply_add, vpmaddwd, vpdpwssd, vdpbf16ps, tdpbf16ps };
 
 struct ProductKind {
   const char* isa;
@@ -26,6 +27,15 @@ struct ProductKind {
   Packing packing;
   /// The register tile is tile_rows × tile_vectors sums. One instruction set's products share their tile_vectors.
   int tile_rows, tile_vectors;
+
+  [[nodiscard]] HEADWISE_INLINE constexpr bool is_amx() const { return instruction == Instruction::tdpbf16ps; }
+  [[nodiscard]] HEADWISE_INLINE constexpr Index parts() const { return packing == Packing::split ? 2 : 1; }
+  /// How many terms of a sum one instruction takes. Operands are padded with zeros to whole steps.
+  [[nodiscard]] HEADWISE_INLINE constexpr Index step() const { return is_amx() ? 32 : 2; }
+  /// The pairs in a sum of so many terms.
+  [[nodiscard]] HEADWISE_INLINE constexpr Index depth_of(Index terms) const {
+    return ((terms + step() - 1) & -step()) / 2;
+  }
 };
 
 /// Each instruction set's rows go from slowest to fastest. "wide" emulates its instructions, for tests. Without VNNI,
@@ -39,9 +49,13 @@ inline constexpr ProductKind product_table[] = {
     {"avx512", "float32", Instruction::multiply_add, Packing::none, 8, 3},
     {"avx512", "vnni", Instruction::vpdpwssd, Packing::int16, 8, 3},
     {"avx512", "bfloat16", Instruction::vdpbf16ps, Packing::bfloat16, 8, 3},
+    {"avx512", "amx-split", Instruction::tdpbf16ps, Packing::split, 16, 3},
+    {"avx512", "amx", Instruction::tdpbf16ps, Packing::bfloat16, 16, 3},
     {"wide", "float32", Instruction::multiply_add, Packing::none, 8, 3},
     {"wide", "vnni", Instruction::vpdpwssd, Packing::int16, 8, 3},
     {"wide", "bfloat16", Instruction::vdpbf16ps, Packing::bfloat16, 8, 3},
+    {"wide", "amx-split", Instruction::tdpbf16ps, Packing::split, 16, 3},
+    {"wide", "amx", Instruction::tdpbf16ps, Packing::bfloat16, 16, 3},
 };
 
 /// An instruction set's row for an instruction. Its tile_rows is 0 if there is none.

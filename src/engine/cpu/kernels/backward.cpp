@@ -7,6 +7,7 @@
 //
 // Memory traffic: q, the output and its gradient are read once, and dq written once. k and v are read, and the
 // sums of dk and dv updated, once for each block of rows.
+#include "engine/cpu/kernels/amx.h"
 #include "engine/cpu/kernels/elementary.h"
 #include "engine/cpu/kernels/gradient_rows.h"
 #include "engine/cpu/kernels/kernels.h"
@@ -32,8 +33,8 @@ class Backward {
         pair_gradients_(plan, tile_keys_, worker),
         spare_keys_(take_padded<T>(worker, tile_keys_, problem_.head_size)),
         spare_values_(take_padded<T>(worker, tile_keys_, problem_.value_size)),
-        weights_(take_padded<T>(worker, tile_keys_, block_rows_)),
-        score_gradients_(take_padded<T>(worker, tile_keys_, block_rows_)),
+        weights_(take_padded<T>(worker, tile_keys_ + margin, block_rows_)),
+        score_gradients_(take_padded<T>(worker, tile_keys_ + margin, block_rows_)),
         mod_slopes_(problem_.score_mod.is_active() ? worker.take<T>(tile_keys_ * width) : nullptr) {}
 
   /// `next` is the cell that this worker will take after it, if known.
@@ -57,6 +58,8 @@ class Backward {
  private:
   static constexpr Index width = panel_width<T>;
   static_assert(most_backward_rows % width == 0);
+  /// AMX reads whole registers of rows.
+  static constexpr Index margin = Paired ? lanes<T> : 0;
 
   [[nodiscard]] Strided matrix(const Operand& operand, Unit unit, Index key) const {
     return matrix_of(problem_, operand, unit.entry, unit.first_head).from(key);
@@ -140,6 +143,7 @@ class Backward {
       seen = hull(seen, visible_[panel.first / width].keys);
     }
     if (seen.empty()) return;
+    const AmxScope amx(plan_.products.scores);
     const Strided keys = matrix(problem_.k, unit_, seen.begin);
     const Strided values = matrix(problem_.v, unit_, seen.begin);
     const bool reads_values = problem_.v && needs_scores_gradient_;

@@ -1,7 +1,7 @@
 #include "engine/cpu/kernels/gradient_rows.h"
 
 #include "engine/core/element.h"
-#include "engine/cpu/kernels/multiply.h"
+#include "engine/cpu/kernels/amx.h"
 #include "engine/cpu/kernels/pairs.h"
 
 namespace headwise::cpu::HEADWISE_ISA {
@@ -12,11 +12,14 @@ constexpr Index max_panel_columns = 128;
 template <class T>
 constexpr bool may_pair = std::is_same_v<T, float> && has_bfloat16_pairs;
 
-/// If the pass multiplies pairs, turns the rows into those.
+/// If the pass multiplies pairs, turns the rows into those. A sum over them may end within a step.
 template <class T>
 void pair_up(const BackwardPlan& plan, Tile<T> tile, Index rows, Index columns) {
   if constexpr (may_pair<T>) {
-    if (plan.products.others != nullptr) Pack<Packing::bfloat16>::rows(tile, rows, columns, tile);
+    const ProductKind* kind = plan.products.others;
+    if (kind == nullptr) return;
+    Pack<Packing::bfloat16>::rows(tile, rows, columns, tile);
+    clear_rows(tile, {ceil_div(rows, 2), ceil_div(rows + kind->step() - 2, 2)}, columns);
   }
 }
 
@@ -29,6 +32,7 @@ GradientRows<T>::GradientRows(const BackwardPlan& plan, const QueryBlock<T>& blo
       block_(block),
       queries_(take_padded<T>(worker, plan.block_rows, problem_.head_size)),
       output_gradients_(take_padded<T>(worker, plan.block_rows, problem_.value_size)),
+      outputs_(take_padded<T>(worker, plan.products.others != nullptr ? panel_width<T> : 0, problem_.value_size)),
       transposed_gradients_(worker.take<T>(plan.block_rows * problem_.value_size)),
       spare_panel_(worker.take<T>(2 * max_panel_columns * panel_width<T>)),
       shifts_(worker.take<T>(plan.block_rows)),
@@ -78,6 +82,7 @@ void GradientRows<T>::load_deltas(Index first, bool compute) {
 /// Sums in the order of dP = V·dO, so that dP − delta is exactly 0 for a row that sees one key, however large.
 template <class T>
 void GradientRows<T>::sum_deltas(const Panel<T>& panel, T* deltas) {
+  if (plan_.products.others != nullptr) return sum_paired_deltas(panel, deltas);
   const Tile<T> outputs{spare_panel_, panel_width<T>};
   for_each_tile(problem_.v ? Range{0, problem_.value_size} : panel.any, max_panel_columns, [&](Range part) {
     const auto load_part = [&](const Operand& operand, Tile<T> destination) {
@@ -86,24 +91,39 @@ void GradientRows<T>::sum_deltas(const Panel<T>& panel, T* deltas) {
       return destination;
     };
     load_part(plan_.inputs.output, outputs);
-    pair_up(plan_, outputs, part.size(), panel.width);
-    const Index per_lane = may_pair<T> && plan_.products.others != nullptr ? 2 : 1;
-    const Tile<T> gradients = problem_.v ? transposed_gradients(panel).from(part.begin / per_lane)
+    const Tile<T> gradients = problem_.v ? transposed_gradients(panel).from(part.begin)
                                          : load_part(plan_.inputs.output_gradient, outputs.from(max_panel_columns));
     for (Index lane = 0; lane < panel.width; lane += lanes<T>) {
       Vec<T> sum = load(deltas + lane);
-      for (Index column = 0; column < ceil_div(part.size(), per_lane); ++column) {
-        const Vec<T> output = load(outputs.row(column) + lane);
-        const Vec<T> gradient = load(gradients.row(column) + lane);
-        if (per_lane == 1) sum = multiply_add(output, gradient, sum);
-        if constexpr (may_pair<T>) {
-          if (per_lane == 2) accumulate<Instruction::vdpbf16ps>(sum, output, gradient);
-        }
+      for (Index column = 0; column < part.size(); ++column) {
+        sum = multiply_add(load(outputs.row(column) + lane), load(gradients.row(column) + lane), sum);
       }
       store(deltas + lane, sum);
     }
     return true;
   });
+}
+
+/// For the same reason these come from dP's own product, as the diagonal of O·dOᵀ.
+template <class T>
+void GradientRows<T>::sum_paired_deltas(const Panel<T>& panel, T* deltas) {
+  if constexpr (may_pair<T>) {
+    const ProductKind& kind = *plan_.products.others;
+    const AmxScope amx(&kind);
+    const Index size = problem_.value_size;
+    Transfer<T>::load_rows(block_.rows_of(plan_.inputs.output, panel, &Row::slot), size, outputs_);
+    Pack<Packing::bfloat16>::columns(outputs_, panel.count, size, outputs_);
+    const Tile<T> square{spare_panel_, lanes<T>};
+    Prefetcher nothing;
+    for (Index lane = 0; lane < panel.count; lane += lanes<T>) {
+      const Index rows = smaller(lanes<T>, panel.count - lane);
+      run_pairs(
+          kind,
+          {outputs_.from(lane), transposed_gradients(panel).from(0, lane), square, rows, kind.depth_of(size), lanes<T>},
+          nothing);
+      for (Index row = 0; row < rows; ++row) deltas[lane + row] = square.row(row)[row];
+    }
+  }
 }
 
 template class GradientRows<float>;

@@ -30,11 +30,12 @@ class GradientRows {
 
  private:
   void sum_deltas(const Panel<T>& panel, T* deltas);
+  void sum_paired_deltas(const Panel<T>& panel, T* deltas);
 
   const BackwardPlan& plan_;
   const ScannedProblem& problem_;
   const QueryBlock<T>& block_;
-  Tile<T> queries_, output_gradients_;
+  Tile<T> queries_, output_gradients_, outputs_;
   T *transposed_gradients_, *spare_panel_;
   T *shifts_, *reciprocals_, *deltas_;
 };

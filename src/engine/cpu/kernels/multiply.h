@@ -8,6 +8,15 @@
 
 namespace headwise::cpu::HEADWISE_ISA {
 
+/// What the instructions on bfloat16 do, for emulations.
+HEADWISE_INLINE Vec<float> add_bfloat16_products(Vec<float> sum, Vec<float> a, Vec<float> b) {
+  using Bits = Vec<std::uint32_t>;
+  const auto low = [](Vec<float> pair) HEADWISE_LAMBDA { return bits_as<Vec<float>>(bits_as<Bits>(pair) << 16U); };
+  const auto high = [](Vec<float> pair)
+                        HEADWISE_LAMBDA { return bits_as<Vec<float>>(bits_as<Bits>(pair) & 0xffff'0000U); };
+  return sum + high(a) * high(b) + low(a) * low(b);
+}
+
 #if defined(HEADWISE_ISA_avx2) || defined(HEADWISE_ISA_avx512)
 /// sum += a·b. For pairs, each lane gains both products; a sum of integers is kept in the bits of a float.
 template <Instruction Multiply, class V>
@@ -38,7 +47,7 @@ HEADWISE_INLINE void accumulate(V& sum, V a, V b) {
   if constexpr (Multiply == Instruction::multiply_add) {
     sum = multiply_add(a, b, sum);
   } else if constexpr (Multiply == Instruction::vdpbf16ps) {
-    sum = sum + bits_as<V>(high(a)) * bits_as<V>(high(b)) + bits_as<V>(low(a)) * bits_as<V>(low(b));
+    sum = add_bfloat16_products(sum, a, b);
   } else {
     const auto integer = [](Bits half)
                              HEADWISE_LAMBDA { return bits_as<Bits>(bits_as<Vec<std::int32_t>>(half) >> 16); };

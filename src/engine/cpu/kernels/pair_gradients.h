@@ -5,7 +5,7 @@
 #pragma once
 
 #include "engine/cpu/kernels/gradient_rows.h"
-#include "engine/cpu/kernels/pairs.h"
+#include "engine/cpu/kernels/key_pairs.h"
 
 namespace headwise::cpu::HEADWISE_ISA {
 
@@ -25,8 +25,10 @@ class PairGradients {
   void add_over_rows(Product<float> product, Prefetcher& prefetcher) const;
 
  private:
-  const BackwardPlan& plan_;
-  Tile<float> spare_pairs_, values_{}, keys_, score_gradients_;
+  const ProductKind* kind_;
+  const ScannedProblem& problem_;
+  Tile<float> spare_pairs_, values_{}, score_gradients_;
+  KeyPairs keys_;
 };
 
 }  // namespace headwise::cpu::HEADWISE_ISA

@@ -7,7 +7,7 @@ template <bool Transposed>
 HEADWISE_INLINE void run_with(Instruction instruction, const Product<float>& product, Prefetcher& prefetcher) {
   for_each_constant<std::size(product_table)>([&]<int Row>(Constant<Row>) HEADWISE_LAMBDA {
     constexpr ProductKind kind = product_table[Row];
-    if constexpr (std::string_view(kind.isa) == isa_name && kind.packing != Packing::none) {
+    if constexpr (std::string_view(kind.isa) == isa_name && kind.packing != Packing::none && !kind.is_amx()) {
       if (instruction == kind.instruction) run_strips<float, kind.instruction, Transposed>(product, prefetcher);
     }
   });
@@ -16,6 +16,7 @@ HEADWISE_INLINE void run_with(Instruction instruction, const Product<float>& pro
 }  // namespace
 
 void run_pairs(const ProductKind& kind, const Product<float>& product, Prefetcher& prefetcher) {
+  if (kind.is_amx()) return run_on_amx(kind, product, prefetcher);
   run_with<false>(kind.instruction, product, prefetcher);
 }
 

@@ -1,5 +1,7 @@
 #include "engine/cpu/kernels/pair_values.h"
 
+#include "engine/cpu/kernels/elementary.h"
+
 namespace headwise::cpu::HEADWISE_ISA {
 namespace {
 
@@ -17,13 +19,13 @@ constexpr float smallest = 0x1p-60F;
 
 /// How many times its output's length a row's terms may have. On normal values they have 1.1 to 1.3 times.
 constexpr float most_cancellation = 2.6F;
+constexpr float most_split_cancellation = 40;
 
 struct Terms {
   Floats sum, squares;
 };
 
-/// Σ p·m and Σ (p·m)² down one vector's column. For integers, the terms p·m replace the weights.
-template <Packing Pairs>
+/// Σ p·m and Σ (p·m)² down one vector's column. The terms p·m replace the weights.
 HEADWISE_INLINE Terms sum_terms(float* weights, const float* magnitudes, Index count) {
   constexpr int step = 4;
   Floats sums[step] = {};
@@ -31,7 +33,7 @@ HEADWISE_INLINE Terms sum_terms(float* weights, const float* magnitudes, Index c
   in_steps<step>(count, [&]<int Count>(Constant<Count>, Index key) HEADWISE_LAMBDA {
     HEADWISE_UNROLL for (int i = 0; i < Count; ++i) {
       const Floats term = load(weights + (key + i) * panel_stride) * magnitudes[key + i];
-      if constexpr (Pairs == Packing::int16) store(weights + (key + i) * panel_stride, term);
+      store(weights + (key + i) * panel_stride, term);
       sums[i] += term;
       squares[i] = multiply_add(term, term, squares[i]);
     }
@@ -63,15 +65,19 @@ HEADWISE_INLINE void round_terms(float* terms, Index pairs, Floats factor) {
 
 }  // namespace
 
-PairValues::PairValues(const ProductKind* kind, const ScannedProblem& problem, Index most_rows, Worker& worker)
+PairValues::PairValues(const ProductKind* kind, const ScannedProblem& problem, const QueryBlock<float>& block,
+                       Index most_rows, Worker& worker)
     : kind_(kind),
+      block_(block),
       size_(problem.value_size),
-      values_(take_padded<float>(worker, forward_tile_keys / 2, size_)),
+      drops_(problem.dropout.active),
+      values_(kind, forward_tile_keys, size_, worker),
       magnitudes_(worker.take<float>(forward_tile_keys + lanes<float>)),
-      squares_(worker.take<float>(most_rows)) {}
+      squares_(worker.take<float>(most_rows)),
+      tile_squares_(worker.take<float>(panel_stride)) {}
 
 void PairValues::load_values(const Source& v, Range tile, Tile<float> spare) {
-  first_key_ = tile.begin / 2 * 2;
+  first_key_ = tile.begin - lead_of(tile.begin);
   // A vector's count of values at a time, which stay in the level-1 cache.
   for_each_tile(tile, lanes<float>, [&](Range keys) {
     Transfer<float>::load_rows(v.from(keys.begin - tile.begin), keys.size(), size_, spare);
@@ -84,55 +90,123 @@ void PairValues::load_values(const Source& v, Range tile, Tile<float> spare) {
       if (!__builtin_isfinite(magnitudes[key])) __builtin_memset(spare.row(key), 0, size_ * sizeof(float));
     }
     const Index lead = keys.begin % 2;
-    const Tile<float> pairs = values_.from((keys.begin - first_key_) / 2);
+    const Tile<float> pairs = values_.room_from(keys.begin - first_key_);
     if (kind_->packing == Packing::int16) {
       alignas(vector_bytes) float factors[lanes<float>];
       store(factors, integer_magnitude / magnitudes);
       Pack<Packing::int16>::rows(spare, keys.size(), size_, pairs, lead, factors);
+    } else if (kind_->packing == Packing::split) {
+      Pack<Packing::split>::rows(spare, keys.size(), size_, pairs, lead);
     } else {
       Pack<Packing::bfloat16>::rows(spare, keys.size(), size_, pairs, lead);
     }
     return true;
   });
+  values_.finish({tile.begin - first_key_, tile.end - first_key_});
+}
+
+template <bool Split, bool Drops>
+Floats PairValues::weigh_as(Index row, Range keys, Index lane, float* scores, Floats shift) {
+  constexpr Index pair_stride = (Split ? 2 : 1) * panel_stride;
+  const Index lead = lead_of(keys.begin);
+  const float* magnitudes = magnitudes_ + (keys.begin - first_key_);
+  Floats sum{};
+  Floats squares = splat(smallest * smallest);
+  Index key = 0;
+  const auto take = [&]<int Count>(Constant<Count>, Floats* weights) HEADWISE_LAMBDA {
+    HEADWISE_UNROLL for (int i = 0; i < Count; ++i) weights[i] = load(scores + (key + i) * panel_stride) - shift;
+    exponentials<float, Count>(weights);
+    HEADWISE_UNROLL for (int i = 0; i < Count; ++i, ++key) {
+      sum += weights[i];
+      if constexpr (Drops) weights[i] = block_.kept(row, keys.begin + key) ? weights[i] : Floats{};
+      const Floats term = weights[i] * magnitudes[key];
+      squares = multiply_add(term, term, squares);
+    }
+  };
+  float* pair = scores - lead * panel_stride + lead / 2 * pair_stride;
+  // Rounding by hand may lose a NaN, which the sum has kept.
+  const auto put = [&](Floats even, Floats odd) HEADWISE_LAMBDA {
+    if constexpr (Split) {
+      const auto rest = [](Floats x) HEADWISE_LAMBDA { return x - bits_as<Floats>(bits_as<Words>(x) & 0xffff'0000U); };
+      store(pair, zip_upper_halves(even, odd));
+      store(pair + panel_stride, zip_upper_halves(rest(even), rest(odd)));
+    } else {
+      const auto raised = [](Floats x) HEADWISE_LAMBDA { return bits_as<Floats>(bits_as<Words>(x) + 0x8000U); };
+      store(pair, zip_upper_halves(raised(even), raised(odd)));
+    }
+    pair += pair_stride;
+  };
+  const Index count = keys.size();
+  Floats weights[4];
+  if (lead % 2 != 0 && count > 0) {
+    take(Constant<1>{}, weights);
+    put(Floats{}, weights[0]);
+  }
+  while (key + 4 <= count) {
+    take(Constant<4>{}, weights);
+    put(weights[0], weights[1]);
+    put(weights[2], weights[3]);
+  }
+  while (key < count) {
+    take(Constant<1>{}, weights);
+    weights[1] = Floats{};
+    if (key < count) take(Constant<1>{}, weights + 1);
+    put(weights[0], weights[1]);
+  }
+  store(tile_squares_ + lane, squares);
+  return sum;
+}
+
+Floats PairValues::weigh(const Panel<float>& panel, const Visible& visible, Index lane, float* scores, Floats shift) {
+  Floats sum{};
+  if constexpr (has_bfloat16_pairs) {
+    const Range keys{visible.keys.begin, visible.keys.begin + visible.counts[lane / lanes<float>]};
+    const bool splits = kind_->packing == Packing::split;
+    const auto plain = splits ? &PairValues::weigh_as<true, false> : &PairValues::weigh_as<false, false>;
+    const auto dropping = splits ? &PairValues::weigh_as<true, true> : &PairValues::weigh_as<false, true>;
+    sum = (this->*(drops_ ? dropping : plain))(panel.first + lane, keys, lane, scores, shift);
+    const Index lead = lead_of(keys.begin);
+    const Index parts = kind_->parts();
+    const Tile<float> pairs{scores - lead * panel_stride, panel_stride};
+    const Index filled = keys.empty() ? 0 : ceil_div(lead + keys.size(), 2);
+    clear_rows(pairs, {0, lead / 2 * parts}, lanes<float>);
+    clear_rows(pairs, {filled * parts, kind_->depth_of(lead + visible.keys.size()) * parts}, lanes<float>);
+  }
+  return sum;
+}
+
+void PairValues::round_weights(const Visible& visible, Index lane, float* weights, float* units) {
+  const Index lead = lead_of(visible.keys.begin);
+  const Index count = visible.counts[lane / lanes<float>];
+  const Index pairs = ceil_div(lead + count, 2);
+  float* padded = weights - lead * panel_stride;
+  if (lead != 0) store(padded, Floats{});
+  if (2 * pairs > lead + count) store(weights + count * panel_stride, Floats{});
+  const Terms terms = sum_terms(weights, magnitudes_ + (visible.keys.begin - first_key_), count);
+  const Floats unit = maximum(square_root(terms.squares) * (1 / terms_length), terms.sum * (1 / terms_sum));
+  round_terms(padded, pairs, 1.0F / unit);
+  store(units, unit * (1 / integer_magnitude));
+  store(tile_squares_ + lane, terms.squares);
 }
 
 void PairValues::multiply(const Panel<float>& panel, const Visible& visible, Product<float> product,
                           Prefetcher& prefetcher) {
-  const Index skip = visible.keys.begin - first_key_;
-  const Index lead = skip % 2;
+  const Index lead = lead_of(visible.keys.begin);
   alignas(vector_bytes) float units[panel_stride];
   Index stairs[tile_vectors] = {};
   for (Index lane = 0; lane < panel.width; lane += lanes<float>) {
-    const Index count = visible.counts[lane / lanes<float>];
-    const Index pairs = stairs[lane / lanes<float>] = ceil_div(lead + count, 2);
-    float* weights = product.b.data + lane;
-    float* padded = weights - lead * panel_stride;
-    if (lead != 0) store(padded, Floats{});
-    if (2 * pairs > lead + count) store(weights + count * panel_stride, Floats{});
-    Floats squares;
-    if (kind_->packing == Packing::int16) {
-      const Terms terms = sum_terms<Packing::int16>(weights, magnitudes_ + skip, count);
-      const Floats unit = maximum(square_root(terms.squares) * (1 / terms_length), terms.sum * (1 / terms_sum));
-      round_terms(padded, pairs, 1.0F / unit);
-      store(units + lane, unit * (1 / integer_magnitude));
-      squares = terms.squares;
-    } else {
-      squares = sum_terms<Packing::bfloat16>(weights, magnitudes_ + skip, count).squares;
-      for (Index pair = 0; pair < pairs; ++pair) {
-        const float* even = padded + 2 * pair * panel_stride;
-        store(padded + pair * panel_stride, zip<Packing::bfloat16>(load(even), load(even + panel_stride)));
-      }
-    }
+    stairs[lane / lanes<float>] = kind_->depth_of(lead + visible.counts[lane / lanes<float>]);
+    if (!weighs()) round_weights(visible, lane, product.b.data + lane, units + lane);
     float* total = squares_ + panel.first + lane;
+    const Floats squares = load(tile_squares_ + lane);
     const Floats rescale = load(product.row + lane);
     store(total, product.update == Update::overwrite ? squares : multiply_add(load(total) * rescale, rescale, squares));
   }
-  product.a = values_.from(skip / 2);
   product.b = product.b.from(-lead);
   product.depth = stairs[panel.width / lanes<float> - 1];
   product.stairs = stairs[0] < product.depth ? stairs : nullptr;
   product.column_units = units;
-  run_pairs_transposed(*kind_, product, prefetcher);
+  values_.multiply(visible.keys.begin - lead - first_key_, product, prefetcher);
 }
 
 Vec<std::int32_t> PairValues::trusted(Index row, Tile<float> outputs) const {
@@ -143,8 +217,9 @@ Vec<std::int32_t> PairValues::trusted(Index row, Tile<float> outputs) const {
     }
   });
   const Floats output = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  const float most = kind_->packing == Packing::split ? most_split_cancellation : most_cancellation;
   // Infinite terms fail this too: their difference from anything is infinite or NaN.
-  return load(squares_ + row) - output * (most_cancellation * most_cancellation) <= 0.0F;
+  return load(squares_ + row) - output * (most * most) <= 0.0F;
 }
 
 }  // namespace headwise::cpu::HEADWISE_ISA

@@ -6,6 +6,7 @@
 //
 // Memory traffic: q is read and the output written once; k and v are read once for each block of rows. One
 // panel's scores for one tile stay in the level-1 cache, and the block's q and output in level 2.
+#include "engine/cpu/kernels/amx.h"
 #include "engine/cpu/kernels/elementary.h"
 #include "engine/cpu/kernels/forward_task.h"
 #include "engine/cpu/kernels/kernels.h"
@@ -26,8 +27,8 @@ class Prefill {
         spare_keys_(take_padded<T>(worker, smaller(forward_tile_keys, problem_.keys), problem_.head_size)),
         spare_values_(take_padded<T>(worker, smaller(forward_tile_keys, problem_.keys), plan.value_size)),
         pair_scores_(plan.products.scores, problem_, block_, plan.block_rows, forward_tile_keys, worker),
-        pair_values_(plan.products.others, problem_, plan.block_rows, worker),
-        scores_{worker.take<T>((forward_tile_keys + 2) * width) + width, width},
+        pair_values_(plan.products.others, problem_, block_, plan.block_rows, worker),
+        scores_{worker.take<T>((forward_tile_keys + 2 * margin) * width) + margin * width, width},
         outputs_(worker.take<T>(plan.block_rows * plan.value_size)),
         largest_(worker.take<T>(plan.block_rows)),
         sums_(worker.take<T>(plan.block_rows)),
@@ -53,6 +54,7 @@ class Prefill {
 
  private:
   static constexpr Index width = panel_width<T>;
+  static constexpr Index margin = Paired ? PairValues::margin : 0;
 
   [[nodiscard]] bool is_skipped(const Panel<T>& panel) const {
     return Paired && again_ && doubts_[panel.first / width] == 0;
@@ -75,7 +77,7 @@ class Prefill {
 
   bool find_doubts() {
     // Under a huge bias, the least change in a score may move its sum with the bias by a whole step of float32.
-    const T hugest = plan_.products.others->packing == Packing::int16 ? 512 : -minus_infinity<T>;
+    const T hugest = plan_.products.others->packing != Packing::bfloat16 ? 512 : -minus_infinity<T>;
     std::uint64_t any = 0;
     for (const Panel<T>& panel : block_) {
       std::uint64_t& doubts = doubts_[panel.first / width] = 0;
@@ -145,6 +147,7 @@ class Prefill {
   }
 
   void attend(Range tile) {
+    const AmxScope amx(plan_.products.scores != nullptr ? plan_.products.scores : plan_.products.others);
     bool staged = false;
     for (const Panel<T>& panel : block_) {
       if (is_skipped(panel)) continue;
@@ -160,10 +163,10 @@ class Prefill {
       score(panel, visible, keys.begin - tile.begin);
       alignas(vector_bytes) T rescale[width];
       for (Index lane = 0; lane < panel.width; lane += lanes<T>) {
-        store(rescale + lane, update_softmax(panel.first + lane, scores_.data + lane, visible.counts[lane / lanes<T>]));
+        store(rescale + lane, update_softmax(panel, visible, lane));
       }
       if (plan_.value_size == 0) continue;
-      block_.drop(panel, keys, scores_);
+      if (!weighs_in_pairs()) block_.drop(panel, keys, scores_);
       // Oᵀ = rescale·Oᵀ + Vᵀ·Pᵀ
       bool& started = started_[panel.first / width];
       add_values(panel, visible,
@@ -178,6 +181,10 @@ class Prefill {
     return Paired && kind != nullptr && (may_round_ || kind->packing == Packing::bfloat16);
   }
   [[nodiscard]] bool pairs_values() const { return Paired && may_round_ && plan_.products.others != nullptr; }
+  [[nodiscard]] bool weighs_in_pairs() const {
+    if constexpr (Paired) return pairs_values() && pair_values_.weighs();
+    return false;
+  }
 
   void load_queries() {
     if constexpr (Paired) {
@@ -216,8 +223,11 @@ class Prefill {
   }
 
   /// Turns one vector's column of scores into P = e^(S − maximum), and returns e^(old maximum − maximum).
-  Vec<T> update_softmax(Index row, T* scores, Index keys) {
+  Vec<T> update_softmax(const Panel<T>& panel, const Visible& visible, Index lane) {
     constexpr int step = 4;
+    const Index row = panel.first + lane;
+    const Index keys = visible.counts[lane / lanes<T>];
+    T* scores = scores_.data + lane;
     const Vec<T> old_largest = load(largest_ + row);
     Vec<T> partial[step] = {old_largest, old_largest, old_largest, old_largest};
     in_steps<step>(keys, [&]<int Count>(Constant<Count>, Index key) HEADWISE_LAMBDA {
@@ -227,7 +237,10 @@ class Prefill {
     const Vec<T> largest = maximum(maximum(partial[0], partial[1]), maximum(partial[2], partial[3]));
     const Vec<T> shift = softmax_shift(largest);
     Vec<T> sum{};
-    in_steps<step>(keys, [&]<int Count>(Constant<Count>, Index key) HEADWISE_LAMBDA {
+    if constexpr (Paired) {
+      if (weighs_in_pairs()) sum = pair_values_.weigh(panel, visible, lane, scores, shift);
+    }
+    in_steps<step>(weighs_in_pairs() ? 0 : keys, [&]<int Count>(Constant<Count>, Index key) HEADWISE_LAMBDA {
       Vec<T> x[Count];
       HEADWISE_UNROLL for (int i = 0; i < Count; ++i) x[i] = load(scores + (key + i) * width) - shift;
       exponentials<T, Count>(x);

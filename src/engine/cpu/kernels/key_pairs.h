@@ -1,0 +1,29 @@
+// Rows of k or v in pairs of neighbouring keys: the left operand of a product that sums over keys.
+#pragma once
+
+#include "engine/cpu/kernels/pairs.h"
+#include "engine/cpu/kernels/product.h"
+
+namespace headwise::cpu::HEADWISE_ISA {
+
+class KeyPairs {
+ public:
+  /// With no `kind` it is never used.
+  KeyPairs(const ProductKind* kind, Index most_keys, Index size, Worker& worker);
+
+  /// Where to pack rows, from the pair that has this key on.
+  [[nodiscard]] Tile<float> room_from(Index key) const { return rows_.from(key / 2 * kind_->parts()); }
+  /// Says which keys have been packed.
+  void finish(Range keys);
+
+  /// Runs a transposed product of pairs, with these as `a`. `first_key` and the depth are in the kind's whole steps.
+  void multiply(Index first_key, Product<float> product, Prefetcher& prefetcher) const;
+
+ private:
+  const ProductKind* kind_;
+  Index size_;
+  /// AMX cannot read down columns, and needs the transpose.
+  Tile<float> rows_{}, columns_{};
+};
+
+}  // namespace headwise::cpu::HEADWISE_ISA
