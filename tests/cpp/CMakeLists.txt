@@ -41,8 +41,8 @@ add_test(NAME c_symbols COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DLIBRARY=$<TA
 # The 16-bit products that a processor may have and yet not choose by itself.
 if(NOT HEADWISE_SANITIZE)
   set(products_avx2 int16)
-  set(products_avx512 vnni bfloat16 amx-split)
-  set(products_wide vnni bfloat16 amx-split)
+  set(products_avx512 vnni bfloat16)
+  set(products_wide vnni bfloat16)
 endif()
 
 foreach(isa IN LISTS HEADWISE_ISAS)

@@ -13,9 +13,8 @@ struct Gradients;
 
 namespace headwise::cpu {
 
-/// What a 32-bit lane of an operand holds: one number, or a pair that are neighbours in the sum. A split number is the
-/// sum of a high and a low bfloat16, which lie in separate pairs.
-enum class Packing : std::uint8_t { none, int16, bfloat16, split };
+/// What a 32-bit lane of an operand holds: one number, or a pair that are neighbours in the sum.
+enum class Packing : std::uint8_t { none, int16, bfloat16 };
 
 enum class Instruction : std::uint8_t { multiply_add, vpmaddwd, vpdpwssd, vdpbf16ps, tdpbf16ps };
 
@@ -29,7 +28,6 @@ struct ProductKind {
   int tile_rows, tile_vectors;
 
   [[nodiscard]] HEADWISE_INLINE constexpr bool is_amx() const { return instruction == Instruction::tdpbf16ps; }
-  [[nodiscard]] HEADWISE_INLINE constexpr Index parts() const { return packing == Packing::split ? 2 : 1; }
   /// How many terms of a sum one instruction takes. Operands are padded with zeros to whole steps.
   [[nodiscard]] HEADWISE_INLINE constexpr Index step() const { return is_amx() ? 32 : 2; }
   /// The pairs in a sum of so many terms.
@@ -49,12 +47,10 @@ inline constexpr ProductKind product_table[] = {
     {"avx512", "float32", Instruction::multiply_add, Packing::none, 8, 3},
     {"avx512", "vnni", Instruction::vpdpwssd, Packing::int16, 8, 3},
     {"avx512", "bfloat16", Instruction::vdpbf16ps, Packing::bfloat16, 8, 3},
-    {"avx512", "amx-split", Instruction::tdpbf16ps, Packing::split, 16, 3},
     {"avx512", "amx", Instruction::tdpbf16ps, Packing::bfloat16, 16, 3},
     {"wide", "float32", Instruction::multiply_add, Packing::none, 8, 3},
     {"wide", "vnni", Instruction::vpdpwssd, Packing::int16, 8, 3},
     {"wide", "bfloat16", Instruction::vdpbf16ps, Packing::bfloat16, 8, 3},
-    {"wide", "amx-split", Instruction::tdpbf16ps, Packing::split, 16, 3},
     {"wide", "amx", Instruction::tdpbf16ps, Packing::bfloat16, 16, 3},
 };
 

@@ -1,7 +1,4 @@
 // The products on AMX: 16 rows of c by up to three vectors stay in its registers for the whole depth.
-//
-// A split number is the sum of a high and a low bfloat16. Of the four products of two such, that of the low parts is
-// left out.
 #include "engine/cpu/kernels/amx.h"
 #include "engine/cpu/kernels/product.h"
 
@@ -10,10 +7,9 @@ namespace {
 
 constexpr Index side = lanes<float>;
 
-template <bool Split, int Vectors>
+template <int Vectors>
 HEADWISE_INLINE void amx_tile(Tile<float> a, Tile<float> b, Tile<float> c, Index depth, bool adds) {
-  // The sums are registers 0 to 2, a is 3 and 4, and b takes turns in the rest.
-  constexpr int parts = Split ? 2 : 1;
+  // The sums are registers 0 to 2, a is 3, and b is 5 to 7.
   AmxRegisters registers;
   for_each_constant<Vectors>([&]<int V>(Constant<V>) HEADWISE_LAMBDA {
     if (adds) {
@@ -23,15 +19,9 @@ HEADWISE_INLINE void amx_tile(Tile<float> a, Tile<float> b, Tile<float> c, Index
     }
   });
   for (Index pair = 0; pair < depth; pair += side) {
-    registers.load<3>(a.data + parts * pair, a.stride);
-    if constexpr (Split) registers.load<4>(a.data + parts * pair + side, a.stride);
+    registers.load<3>(a.data + pair, a.stride);
     for_each_constant<Vectors>([&]<int V>(Constant<V>) HEADWISE_LAMBDA {
-      registers.load<5 + V>(b.row(parts * pair) + V * side, parts * b.stride);
-      registers.accumulate<V, 3, 5 + V>();
-      if constexpr (Split) registers.accumulate<V, 4, 5 + V>();
-    });
-    for_each_constant<Split ? Vectors : 0>([&]<int V>(Constant<V>) HEADWISE_LAMBDA {
-      registers.load<5 + V>(b.row(parts * pair + 1) + V * side, parts * b.stride);
+      registers.load<5 + V>(b.row(pair) + V * side, b.stride);
       registers.accumulate<V, 3, 5 + V>();
     });
   }
@@ -47,7 +37,7 @@ HEADWISE_INLINE void copy_rows(Tile<float> source, Index rows, Tile<float> desti
   }
 }
 
-template <bool Split, int Vectors>
+template <int Vectors>
 [[gnu::noinline]] void amx_strip(const Product<float>& product, Index column, Prefetcher& prefetcher) {
   const bool adds = product.update != Update::overwrite;
   const Tile<float> b = product.b.from(0, column);
@@ -63,19 +53,19 @@ template <bool Split, int Vectors>
     alignas(vector_bytes) float room[side * Vectors * side];
     const Tile<float> sums = rows == side ? c : Tile<float>{room, Vectors * side};
     if (rows < side && adds) copy_rows<Vectors>(c, rows, sums);
-    amx_tile<Split, Vectors>(product.a.from(row), b, sums, product.depth, adds);
+    amx_tile<Vectors>(product.a.from(row), b, sums, product.depth, adds);
     if (rows < side) copy_rows<Vectors>(sums, rows, c);
   }
 }
 
-template <bool Split, int Vectors = 3>
+template <int Vectors = 3>
 HEADWISE_INLINE void run_amx_strips(const Product<float>& product, Prefetcher& prefetcher, Index column = 0) {
   for (; product.width - column >= Vectors * side; column += Vectors * side) {
     // A strip of one vector loads two registers for each product.
     if (Vectors > 2 && product.width - column == (Vectors + 1) * side) break;
-    amx_strip<Split, Vectors>(product, column, prefetcher);
+    amx_strip<Vectors>(product, column, prefetcher);
   }
-  if constexpr (Vectors > 1) run_amx_strips<Split, Vectors - 1>(product, prefetcher, column);
+  if constexpr (Vectors > 1) run_amx_strips<Vectors - 1>(product, prefetcher, column);
 }
 
 /// Multiplies c's columns by `factors(column)`. Late in a row of tiles, most are all 1.
@@ -94,15 +84,11 @@ HEADWISE_INLINE void scale_sums(const Product<float>& product, const Factors& fa
 
 }  // namespace
 
-void run_on_amx(const ProductKind& kind, const Product<float>& product, Prefetcher& prefetcher) {
+void run_on_amx(const Product<float>& product, Prefetcher& prefetcher) {
   if constexpr (has_amx) {
     if (product.update == Update::rescale_and_add)
       scale_sums(product, [&](Index column) HEADWISE_LAMBDA { return load(product.row + column); });
-    if (kind.packing == Packing::split) {
-      run_amx_strips<true>(product, prefetcher);
-    } else {
-      run_amx_strips<false>(product, prefetcher);
-    }
+    run_amx_strips(product, prefetcher);
     if (product.factor != 1) scale_sums(product, [&](Index) HEADWISE_LAMBDA { return splat(product.factor); });
   }
 }

@@ -44,34 +44,10 @@ HEADWISE_INLINE Vec<T> expm1_over_r(Vec<T> r) {
   return sum;
 }
 
-#if defined(HEADWISE_ISA_avx512)
-/// e^x = 2^⌊t⌋ · 2^(t − ⌊t⌋) with t = x·log₂e. An instruction for each factor saves a quarter of the work.
-template <int Count>
-HEADWISE_INLINE void exponentials_by_scaling(Vec<float>* x) {
-  // A minimax fit of 2^f on [0, 1], with a relative error of 9e-8.
-  constexpr float fit[] = {0.00186713017F, 0.00901702978F, 0.0557999127F,
-                           0.240164444F,   0.693151295F,   1};  // NOLINT(modernize-use-std-numbers)
-  Vec<float> fraction[Count];
-  Vec<float> series[Count];
-  HEADWISE_UNROLL for (int i = 0; i < Count; ++i) {
-    x[i] *= std::numbers::log2e_v<float>;
-    fraction[i] = _mm512_maskz_reduce_ps(0xffff, x[i], _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-    series[i] = splat(fit[0]);
-  }
-  HEADWISE_UNROLL for (int term = 1; term < 6; ++term) {
-    HEADWISE_UNROLL for (int i = 0; i < Count; ++i) series[i] = multiply_add(series[i], fraction[i], splat(fit[term]));
-  }
-  HEADWISE_UNROLL for (int i = 0; i < Count; ++i) x[i] = _mm512_maskz_scalef_ps(0xffff, series[i], x[i]);
-}
-#endif
-
 /// Replaces each x ≤ 0 with e^x: exactly 1 at 0, and exactly 0 at −∞. Several vectors go in step, since one alone
 /// is a long chain of dependent instructions.
 template <class T, int Count>
 HEADWISE_INLINE void exponentials(Vec<T>* x) {
-#if defined(HEADWISE_ISA_avx512)
-  if constexpr (sizeof(T) == 4) return exponentials_by_scaling<Count>(x);
-#endif
   Vec<T> power[Count];
   Vec<T> series[Count];
   HEADWISE_UNROLL for (int i = 0; i < Count; ++i) power[i] = split_power_of_two<T>(x[i]);
@@ -86,6 +62,30 @@ HEADWISE_INLINE void exponentials(Vec<T>* x) {
     HEADWISE_UNROLL for (int i = 0; i < Count; ++i) series[i] = expm1_over_r<T>(x[i]);
   }
   HEADWISE_UNROLL for (int i = 0; i < Count; ++i) x[i] = multiply_add(series[i], x[i] * power[i], power[i]);
+}
+
+/// e^x = 2^⌊t⌋ · 2^(t − ⌊t⌋) with t = x·log₂e. AVX-512 has an instruction for each factor, which saves a quarter of
+/// the work. The rounding of t costs more digits than above, so this is for weights that become bfloat16.
+template <int Count>
+HEADWISE_INLINE void exponentials_by_scaling(Vec<float>* x) {
+#if defined(HEADWISE_ISA_avx512)
+  // A minimax fit of 2^f on [0, 1], with a relative error of 9e-8.
+  constexpr float fit[] = {0.00186713017F, 0.00901702978F, 0.0557999127F,
+                           0.240164444F,   0.693151295F,   1};  // NOLINT(modernize-use-std-numbers)
+  Vec<float> fraction[Count];
+  Vec<float> series[Count];
+  HEADWISE_UNROLL for (int i = 0; i < Count; ++i) {
+    x[i] *= std::numbers::log2e_v<float>;
+    fraction[i] = _mm512_maskz_reduce_ps(0xffff, x[i], _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    series[i] = splat(fit[0]);
+  }
+  HEADWISE_UNROLL for (int term = 1; term < 6; ++term) {
+    HEADWISE_UNROLL for (int i = 0; i < Count; ++i) series[i] = multiply_add(series[i], fraction[i], splat(fit[term]));
+  }
+  HEADWISE_UNROLL for (int i = 0; i < Count; ++i) x[i] = _mm512_maskz_scalef_ps(0xffff, series[i], x[i]);
+#else
+  exponentials<float, Count>(x);
+#endif
 }
 
 template <class V>

@@ -4,7 +4,7 @@ namespace headwise::cpu::HEADWISE_ISA {
 
 KeyPairs::KeyPairs(const ProductKind* kind, Index most_keys, Index size, Worker& worker) : kind_(kind), size_(size) {
   if (kind == nullptr) return;
-  const Index depth = kind->depth_of(most_keys) * kind->parts();
+  const Index depth = kind->depth_of(most_keys);
   rows_ = take_padded<float>(worker, depth, size);
   if (kind->is_amx()) columns_ = take_padded<float>(worker, round_up(size, lanes<float>), depth);
 }
@@ -12,28 +12,23 @@ KeyPairs::KeyPairs(const ProductKind* kind, Index most_keys, Index size, Worker&
 void KeyPairs::finish(Range keys) {
   if (!kind_->is_amx()) return;
   constexpr Index side = lanes<float>;
-  const Index parts = kind_->parts();
   const Range pairs{keys.begin / 2, ceil_div(keys.end, 2)};
   const Range padded{pairs.begin / side * side, round_up(pairs.end, side)};
-  clear_rows(rows_, {padded.begin * parts, pairs.begin * parts}, size_);
-  clear_rows(rows_, {pairs.end * parts, padded.end * parts}, size_);
+  clear_rows(rows_, {padded.begin, pairs.begin}, size_);
+  clear_rows(rows_, {pairs.end, padded.end}, size_);
   for (Index pair = padded.begin; pair < padded.end; pair += side) {
-    for (Index part = 0; part < parts; ++part) {
-      const Tile<float> from{rows_.row(pair * parts + part), rows_.stride * parts};
-      const Tile<float> to = columns_.from(0, pair * parts + part * side);
-      for (Index column = 0; column < size_; column += side) {
-        Floats square[side];
-        HEADWISE_UNROLL for (Index i = 0; i < side; ++i) square[i] = load(from.row(i) + column);
-        transpose<float>(square);
-        HEADWISE_UNROLL for (Index i = 0; i < side; ++i) store(to.row(column + i), square[i]);
-      }
+    for (Index column = 0; column < size_; column += side) {
+      Floats square[side];
+      HEADWISE_UNROLL for (Index i = 0; i < side; ++i) square[i] = load(rows_.row(pair + i) + column);
+      transpose<float>(square);
+      HEADWISE_UNROLL for (Index i = 0; i < side; ++i) store(columns_.row(column + i) + pair, square[i]);
     }
   }
 }
 
 void KeyPairs::multiply(Index first_key, Product<float> product, Prefetcher& prefetcher) const {
   if (kind_->is_amx()) {
-    product.a = columns_.from(0, first_key / 2 * kind_->parts());
+    product.a = columns_.from(0, first_key / 2);
     run_pairs(*kind_, product, prefetcher);
   } else {
     product.a = room_from(first_key);

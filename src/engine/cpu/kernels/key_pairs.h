@@ -12,7 +12,7 @@ class KeyPairs {
   KeyPairs(const ProductKind* kind, Index most_keys, Index size, Worker& worker);
 
   /// Where to pack rows, from the pair that has this key on.
-  [[nodiscard]] Tile<float> room_from(Index key) const { return rows_.from(key / 2 * kind_->parts()); }
+  [[nodiscard]] Tile<float> room_from(Index key) const { return rows_.from(key / 2); }
   /// Says which keys have been packed.
   void finish(Range keys);
 

@@ -11,26 +11,18 @@ constexpr float integer_length = 46'300;
 /// Elements whose squares underflow are nothing beside this.
 constexpr float smallest_unit = 0x1p-50F;
 
-/// What the integer 1 stands for in a row or, for split numbers, a bound on its 4-norm. If the row is not finite it is
-/// NaN, and so are the row's scores: a query that sees one is done again.
-HEADWISE_INLINE Floats unit_of_row(Packing packing, Floats squares, Floats magnitude) {
-  const Floats length = square_root(squares);
-  const Floats unit = packing == Packing::split
-                          ? square_root(larger_magnitude(length, magnitude) * magnitude)
-                          : larger_magnitude(length * (1 / integer_length), magnitude * (1.0F / 32'760));
+/// What the integer 1 stands for in a row. If the row is not finite it is NaN, and so are the row's scores: a query
+/// that sees one is done again.
+HEADWISE_INLINE Floats unit_of_row(Floats squares, Floats magnitude) {
+  const Floats unit = larger_magnitude(square_root(squares) * (1 / integer_length), magnitude * (1.0F / 32'760));
   return larger_magnitude(unit, splat(smallest_unit)) + unit * 0.0F;
 }
 
-/// What a row is multiplied by before it is rounded.
-HEADWISE_INLINE Floats factor_for(Packing packing, Floats unit) {
-  return packing == Packing::split ? unit * 0.0F + 1.0F : 1.0F / unit;
-}
-
-/// The largest product of a query's and a key's unit. Rounding to integers moves a score by √(2/12)·length·product, as
-/// a standard deviation, and a row's output by up to 0.7 of that.
-float most_units(Packing packing, DType dtype) {
+/// The largest product of a query's and a key's unit. Rounding moves a score by √(2/12)·length·product, as a standard
+/// deviation, and a row's output by up to 0.7 of that.
+float most_units(DType dtype) {
   const float deviation = dtype == DType::bfloat16 ? 2e-3F : 3.3e-4F;
-  return deviation / (packing == Packing::split ? 6e-6F : 0.41F * integer_length);
+  return deviation / (0.41F * integer_length);
 }
 
 }  // namespace
@@ -40,20 +32,18 @@ PairScores::PairScores(const ProductKind* kind, const ScannedProblem& problem, Q
     : kind_(kind),
       problem_(problem),
       block_(block),
+      depth_(kind == nullptr ? 0 : kind->depth_of(problem.head_size)),
+      queries_(worker.take<float>(most_rows * depth_)),
       spare_pairs_(take_column_pairs(kind, most_keys, problem.head_size, worker)),
       query_units_(worker.take<float>(most_rows)),
       key_units_(worker.take<float>(most_keys + lanes<float>)),
-      limits_(worker.take<float>(most_rows / width)) {
-  if (kind == nullptr) return;
-  depth_ = kind->depth_of(problem.head_size);
-  queries_ = worker.take<float>(most_rows * depth_ * kind->parts());
-}
+      limits_(worker.take<float>(most_rows / width)) {}
 
 void PairScores::load_queries() {
   if (rounds()) {
     block_.load_queries();
     for (const Panel<float>& panel : block_) {
-      if (panel.any.size() >= fewest_paired_keys) round_queries(panel);
+      if (panel.any.size() >= fewest_paired_keys) quantize(panel);
     }
     return;
   }
@@ -64,16 +54,11 @@ void PairScores::load_queries() {
   block_.load_queries(power);
   for (const Panel<float>& panel : block_) {
     Pack<Packing::bfloat16>::rows(block_.queries(panel), problem_.head_size, panel.width, queries(panel));
-    pad_queries(panel);
+    clear_rows(queries(panel), {ceil_div(problem_.head_size, 2), depth_}, panel.width);
   }
 }
 
-void PairScores::pad_queries(const Panel<float>& panel) {
-  clear_rows(queries(panel), {ceil_div(problem_.head_size, 2) * kind_->parts(), depth_ * kind_->parts()}, panel.width);
-}
-
-void PairScores::round_queries(const Panel<float>& panel) {
-  const Packing packing = kind_->packing;
+void PairScores::quantize(const Panel<float>& panel) {
   const Index size = problem_.head_size;
   Floats largest = splat(smallest_unit);
   for (Index lane = 0; lane < panel.width; lane += lanes<float>) {
@@ -85,16 +70,10 @@ void PairScores::round_queries(const Panel<float>& panel) {
       squares = multiply_add(x, x, squares);
       magnitude = larger_magnitude(magnitude, x);
     }
-    const Floats unit = unit_of_row(packing, squares, magnitude);
+    const Floats unit = unit_of_row(squares, magnitude);
     store(query_units_ + panel.first + lane, unit);
     largest = unit > largest ? unit : largest;
-    const Floats factor = factor_for(packing, unit);
-    if (packing == Packing::split) {
-      const Tile<float> pairs = queries(panel).from(0, lane);
-      for (Index column = 0; column < size; ++column) store(pairs.row(column), load(q.row(column)) * factor);
-      Pack<Packing::split>::rows(pairs, size, lanes<float>, pairs);
-      continue;
-    }
+    const Floats factor = 1.0F / unit;
     const auto integers = [&](Index column) HEADWISE_LAMBDA {
       return column < size ? multiply_add(load(q.row(column)), factor, splat(integer_rounder)) : Floats{};
     };
@@ -102,9 +81,8 @@ void PairScores::round_queries(const Panel<float>& panel) {
       store(queries(panel).row(pair) + lane, zip<Packing::int16>(integers(2 * pair), integers(2 * pair + 1)));
     }
   }
-  pad_queries(panel);
   limits_[panel.first / width] =
-      most_units(packing, problem_.q.dtype) /
+      most_units(problem_.q.dtype) /
       across_lanes(largest, [](Floats a, Floats b) HEADWISE_LAMBDA { return maximum(a, b); })[0];
 }
 
@@ -120,13 +98,11 @@ void PairScores::load_keys(const Source& k, Index count, Tile<float> spare) {
     const Index rows = smaller(lanes<float>, count - key);
     const Tile<float> floats = spare.from(key);
     Transfer<float>::load_rows(k.from(key), rows, size, floats);
-    const Floats unit =
-        unit_of_row(kind_->packing, row_squares(floats, rows, size), row_magnitudes(floats, rows, size));
+    const Floats unit = unit_of_row(row_squares(floats, rows, size), row_magnitudes(floats, rows, size));
     alignas(vector_bytes) float factors[lanes<float>];
-    store(factors, factor_for(kind_->packing, unit));
+    store(factors, 1.0F / unit);
     store(key_units_ + key, unit);
-    const auto pack = kind_->packing == Packing::split ? Pack<Packing::split>::columns : Pack<Packing::int16>::columns;
-    pack(floats, rows, size, keys_.from(key), factors);
+    Pack<Packing::int16>::columns(floats, rows, size, keys_.from(key), factors);
   }
 }
 

@@ -19,7 +19,6 @@ constexpr float smallest = 0x1p-60F;
 
 /// How many times its output's length a row's terms may have. On normal values they have 1.1 to 1.3 times.
 constexpr float most_cancellation = 2.6F;
-constexpr float most_split_cancellation = 40;
 
 struct Terms {
   Floats sum, squares;
@@ -95,8 +94,6 @@ void PairValues::load_values(const Source& v, Range tile, Tile<float> spare) {
       alignas(vector_bytes) float factors[lanes<float>];
       store(factors, integer_magnitude / magnitudes);
       Pack<Packing::int16>::rows(spare, keys.size(), size_, pairs, lead, factors);
-    } else if (kind_->packing == Packing::split) {
-      Pack<Packing::split>::rows(spare, keys.size(), size_, pairs, lead);
     } else {
       Pack<Packing::bfloat16>::rows(spare, keys.size(), size_, pairs, lead);
     }
@@ -105,9 +102,8 @@ void PairValues::load_values(const Source& v, Range tile, Tile<float> spare) {
   values_.finish({tile.begin - first_key_, tile.end - first_key_});
 }
 
-template <bool Split, bool Drops>
+template <bool Drops>
 Floats PairValues::weigh_as(Index row, Range keys, Index lane, float* scores, Floats shift) {
-  constexpr Index pair_stride = (Split ? 2 : 1) * panel_stride;
   const Index lead = lead_of(keys.begin);
   const float* magnitudes = magnitudes_ + (keys.begin - first_key_);
   Floats sum{};
@@ -115,7 +111,7 @@ Floats PairValues::weigh_as(Index row, Range keys, Index lane, float* scores, Fl
   Index key = 0;
   const auto take = [&]<int Count>(Constant<Count>, Floats* weights) HEADWISE_LAMBDA {
     HEADWISE_UNROLL for (int i = 0; i < Count; ++i) weights[i] = load(scores + (key + i) * panel_stride) - shift;
-    exponentials<float, Count>(weights);
+    exponentials_by_scaling<Count>(weights);
     HEADWISE_UNROLL for (int i = 0; i < Count; ++i, ++key) {
       sum += weights[i];
       if constexpr (Drops) weights[i] = block_.kept(row, keys.begin + key) ? weights[i] : Floats{};
@@ -123,18 +119,11 @@ Floats PairValues::weigh_as(Index row, Range keys, Index lane, float* scores, Fl
       squares = multiply_add(term, term, squares);
     }
   };
-  float* pair = scores - lead * panel_stride + lead / 2 * pair_stride;
-  // Rounding by hand may lose a NaN, which the sum has kept.
+  float* pair = scores - lead * panel_stride + lead / 2 * panel_stride;
+  // A NaN that this loses is still in the sum.
   const auto put = [&](Floats even, Floats odd) HEADWISE_LAMBDA {
-    if constexpr (Split) {
-      const auto rest = [](Floats x) HEADWISE_LAMBDA { return x - bits_as<Floats>(bits_as<Words>(x) & 0xffff'0000U); };
-      store(pair, zip_upper_halves(even, odd));
-      store(pair + panel_stride, zip_upper_halves(rest(even), rest(odd)));
-    } else {
-      const auto raised = [](Floats x) HEADWISE_LAMBDA { return bits_as<Floats>(bits_as<Words>(x) + 0x8000U); };
-      store(pair, zip_upper_halves(raised(even), raised(odd)));
-    }
-    pair += pair_stride;
+    store(pair, zip_rounded(even, odd));
+    pair += panel_stride;
   };
   const Index count = keys.size();
   Floats weights[4];
@@ -161,16 +150,13 @@ Floats PairValues::weigh(const Panel<float>& panel, const Visible& visible, Inde
   Floats sum{};
   if constexpr (has_bfloat16_pairs) {
     const Range keys{visible.keys.begin, visible.keys.begin + visible.counts[lane / lanes<float>]};
-    const bool splits = kind_->packing == Packing::split;
-    const auto plain = splits ? &PairValues::weigh_as<true, false> : &PairValues::weigh_as<false, false>;
-    const auto dropping = splits ? &PairValues::weigh_as<true, true> : &PairValues::weigh_as<false, true>;
-    sum = (this->*(drops_ ? dropping : plain))(panel.first + lane, keys, lane, scores, shift);
+    const Index row = panel.first + lane;
+    sum = drops_ ? weigh_as<true>(row, keys, lane, scores, shift) : weigh_as<false>(row, keys, lane, scores, shift);
     const Index lead = lead_of(keys.begin);
-    const Index parts = kind_->parts();
     const Tile<float> pairs{scores - lead * panel_stride, panel_stride};
     const Index filled = keys.empty() ? 0 : ceil_div(lead + keys.size(), 2);
-    clear_rows(pairs, {0, lead / 2 * parts}, lanes<float>);
-    clear_rows(pairs, {filled * parts, kind_->depth_of(lead + visible.keys.size()) * parts}, lanes<float>);
+    clear_rows(pairs, {0, lead / 2}, lanes<float>);
+    clear_rows(pairs, {filled, kind_->depth_of(lead + visible.keys.size())}, lanes<float>);
   }
   return sum;
 }
@@ -217,9 +203,8 @@ Vec<std::int32_t> PairValues::trusted(Index row, Tile<float> outputs) const {
     }
   });
   const Floats output = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-  const float most = kind_->packing == Packing::split ? most_split_cancellation : most_cancellation;
   // Infinite terms fail this too: their difference from anything is infinite or NaN.
-  return load(squares_ + row) - output * (most * most) <= 0.0F;
+  return load(squares_ + row) - output * (most_cancellation * most_cancellation) <= 0.0F;
 }
 
 }  // namespace headwise::cpu::HEADWISE_ISA

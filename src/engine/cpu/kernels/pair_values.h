@@ -1,6 +1,6 @@
 // Oᵀ += Vᵀ·Pᵀ from 16-bit pairs of neighbouring keys.
 //
-// bfloat16 pairs hold v exactly, and round the weights. Split numbers keep 16 bits of both. For integers, each value is
+// bfloat16 pairs hold v exactly, and round the weights. For integers, each value is
 // scaled by its own magnitude m, so that a large one costs no digits to rows that cannot see it. The weights take m
 // over, and a row's terms p·m on a tile are scaled so that no sum passes 2³¹. m is the value's length with its largest
 // element counted five times, since the errors in one channel do not average out as those in many do.
@@ -37,7 +37,7 @@ class PairValues {
   [[nodiscard]] Vec<std::int32_t> trusted(Index row, Tile<float> outputs) const;
 
  private:
-  template <bool Split, bool Drops>
+  template <bool Drops>
   Floats weigh_as(Index row, Range keys, Index lane, float* scores, Floats shift);
   void round_weights(const Visible& visible, Index lane, float* weights, float* units);
   /// How many keys come before this one in its step.

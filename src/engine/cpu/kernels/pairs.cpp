@@ -7,27 +7,12 @@ constexpr Index step = lanes<float>;
 
 template <Packing Pairs>
 HEADWISE_INLINE Floats factor_of(const float* factors, Index row) {
-  return Pairs == Packing::bfloat16 || factors == nullptr ? splat(1.0F) : splat(factors[row]);
+  return Pairs == Packing::int16 ? splat(factors[row]) : Floats{};
 }
 
 template <Packing Pairs>
 HEADWISE_INLINE Floats prepared(const float* source, Floats factor) {
-  if constexpr (Pairs == Packing::int16) return multiply_add(load(source), factor, splat(integer_rounder));
-  return Pairs == Packing::split ? load(source) * factor : load(source);
-}
-
-template <Packing Pairs>
-constexpr Index parts = Pairs == Packing::split ? 2 : 1;
-
-/// Stores `join(a, b)`. For split numbers it does so twice, with the low parts `to_low` elements on.
-template <Packing Pairs, class Join>
-HEADWISE_INLINE void store_pairs(float* to, Index to_low, Floats a, Floats b, const Join& join) {
-  if constexpr (Pairs == Packing::split) {
-    store(to, join(high_part(a), high_part(b)));
-    store(to + to_low, join(a - high_part(a), b - high_part(b)));
-  } else {
-    store(to, join(a, b));
-  }
+  return Pairs == Packing::int16 ? multiply_add(load(source), factor, splat(integer_rounder)) : load(source);
 }
 
 template <class Add, class Join>
@@ -47,30 +32,28 @@ HEADWISE_INLINE Floats reduce_rows(Tile<float> source, Index rows, Index columns
 
 template <Packing Pairs>
 void Pack<Pairs>::columns(Tile<float> source, Index rows, Index columns, Tile<float> pairs, const float* factors) {
-  const auto join = [](Floats a, Floats b) HEADWISE_LAMBDA { return concatenate<Pairs>(a, b); };
   for (Index row = 0; row < rows; ++row) {
     const Floats factor = factor_of<Pairs>(factors, row);
     const float* from = source.row(row);
     float* to = pairs.row(row);
     Index left = columns;
-    for (; left > step; left -= 2 * step, from += 2 * step, to += parts<Pairs> * step) {
-      store_pairs<Pairs>(to, step, prepared<Pairs>(from, factor), prepared<Pairs>(from + step, factor), join);
+    for (; left > step; left -= 2 * step, from += 2 * step, to += step) {
+      store(to, concatenate<Pairs>(prepared<Pairs>(from, factor), prepared<Pairs>(from + step, factor)));
     }
-    if (left > 0) store_pairs<Pairs>(to, step, prepared<Pairs>(from, factor), Floats{}, join);
+    if (left > 0) store(to, concatenate<Pairs>(prepared<Pairs>(from, factor), Floats{}));
   }
 }
 
 template <Packing Pairs>
 void Pack<Pairs>::rows(Tile<float> source, Index rows, Index columns, Tile<float> pairs, Index lead,
                        const float* factors) {
-  const auto join = [](Floats a, Floats b) HEADWISE_LAMBDA { return zip<Pairs>(a, b); };
   const auto pack = [&](Index row, auto has_even, auto has_odd) HEADWISE_LAMBDA {
     const Floats even_factor = has_even ? factor_of<Pairs>(factors, row) : Floats{};
     const Floats odd_factor = has_odd ? factor_of<Pairs>(factors, row + 1) : Floats{};
     for (Index column = 0; column < columns; column += step) {
-      store_pairs<Pairs>(pairs.row((row + lead) / 2 * parts<Pairs>) + column, pairs.stride,
-                         has_even ? prepared<Pairs>(source.row(row) + column, even_factor) : Floats{},
-                         has_odd ? prepared<Pairs>(source.row(row + 1) + column, odd_factor) : Floats{}, join);
+      store(pairs.row((row + lead) / 2) + column,
+            zip<Pairs>(has_even ? prepared<Pairs>(source.row(row) + column, even_factor) : Floats{},
+                       has_odd ? prepared<Pairs>(source.row(row + 1) + column, odd_factor) : Floats{}));
     }
   };
   if (rows == 0) return;
@@ -111,6 +94,5 @@ Floats row_squares(Tile<float> source, Index rows, Index columns) {
 
 template struct Pack<Packing::int16>;
 template struct Pack<Packing::bfloat16>;
-template struct Pack<Packing::split>;
 
 }  // namespace headwise::cpu::HEADWISE_ISA

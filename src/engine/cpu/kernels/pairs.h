@@ -63,17 +63,16 @@ HEADWISE_INLINE Floats zip(Floats a, Floats b) {
   }
 }
 
-/// The bfloat16 nearest to each lane, as a float. What is left of it is the low part of a split number.
-HEADWISE_INLINE Floats high_part(Floats x) { return bits_as<Floats>((bits_as<Words>(x) + 0x8000U) & 0xffff'0000U); }
-
-/// Pairs the upper halves of each lane of a and b, which cuts them to bfloat16.
-HEADWISE_INLINE Floats zip_upper_halves(Floats a, Floats b) {
+/// A quicker zip to bfloat16, which rounds ties away from 0 and may lose a NaN.
+HEADWISE_INLINE Floats zip_rounded(Floats a, Floats b) {
+  const Words low = bits_as<Words>(a) + 0x8000U;
+  const Words high = bits_as<Words>(b) + 0x8000U;
 #if defined(HEADWISE_ISA_avx512)
   const __m512i upper = _mm512_set4_epi32(0x0f0e, 0x0b0a, 0x0706, 0x0302);
   return bits_as<Floats>(
-      _mm512_mask_shuffle_epi8(bits_as<__m512i>(b), 0x3333'3333'3333'3333, bits_as<__m512i>(a), upper));
+      _mm512_mask_shuffle_epi8(bits_as<__m512i>(high), 0x3333'3333'3333'3333, bits_as<__m512i>(low), upper));
 #else
-  return bits_as<Floats>((bits_as<Words>(a) >> 16U) | (bits_as<Words>(b) & 0xffff'0000U));
+  return bits_as<Floats>((low >> 16U) | (high & 0xffff'0000U));
 #endif
 }
 
@@ -90,8 +89,8 @@ HEADWISE_INLINE Floats larger_magnitude(Floats a, Floats b) {
   return bits_as<Floats>(first > second ? first : second);
 }
 
-// Below, rows are readable and writable up to the end of their last vector. `pairs` may be `source`. Integers and
-// split numbers are made from the source's numbers times their row's factor, if there are factors.
+// Below, rows are readable and writable up to the end of their last vector. `pairs` may be `source`. Integers are the
+// source's numbers times their row's factor.
 template <Packing Pairs>
 struct Pack {
   /// Pairs columns 0 and 1, 2 and 3, … of each row.
@@ -104,7 +103,7 @@ struct Pack {
 /// Room for rows in pairs of columns, as the left operand of a product.
 HEADWISE_INLINE Tile<float> take_column_pairs(const ProductKind* kind, Index rows, Index columns, Worker& worker) {
   if (kind == nullptr) return {};
-  return take_padded<float>(worker, rows + kind->tile_rows, kind->depth_of(columns) * kind->parts());
+  return take_padded<float>(worker, rows + kind->tile_rows, kind->depth_of(columns));
 }
 
 /// Rows of bfloat16 as pairs of columns: where they lie if the product can read them well there, and otherwise in

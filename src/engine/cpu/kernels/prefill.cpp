@@ -77,7 +77,7 @@ class Prefill {
 
   bool find_doubts() {
     // Under a huge bias, the least change in a score may move its sum with the bias by a whole step of float32.
-    const T hugest = plan_.products.others->packing != Packing::bfloat16 ? 512 : -minus_infinity<T>;
+    const T hugest = plan_.products.others->packing == Packing::int16 ? 512 : -minus_infinity<T>;
     std::uint64_t any = 0;
     for (const Panel<T>& panel : block_) {
       std::uint64_t& doubts = doubts_[panel.first / width] = 0;

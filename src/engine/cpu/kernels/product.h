@@ -35,12 +35,12 @@ struct Product {
 };
 
 /// The same two where each element of a and b holds a pair of 16-bit numbers, and `depth` counts pairs, in the kind's
-/// whole steps. For split numbers, each vector of a and each row of b is followed by its low parts.
+/// whole steps.
 void run_pairs(const ProductKind& kind, const Product<float>& product, Prefetcher& prefetcher);
 void run_pairs_transposed(const ProductKind& kind, const Product<float>& product, Prefetcher& prefetcher);
 
 /// What run_pairs does for AMX, which has no transposed form. It needs an AmxScope, rows that start on cache lines, and
 /// an `a` that can be read up to 15 rows past its end. It ignores the stairs.
-void run_on_amx(const ProductKind& kind, const Product<float>& product, Prefetcher& prefetcher);
+void run_on_amx(const Product<float>& product, Prefetcher& prefetcher);
 
 }  // namespace headwise::cpu::HEADWISE_ISA
