@@ -18,7 +18,7 @@ class Executor {
   [[nodiscard]] virtual int threads() const = 0;
 
   /// Calls `work(argument)` between 1 and `workers` times, at once if it can, and returns when every call
-  /// has. The calls share one queue of tasks and never wait for one another.
+  /// has. The calls share one queue of tasks and none waits for another to start.
   virtual void run(int workers, Work work, void* argument) = 0;
 };
 

@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cfenv>
 #include <numeric>
 #include <thread>
@@ -102,9 +103,35 @@ TEST(Threads, AreSimulatedOnTheCallerWithTheSameBits) {
 }
 
 TEST(Threads, InASimulationTakeTheNextClaimWhenFree) {
-  EXPECT_EQ(makespan({3, 1, 1, 2}, 1), 7);
-  EXPECT_EQ(makespan({3, 1, 1, 2}, 2), 4);
-  EXPECT_EQ(makespan({3, 1, 1, 2}, 9), 3);
+  std::vector<Claim> claims{{3}, {1}, {1}, {2}};
+  EXPECT_EQ(makespan(claims, 1), 7);
+  EXPECT_EQ(makespan(claims, 2), 4);
+  EXPECT_EQ(makespan(claims, 9), 3);
+  claims[3].awaited = {0, 1};
+  EXPECT_EQ(makespan(claims, 9), 5);
+}
+
+TEST(Threads, WaitForEarlierTasksUntilOneFails) {
+  const Context context{.threads = 5};
+  std::vector<Index> order;
+  const auto in_turn = [&](Worker& worker) {
+    for (Index task = 0; worker.next(task) && (task == 0 || worker.wait_for(task - 1));) {
+      if (task == 200) throw std::bad_alloc();
+      order.push_back(task);
+    }
+  };
+  EXPECT_THROW(Team(context).run(300, costly, in_turn, Tasks::dependent), std::bad_alloc);
+  EXPECT_EQ(order.size(), 200);
+  EXPECT_TRUE(std::ranges::is_sorted(order));
+}
+
+TEST(Threads, GiveTheSameBitsOnAGridOfAnySize) {
+  for (const bool causal : {false, true}) {
+    Case input = plain_case({{}, 3, 3, 700, 700, 8, 8});
+    input.options.causal = causal;
+    const Results expected = run(input, cpu::backend, {.threads = 1});
+    for (const int threads : {2, 7, 40}) EXPECT_EQ(run(input, cpu::backend, {.threads = threads}), expected);
+  }
 }
 
 TEST(Threads, CarryAnExceptionToTheCaller) {

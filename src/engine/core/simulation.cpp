@@ -1,7 +1,6 @@
 #include "engine/core/simulation.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "engine/core/fail.h"
 #include "headwise/context.h"
@@ -10,11 +9,6 @@ namespace headwise {
 namespace {
 
 thread_local Simulation* current_simulation = nullptr;
-
-template <class Duration>
-double in_seconds(Duration duration) {
-  return std::chrono::duration<double>(duration).count();
-}
 
 }  // namespace
 
@@ -29,25 +23,33 @@ Simulation* Simulation::current() { return current_simulation; }
 
 void Simulation::begin_job() {
   current_simulation = nullptr;
-  marks_.assign(1, Clock::now());
+  claims_.assign(1, {});
+  claimed_at_ = Clock::now();
 }
 
-void Simulation::note_claim() { marks_.push_back(Clock::now()); }
+void Simulation::note_claim() {
+  claims_.back().seconds = std::chrono::duration<double>(Clock::now() - claimed_at_).count();
+  claims_.emplace_back();
+  claimed_at_ = Clock::now();
+}
+
+void Simulation::note_wait(Index task) { claims_.back().awaited.push_back(task); }
 
 void Simulation::end_job(int workers) {
   current_simulation = this;
   note_claim();
-  std::vector<double> claims;
-  for (std::size_t mark = 2; mark < marks_.size(); ++mark) {
-    claims.push_back(in_seconds(marks_[mark] - marks_[mark - 1]));
-  }
-  // What comes before the first claim, every thread does.
-  seconds_ += in_seconds(marks_[1] - marks_[0]) + makespan(claims, workers) + (workers > 1 ? barrier_seconds : 0);
+  seconds_ +=
+      claims_[0].seconds + makespan(std::span(claims_).subspan(1), workers) + (workers > 1 ? barrier_seconds : 0);
 }
 
-double makespan(const std::vector<double>& durations, int workers) {
+double makespan(std::span<const Claim> claims, int workers) {
   std::vector<double> free_at(workers);
-  for (const double duration : durations) *std::ranges::min_element(free_at) += duration;
+  std::vector<double> ends;
+  for (const Claim& claim : claims) {
+    double& time = *std::ranges::min_element(free_at);
+    for (const Index earlier : claim.awaited) time = std::max(time, ends[earlier]);
+    ends.push_back(time += claim.seconds);
+  }
   return std::ranges::max(free_at);
 }
 

@@ -2,9 +2,18 @@
 #pragma once
 
 #include <chrono>
+#include <span>
 #include <vector>
 
+#include "engine/core/integer.h"
+
 namespace headwise {
+
+/// What one claim of tasks took, and the earlier ones that it waited for.
+struct Claim {
+  double seconds;
+  std::vector<Index> awaited = {};
+};
 
 /// While it exists, this thread's calls are planned for `threads` threads, but run on this one. Each claim of tasks
 /// is timed, and given to the simulated thread that is free first. Memory and caches are not simulated.
@@ -27,6 +36,8 @@ class Simulation {
 
   void begin_job();
   void note_claim();
+  /// Dependent tasks are claimed one by one, so a task's number is its claim's.
+  void note_wait(Index task);
   void end_job(int workers);
 
  private:
@@ -34,11 +45,13 @@ class Simulation {
 
   int threads_;
   Simulation* outer_;
-  std::vector<Clock::time_point> marks_;
+  /// The first is what comes before any claim, which every thread does.
+  std::vector<Claim> claims_;
+  Clock::time_point claimed_at_;
   double seconds_ = 0;
 };
 
-/// When the last of `workers` is done, if each takes the next of `durations` as soon as it is free.
-[[nodiscard]] double makespan(const std::vector<double>& durations, int workers);
+/// When the last of `workers` is done, if each takes the next claim as soon as it is free.
+[[nodiscard]] double makespan(std::span<const Claim> claims, int workers);
 
 }  // namespace headwise

@@ -5,6 +5,7 @@
 #include <exception>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "engine/core/buffer.h"
 #include "engine/core/fail.h"
@@ -36,6 +37,7 @@ class Job {
         largest_claim_(static_cast<Index>(std::clamp(most_cost_of_a_claim * static_cast<double>(tasks) / (cost + 1),
                                                      1.0, kind == Tasks::alike ? 1e6 : 1.0))),
         is_brief_(kind == Tasks::alike && cost < most_cost_of_a_brief_job),
+        ended_(kind == Tasks::dependent ? tasks : 0),
         call_(call),
         body_(body) {}
 
@@ -63,9 +65,22 @@ class Job {
     return {first, smaller(first + count, tasks_)};
   }
 
+  void note_end(Index task) {
+    if (!ended_.empty()) ended_[task].store(true, std::memory_order_release);
+  }
+
+  bool wait_for(Index task, bool is_caller) {
+    if (simulation_ != nullptr) simulation_->note_wait(task);
+    while (!ended_[task].load(std::memory_order_acquire)) {
+      if (stopped(is_caller)) return false;
+      std::this_thread::yield();
+    }
+    return true;
+  }
+
   /// Whether a worker that is still busy can claim more without leaving another idle.
   [[nodiscard]] bool has_plenty() const {
-    if (is_brief_ || simulation_ != nullptr) return false;
+    if (is_brief_ || !ended_.empty() || simulation_ != nullptr) return false;
     return tasks_ - next_.load(std::memory_order_relaxed) > 2 * Index{workers_ - 1};
   }
 
@@ -107,6 +122,8 @@ class Job {
   int workers_;
   Index largest_claim_;
   bool is_brief_;
+  /// For each dependent task.
+  std::vector<std::atomic<bool>> ended_;
   Team::ErasedBody call_;
   const void* body_;
   Simulation* simulation_ = Simulation::current();
@@ -125,9 +142,15 @@ void Worker::run_part_erased(Range tasks, void (*call)(const void*, Worker&), co
 }
 
 bool Worker::claim() {
-  claimed_ = is_part_ || stopped() ? Range{} : job_.claim();
+  const Index last = std::exchange(claimed_, {}).end - 1;
+  // A task that gave up must not pass for one that ended.
+  if (is_part_ || stopped()) return false;
+  if (last >= 0) job_.note_end(last);
+  claimed_ = job_.claim();
   return !claimed_.empty();
 }
+
+bool Worker::wait_for(Index task) { return job_.wait_for(task, is_caller_); }
 
 bool Worker::claim_early() { return job_.has_plenty() && claim(); }
 

@@ -9,8 +9,9 @@
 
 namespace headwise {
 
-/// Tasks that are alike are claimed several at a time. Others go one by one, and should come longest first.
-enum class Tasks : std::uint8_t { alike, uneven };
+/// Tasks that are alike are claimed several at a time. Others go one by one: uneven ones should come longest first, and
+/// dependent ones may wait for earlier ones.
+enum class Tasks : std::uint8_t { alike, uneven, dependent };
 
 /// The threads of one call. It runs the call's jobs one after another, and watches for cancellation.
 class Team {

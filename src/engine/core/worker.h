@@ -23,6 +23,10 @@ class Worker {
   /// The task that this worker will take next, or −1 if too few are left to settle that yet.
   [[nodiscard]] HEADWISE_INLINE Index upcoming() { return !claimed_.empty() || claim_early() ? claimed_.begin : -1; }
 
+  /// Waits for the end of an earlier task, among dependent ones. Some thread has taken it already, so this cannot hang.
+  /// False when the job has been stopped.
+  [[nodiscard]] bool wait_for(Index task);
+
   /// Long tasks ask this now and then, and give up when it is true.
   [[nodiscard]] bool stopped();
 

@@ -63,7 +63,9 @@ class Backward {
       plan_.deltas = team_.take(element_count({problem_.units(), problem_.unit_rows()}) * size_of(type_));
     }
     const double unit_cost = scan_.unit_cost(6 * problem_.head_size + 4 * problem_.value_size);
-    BackwardSchedule(plan_, chains, unit_cost, team_).run(kernels_for(type_).backward);
+    const Kernels& kernels = kernels_for(type_);
+    BackwardSchedule(plan_, chains, unit_cost, team_)
+        .run(has_few_rows(problem_) ? kernels.decode_backward : kernels.backward);
 
     for (const Target* target : {&dq_, &dk_, &dv_, &dbias_}) target->finish(team_);
     if (chains.copies > 1) sum_bias_copies();
@@ -130,6 +132,12 @@ class Backward {
   void choose_sizes() {
     const Index width = kernels_for(type_).panel_width;
     const Index lanes = kernels_for(type_).lanes;
+    if (has_few_rows(problem_)) {
+      plan_.block_rows = problem_.unit_rows();
+      plan_.tile_keys = decode_tile_keys;
+      plan_.sums.size = round_up(plan_.block_rows * round_up(problem_.head_size, lanes), cache_line);
+      return;
+    }
     // A block's rows are held in five forms, which must fit a level-2 cache beside a tile of keys.
     const bool narrow_heads = (problem_.head_size + problem_.value_size) * size_of(type_) <= 512;
     const Index blocks = ceil_div(problem_.unit_rows(), narrow_heads ? most_backward_rows : most_backward_rows / 2);

@@ -1,7 +1,8 @@
 // The order of the backward pass.
 //
-// dq sums over tiles of keys, dk and dv over blocks of rows, and dbias over the units that share it. Every
-// schedule here adds those terms in ascending order, so the choice may follow the thread count and the bits do not.
+// dq sums over tiles of keys from the first, dk and dv over blocks of rows from the last, and dbias over the units that
+// share it. Every schedule here adds those terms in that order, so the choice may follow the thread count and the bits
+// do not. Starting with the last rows halves the longest chain of sums under a causal mask.
 #pragma once
 
 #include <vector>
@@ -28,8 +29,8 @@ struct Chains {
 /// `dbias` is absent, or has one copy of `copy_bytes` so far.
 [[nodiscard]] Chains make_chains(const ScannedProblem& problem, const Operand& dbias, Index copy_bytes);
 
-/// With many short chains, a task is a whole chain. Otherwise each unit is cut into a grid of cells, and each
-/// antidiagonal of the grid is a job: a cell needs only the one above it and the one to its left.
+/// With many short chains, a task is a whole chain. Otherwise each unit is cut into a grid of cells, which are taken by
+/// antidiagonals. A cell waits only for the two that come before it in its row and its column.
 class BackwardSchedule {
  public:
   BackwardSchedule(const BackwardPlan& plan, const Chains& chains, double unit_cost, Team& team);
@@ -40,6 +41,7 @@ class BackwardSchedule {
 
  private:
   bool place(Index chain, Index link, Cell& cell) const;
+  [[nodiscard]] Range rows_of_diagonal(Index diagonal) const;
 
   const BackwardPlan& plan_;
   const ScannedProblem& problem_;
@@ -49,12 +51,14 @@ class BackwardSchedule {
   Index sums_bytes_;
   bool whole_chains_;
   Index cell_rows_ = 0, cell_keys_ = 0;
+  Index height_ = 0, width_ = 0;
+  /// How many of a grid's cells come before each antidiagonal, and in all.
+  std::vector<Index> diagonal_starts_;
   Index chains_in_flight_ = 0;
   std::byte* sums_ = nullptr;
   // The job that is running.
   Range flight_;
-  Index link_ = 0, diagonal_ = 0;
-  Range grid_rows_;
+  Index link_ = 0;
 };
 
 }  // namespace headwise::cpu

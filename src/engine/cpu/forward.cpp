@@ -31,7 +31,7 @@ void forward(const Problem& problem, const ForwardResults& results, Team& team) 
   if (problem.batch == 0 || problem.heads == 0 || problem.rows == 0) return;
   const Scan scan(problem, team);
   if (problem.v) {
-    for_each_forward_step(scan, results, [&](const ForwardStep& step) { run_alone(step, team); });
+    run_alone({scan, ForwardStep::Kind::output, results}, team);
   } else {
     weigh(scan, results, team);
   }

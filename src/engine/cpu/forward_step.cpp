@@ -1,5 +1,6 @@
 #include "engine/cpu/forward_step.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "engine/core/element.h"
@@ -8,12 +9,24 @@ namespace headwise::cpu {
 namespace {
 
 /// Large blocks read k and v less often, which pays even where large heads overflow a level-2 cache. They shrink
-/// until there are `tasks` tasks.
-Index block_rows(const ForwardPlan& plan, Index panel_width, Index tasks) {
-  const Index most_rows = plan.products.others != nullptr ? 768 : 384;  // Pairs take longer to stage.
+/// until there are `tasks` tasks, and further if that leaves the threads less idle at the end.
+Index block_rows(const ForwardPlan& plan, Index panel_width, Index tasks, double threads, bool is_even) {
+  // Staging a block's keys and values takes about as long as so many of its panels do.
+  const double staging = plan.products.others != nullptr ? 1.0 : 0.1;
+  const Index most_rows = plan.products.others != nullptr ? 768 : 384;
   const Index panels = ceil_div(plan.problem.unit_rows(), panel_width);
-  const Index for_size = ceil_div(panels, most_rows / panel_width);
-  return ceil_div(panels, larger(for_size, ceil_div(tasks, plan.problem.units() * plan.splits))) * panel_width;
+  const Index splits = plan.problem.units() * plan.splits;
+  const auto time_with = [&](Index size) {
+    const double each = static_cast<double>(splits * ceil_div(panels, size)) / threads;
+    const double share = static_cast<double>(splits * panels) / threads + each * staging;
+    return std::min(is_even ? std::ceil(each) * (static_cast<double>(size) + staging) : HUGE_VAL,
+                    share + static_cast<double>(size) / (is_even ? 1 : 4));
+  };
+  Index best = ceil_div(panels, larger(ceil_div(panels, most_rows / panel_width), ceil_div(tasks, splits)));
+  for (Index size = best - 1; threads > 1 && size > 0; --size) {
+    if (time_with(size) < 0.98 * time_with(best)) best = size;
+  }
+  return best * panel_width;
 }
 
 /// Where a token's key heads lie side by side, the processor fetches a head's neighbours with it, and a task for each
@@ -46,7 +59,11 @@ ForwardStep::ForwardStep(const Scan& scan, Kind kind, const ForwardResults& resu
   if (kind == Kind::weights) return;
   plan_.products = forward_products(plan_.problem, results);
   if (plan_.problem.unit_rows() > most_split_rows) return;
-  plan_.splits = larger(ceil_div(plan_.problem.keys, split_keys), 1);
+  // Short splits cost 3% more, so they are for sequences that would otherwise make few tasks. Padding must not move
+  // the boundaries, so the number of keys has no say in them.
+  constexpr Index short_splits_of_a_sequence = 32;
+  plan_.short_splits = short_splits_of_a_sequence / plan_.problem.units_per_entry();
+  while (plan_.start_of_split(plan_.splits) < plan_.problem.keys) ++plan_.splits;
   // So few rows are soon done with a tile. As in a latent cache, it and the next must both fit a level-2 cache.
   if (plan_.problem.head_size > 256) plan_.tile_keys = forward_tile_keys / 2;
 }
@@ -56,18 +73,19 @@ void ForwardStep::prepare(double threads, Team& team) {
   // Every thread gets several tasks, and more where the rows see unequal numbers of keys.
   const bool is_even = problem.window_right == unbounded && !problem.segments && !problem.mask && !problem.key_lengths;
   const auto wanted = static_cast<Index>(std::ceil((is_even ? 2 : 4) * threads));
-  if (kind_ == Kind::decode) {
+  if (has_few_rows(problem)) {
     plan_.units_together = units_together(plan_, wanted);
   } else {
-    plan_.block_rows = block_rows(plan_, kernels_.panel_width, wanted);
+    plan_.block_rows = block_rows(plan_, kernels_.panel_width, wanted, threads, is_even);
     plan_.blocks = ceil_div(problem.unit_rows(), plan_.block_rows);
+    if (threads > 2) plan_.last_splits = smaller(ceil_div(wanted, plan_.blocks), problem.units() * plan_.splits);
   }
   if (plan_.splits > 1) plan_.partials = team.take(partial_bytes());
 }
 
 void ForwardStep::run(Worker& worker) const {
   const auto by_blocks = kind_ == Kind::weights ? kernels_.weights : kernels_.prefill;
-  (kind_ == Kind::decode ? kernels_.decode : by_blocks)(plan_, worker);
+  (has_few_rows(plan_.problem) ? kernels_.decode : by_blocks)(plan_, worker);
 }
 
 Index ForwardStep::merge_tasks() const {

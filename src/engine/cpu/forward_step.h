@@ -11,7 +11,7 @@ namespace headwise::cpu {
 /// One kernel's run over a problem, and the merge of its splits.
 class ForwardStep {
  public:
-  enum class Kind : std::uint8_t { prefill, decode, statistics, weights };
+  enum class Kind : std::uint8_t { output, statistics, weights };
 
   ForwardStep(const Scan& scan, Kind kind, const ForwardResults& results);
 
@@ -34,20 +34,5 @@ class ForwardStep {
   ForwardPlan plan_;
   double cost_;
 };
-
-/// Calls `visit(step)` for each step of attention with values. They write different results, and so may run at once.
-template <class Visit>
-void for_each_forward_step(const Scan& scan, const ForwardResults& results, const Visit& visit) {
-  using Kind = ForwardStep::Kind;
-  if (scan.problem().unit_rows() > most_decode_rows || scan.problem().dropout.active) {
-    visit(ForwardStep(scan, Kind::prefill, results));
-    return;
-  }
-  visit(ForwardStep(scan, Kind::decode, {.output = results.output, .lse = results.lse, .statistics = {}}));
-  // The backward pass must meet the very maximum that it recomputes, and decode sums its scores in another order.
-  if (results.statistics) {
-    visit(ForwardStep(scan, Kind::statistics, {.output = {}, .lse = {}, .statistics = results.statistics}));
-  }
-}
 
 }  // namespace headwise::cpu

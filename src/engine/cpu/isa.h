@@ -22,6 +22,7 @@ struct Kernels {
   /// Writes the weights, given the statistics.
   void (*weights)(const ForwardPlan&, Worker&);
   void (*backward)(const BackwardPlan&, const BackwardSchedule&, Worker&);
+  void (*decode_backward)(const BackwardPlan&, const BackwardSchedule&, Worker&);
   void (*matmul)(const MatmulPlan&, Worker&);
   void (*head_stats)(const StatsPlan&, Worker&);
   /// Converts through the kernels' type.

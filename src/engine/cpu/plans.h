@@ -13,7 +13,7 @@ namespace headwise::cpu {
 // These fix the order of every sum, and so the bits of a result. None may depend on the thread count.
 inline constexpr Index forward_tile_keys = 128;
 inline constexpr Index decode_tile_keys = 64;
-inline constexpr Index split_keys = 768;
+inline constexpr Index split_keys = 512;
 inline constexpr Index backward_tile_keys = 96;
 inline constexpr Index most_backward_rows = 192;
 inline constexpr Index matmul_depth = 256;
@@ -22,6 +22,12 @@ inline constexpr Index matmul_depth = 256;
 inline constexpr Index most_decode_rows = 10;
 /// Up to this many rows in a unit, its keys are split between tasks.
 inline constexpr Index most_split_rows = 64;
+
+/// Whether both passes take the kernels for a few rows. They must agree, since the backward pass must meet the very
+/// maximum that it recomputes, and those kernels sum a score in another order.
+HEADWISE_INLINE bool has_few_rows(const ScannedProblem& problem) {
+  return problem.v && problem.unit_rows() <= most_decode_rows && !problem.dropout.active;
+}
 
 /// A stride for rows of `columns` that spreads them over the sets of a cache.
 template <class T>
@@ -40,6 +46,8 @@ struct ForwardPlan {
   Index block_rows = 0;
   Index blocks = 1;
   Index splits = 1;
+  /// So many of the first splits have half the keys.
+  Index short_splits = 0;
   /// With several splits: [unit, split, row] records of the maximum, the sum and the unnormalised output.
   std::byte* partials = nullptr;
   Products products = {};
@@ -47,12 +55,17 @@ struct ForwardPlan {
   Index tile_keys = forward_tile_keys;
   /// In decode, a task has up to so many of an entry's units, whose keys lie side by side.
   Index units_together = 1;
+  /// Otherwise tasks go split by split, but those of the last so many splits, of any units, block by block.
+  Index last_splits = 1;
 
   [[nodiscard]] HEADWISE_INLINE Index unit_groups() const {
     return ceil_div(problem.units_per_entry(), units_together);
   }
+  [[nodiscard]] HEADWISE_INLINE Index start_of_split(Index split) const {
+    return split * split_keys - smaller(split, short_splits) * (split_keys / 2);
+  }
   [[nodiscard]] HEADWISE_INLINE Range keys_of_split(Index split) const {
-    return splits > 1 ? piece(split, split_keys, problem.keys) : Range{0, problem.keys};
+    return {start_of_split(split), split + 1 < splits ? start_of_split(split + 1) : problem.keys};
   }
   [[nodiscard]] HEADWISE_INLINE Index partial_size() const { return 2 + value_size; }
 };
@@ -66,6 +79,8 @@ struct Cell {
   std::byte* sums = nullptr;
   /// Bytes to this unit's copy of the bias's gradient.
   Index bias_copy = 0;
+  /// The tasks that add to its sums before it, or −1.
+  Index after[2] = {-1, -1};
 };
 
 class BackwardSchedule;
@@ -74,6 +89,7 @@ class BackwardSchedule;
 bool find_cell(const BackwardSchedule& schedule, Index task, Index step, Cell& cell);
 
 /// Where a unit's running sums lie, in elements. dq is transposed, in panels; dk and dv have padded rows.
+/// A few rows keep only dq, in padded rows.
 struct SumsLayout {
   /// The keys that dk and dv have room for. If the rows are one block, every tile takes its turn in the room of one.
   Index keys = 0;
@@ -92,6 +108,7 @@ struct BackwardPlan {
   /// [unit, row]: Σ output·output_gradient. Null when only dv is wanted.
   std::byte* deltas = nullptr;
   Index block_rows = 0;
+  Index tile_keys = backward_tile_keys;
   SumsLayout sums = {};
   Products products = {};
 };

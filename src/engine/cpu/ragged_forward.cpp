@@ -56,8 +56,8 @@ void attend_to_some(const RaggedProblem& ragged, Range sequences, const ForwardR
     if (ragged.sequences[index].queries.empty()) continue;
     const ForwardResults own{ragged.queries_of(results.output, index), ragged.queries_of(results.lse, index),
                              ragged.queries_of(results.statistics, index)};
-    for_each_forward_step(scans.emplace_back(ragged.problem_of(index), team), own,
-                          [&](const ForwardStep& step) { total += steps.emplace_back(step).cost(); });
+    const Scan& scan = scans.emplace_back(ragged.problem_of(index), team);
+    total += steps.emplace_back(scan, ForwardStep::Kind::output, own).cost();
   }
   const int threads = team.threads_for(total);
   for (ForwardStep& step : steps) step.prepare(threads > 1 ? threads * step.cost() / total : 0, team);

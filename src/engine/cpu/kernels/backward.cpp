@@ -8,6 +8,7 @@
 // Memory traffic: q, the output and its gradient are read once, and dq written once. k and v are read, and the
 // sums of dk and dv updated, once for each block of rows.
 #include "engine/cpu/kernels/amx.h"
+#include "engine/cpu/kernels/backward_task.h"
 #include "engine/cpu/kernels/elementary.h"
 #include "engine/cpu/kernels/gradient_rows.h"
 #include "engine/cpu/kernels/kernels.h"
@@ -37,7 +38,6 @@ class Backward {
         score_gradients_(take_padded<T>(worker, tile_keys_ + margin, block_rows_)),
         mod_slopes_(problem_.score_mod.is_active() ? worker.take<T>(tile_keys_ * width) : nullptr) {}
 
-  /// `next` is the cell that this worker will take after it, if known.
   void run(const Cell& cell, const Cell* next) {
     cell_ = cell;
     next_cell_ = next;
@@ -48,10 +48,10 @@ class Backward {
     T* sums = cell.sums != nullptr ? reinterpret_cast<T*>(cell.sums) : own_sums_;
     dk_ = {sums, layout.key_stride};
     dv_ = {sums + layout.dv_start, layout.value_stride};
-    for (Index first = cell.rows.begin; first < cell.rows.end; first += block_rows_) {
-      if (first > cell.rows.begin && worker_.stopped()) return;
-      dq_ = sums + layout.dq_start + (cell.sums != nullptr && plan_.dq ? first * problem_.head_size : 0);
-      run_block({first, smaller(first + block_rows_, cell.rows.end)});
+    for (Range rows = block_before(cell.rows.end);; rows = block_before(rows.begin)) {
+      dq_ = sums + layout.dq_start + (cell.sums != nullptr && plan_.dq ? rows.begin * problem_.head_size : 0);
+      run_block(rows);
+      if (rows.begin == cell.rows.begin || worker_.stopped()) return;
     }
   }
 
@@ -64,6 +64,8 @@ class Backward {
   [[nodiscard]] Strided matrix(const Operand& operand, Unit unit, Index key) const {
     return matrix_of(problem_, operand, unit.entry, unit.first_head).from(key);
   }
+
+  [[nodiscard]] Range block_before(Index end) const { return {(end - 1) / block_rows_ * block_rows_, end}; }
 
   [[nodiscard]] Tile<T> dq_of(const Panel<T>& panel) const { return {dq_ + panel.first * problem_.head_size, width}; }
 
@@ -88,8 +90,8 @@ class Backward {
       rows_.load_rows();
     }
     // The sums of dk and dv begin and end tile by tile, while they are in the cache.
-    const bool begins = rows.begin == 0;
-    const bool ends = rows.end == problem_.unit_rows();
+    const bool begins = rows.end == problem_.unit_rows();
+    const bool ends = rows.begin == 0;
     for_each_tile(begins || ends ? cell_.keys : keys, backward_tile_keys, [&](Range tile) {
       if (begins) clear_dk_and_dv(tile);
       if (const Range seen = intersect(tile, keys); !seen.empty()) {
@@ -108,7 +110,6 @@ class Backward {
   }
 
   void prefetch_block(Unit unit, Range rows, Range keys) {
-    rows.end = smaller(rows.end, rows.begin + block_rows_);
     block_.prefetch_rows(plan_.inputs.output_gradient, unit, rows, problem_.value_size, prefetcher_);
     block_.prefetch_rows(plan_.inputs.output, unit, rows, problem_.value_size, prefetcher_);
     block_.prefetch_rows(problem_.q, unit, rows, problem_.head_size, prefetcher_);
@@ -118,16 +119,16 @@ class Backward {
   /// During a tile, fetches the next one. During the last, fetches the start of the next block.
   void prefetch_next(Range rows, Range tile, Range keys) {
     prefetcher_.clear();
-    if (rows.end == problem_.unit_rows()) prefetch_keys(unit_, tile, plan_.dk, plan_.dv);
+    if (rows.begin == 0) prefetch_keys(unit_, tile, plan_.dk, plan_.dv);
     if (tile.end < keys.end) {
       prefetch_keys(unit_, intersect(keys, {tile.end, tile.end + backward_tile_keys}), problem_.k, problem_.v);
     }
     if (tile.end + backward_tile_keys / 2 >= keys.end && tile.size() >= smaller(keys.size(), backward_tile_keys / 2)) {
       block_.prefetch_rows(plan_.dq, unit_, rows, problem_.head_size, prefetcher_);
-      if (rows.end < cell_.rows.end) {
-        prefetch_block(unit_, {rows.end, cell_.rows.end}, keys);
+      if (rows.begin > cell_.rows.begin) {
+        prefetch_block(unit_, block_before(rows.begin), keys);
       } else if (next_cell_ != nullptr) {
-        prefetch_block(unit_of(problem_, next_cell_->unit), next_cell_->rows, next_cell_->keys);
+        prefetch_block(unit_of(problem_, next_cell_->unit), block_before(next_cell_->rows.end), next_cell_->keys);
       }
     }
     Index pairs = 0;
@@ -400,29 +401,14 @@ class Backward {
   T* dq_ = nullptr;
 };
 
-template <class T, bool Paired>
-void run_cells(const BackwardPlan& plan, const BackwardSchedule& schedule, Worker& worker) {
-  Backward<T, Paired> kernel(plan, worker);
-  Cell cell;
-  Cell next;
-  for (Index task = 0; worker.next(task);) {
-    for (Index step = 0; find_cell(schedule, task, step, cell); ++step) {
-      if (step > 0 && worker.stopped()) return;
-      const bool known = find_cell(schedule, task, step + 1, next) ||
-                         (worker.upcoming() >= 0 && find_cell(schedule, worker.upcoming(), 0, next));
-      kernel.run(cell, known ? &next : nullptr);
-    }
-  }
-}
-
 }  // namespace
 
 template <class T>
 void backward(const BackwardPlan& plan, const BackwardSchedule& schedule, Worker& worker) {
   if constexpr (std::is_same_v<T, float> && has_bfloat16_pairs) {
-    if (plan.products.scores != nullptr) return run_cells<T, true>(plan, schedule, worker);
+    if (plan.products.scores != nullptr) return run_cells<Backward<T, true>>(plan, schedule, worker);
   }
-  run_cells<T, false>(plan, schedule, worker);
+  run_cells<Backward<T, false>>(plan, schedule, worker);
 }
 
 template void backward<float>(const BackwardPlan&, const BackwardSchedule&, Worker&);

@@ -1,13 +1,12 @@
-// The forward pass for a few rows, as in generation, with prefill.cpp's online softmax. They are too few to fill the
-// lanes, so the head size goes across those in the products, and the keys do in the softmax. A task is one split of one
+// The forward pass for a few rows, as in generation, with prefill.cpp's online softmax. A task is one split of one
 // key head's keys, for all the rows that share it: S is [rows × keys], and O [rows × value size]. Where key heads lie
 // side by side it has several, which take each tile in turn.
 //
 // Memory traffic: k and v are read once, in their own type, up to a tile after they were fetched. That sets the time.
 #include "engine/cpu/kernels/elementary.h"
+#include "engine/cpu/kernels/few_rows.h"
 #include "engine/cpu/kernels/forward_task.h"
 #include "engine/cpu/kernels/kernels.h"
-#include "engine/cpu/kernels/row_products.h"
 
 namespace headwise::cpu::HEADWISE_ISA {
 namespace {
@@ -24,11 +23,10 @@ class Decode {
         rows_(worker.take<Row>(most_rows_)),
         largest_(worker.take<Vec<T>>(most_rows_)),
         sums_(worker.take<Vec<T>>(most_rows_)),
-        queries_(take_rows(worker, most_rows_, problem_.head_size)),
-        outputs_(take_rows(worker, most_rows_, plan.value_size)),
-        scores_(take_rows(worker, most_rows_, decode_tile_keys)),
-        options_(take_rows(worker, 1, decode_tile_keys)),
-        spare_(take_rows(worker, decode_tile_keys, larger(problem_.head_size, plan.value_size))) {}
+        queries_(take_rows<T>(worker, most_rows_, problem_.head_size)),
+        outputs_(take_rows<T>(worker, most_rows_, plan.value_size)),
+        scores_(take_rows<T>(worker, most_rows_, decode_tile_keys)),
+        few_rows_(problem_, worker) {}
 
   void run(Index task) {
     const Index split = task % plan_.splits;
@@ -54,11 +52,6 @@ class Decode {
   }
 
  private:
-  static Tile<T> take_rows(Worker& worker, Index rows, Index columns) {
-    const Index stride = round_up(columns, lanes<T>);
-    return {worker.take<T>(rows * stride), stride};
-  }
-
   /// Units are counted from the task's first.
   [[nodiscard]] Unit place_of(Index unit) const { return {entry_, (units_.begin + unit) * problem_.group}; }
 
@@ -69,12 +62,7 @@ class Decode {
     for (Index index = unit * unit_rows_; index < (unit + 1) * unit_rows_; ++index) {
       const Row& row = rows_[index];
       keys = hull(keys, row.keys);
-      T* query = queries_.row(index);
-      Transfer<T>::load_rows(matrix_of(problem_, problem_.q, entry_, row.head).from(row.query), 1, problem_.head_size,
-                             {query, 0});
-      for (Index column = 0; column < queries_.stride; column += lanes<T>) {
-        store(query + column, load(query + column) * static_cast<T>(problem_.scale));
-      }
+      few_rows_.load_query(entry_, row, queries_.row(index));
       for (Index column = 0; column < outputs_.stride; column += lanes<T>)
         store(outputs_.row(index) + column, Vec<T>{});
       largest_[index] = splat(minus_infinity<T>);
@@ -109,11 +97,9 @@ class Decode {
 
   void score(Index unit, Range tile, Fetcher& fetcher) {
     if (tile.empty()) return;
-    point_at(keys_of(problem_, place_of(unit)).from(tile.begin), tile.size(), problem_.head_size, keys_);
-    for_each_group<T>(unit_rows_, keys_.dtype, [&, before = fetcher]<class S>(Tag<S>, auto rows, Index row) {
-      const Index first = unit * unit_rows_ + row;
-      fetcher = dot_products<T, S, rows>(queries_.from(first), keys_, scores_.from(first), before);
-    });
+    few_rows_.point_at(keys_of(problem_, place_of(unit)).from(tile.begin), tile.size(), problem_.head_size, keys_);
+    const Index first = unit * unit_rows_;
+    FewRows<T>::multiply(queries_.from(first), unit_rows_, keys_, scores_.from(first), fetcher);
   }
 
   void add_values(Index unit, Range tile, Fetcher& fetcher) {
@@ -121,71 +107,12 @@ class Decode {
     T rescale[most_decode_rows] = {};
     for (Index row = 0; row < unit_rows_; ++row) {
       const Index index = unit * unit_rows_ + row;
-      apply_options(rows_[index], tile, scores_.row(index));
+      few_rows_.apply_options(entry_, rows_[index], tile, scores_.row(index));
       rescale[row] = update_softmax(index, tile.size());
     }
-    point_at(values_of(problem_, place_of(unit)).from(tile.begin), tile.size(), plan_.value_size, values_);
-    for_each_group<T>(unit_rows_, values_.dtype, [&, before = fetcher]<class S>(Tag<S>, auto rows, Index row) {
-      const Index first = unit * unit_rows_ + row;
-      fetcher = weighted_sums<T, S, rows>(scores_.row(first), values_, rescale + row, outputs_.from(first), before);
-    });
-  }
-
-  /// At the rows where they lie, or else at a copy that the products can read.
-  void point_at(Source source, Index count, Index columns, Stream& stream) const {
-    const Strided layout = source.layout();
-    const bool can_end = has_masks || columns % lanes<T> == 0;
-    if (!can_end || layout.column_stride != size_of(layout.dtype) || !can_stream<T>(layout.dtype)) {
-      Transfer<T>::load_rows(source, count, columns, spare_);
-      source = Strided{reinterpret_cast<std::byte*>(spare_.data), dtype_of<T>(), spare_.stride * Index{sizeof(T)},
-                       sizeof(T)};
-      columns = round_up(columns, lanes<T>);
-    }
-    stream.point_at(source, count);
-    stream.columns = columns;
-  }
-
-  void apply_options(const Row& row, Range tile, T* scores) const {
-    const Vec<T> hidden = splat(minus_infinity<T>);
-    const auto update = [&](const auto& function) HEADWISE_LAMBDA {
-      for (Index key = 0; key < tile.size(); key += lanes<T>) store(scores + key, function(load(scores + key), key));
-    };
-    const auto load_option = [&](const Operand& operand) {
-      Transfer<T>::load_rows(matrix_of(problem_, operand, entry_, row.head).from(row.query, tile.begin), 1, tile.size(),
-                             options_);
-    };
-    if (problem_.score_mod.is_active()) {
-      const ScoreMod<T> mod = problem_.score_mod.template as<T>();
-      update([&](Vec<T> score, Index) {
-        mod.apply(score, VectorTanh{});
-        return score;
-      });
-    }
-    if (const Operand& alibi = problem_.alibi) {
-      const auto slope = static_cast<T>(read_number(problem_.address(alibi, entry_, row.head), alibi.dtype));
-      update([&](Vec<T> score, Index key) {
-        return score - slope * absolute(static_cast<T>(nearest_key(row.position, row.keys) - tile.begin - key) -
-                                        lane_numbers<T>());
-      });
-    }
-    if (row.biased) {
-      load_option(problem_.bias);
-      update([&](Vec<T> score, Index key) {
-        const Vec<T> bias = load(options_.data + key);
-        return bias == hidden ? hidden : score + bias;
-      });
-    }
-    if (row.masked) {
-      load_option(problem_.mask);
-      update([&](Vec<T> score, Index key) { return load(options_.data + key) == T{0} ? hidden : score; });
-    }
-    const Range own = intersect(row.keys, tile);
-    if (own.size() == round_up(tile.size(), lanes<T>)) return;
-    update([&](Vec<T> score, Index key) {
-      const Vec<T> at = lane_numbers<T>() + static_cast<T>(key);
-      return ((at >= static_cast<T>(own.begin - tile.begin)) & (at < static_cast<T>(own.end - tile.begin))) ? score
-                                                                                                            : hidden;
-    });
+    few_rows_.point_at(values_of(problem_, place_of(unit)).from(tile.begin), tile.size(), plan_.value_size, values_);
+    const Index first = unit * unit_rows_;
+    FewRows<T>::add_weighted(scores_.from(first), unit_rows_, values_, rescale, outputs_.from(first), fetcher);
   }
 
   /// Turns a row's scores into P = e^(S − maximum), and returns e^(old maximum − maximum).
@@ -229,7 +156,8 @@ class Decode {
   Row* rows_;
   /// Every lane holds the maximum, while the lanes of a sum are added at the end.
   Vec<T>*largest_, *sums_;
-  Tile<T> queries_, outputs_, scores_, options_, spare_;
+  Tile<T> queries_, outputs_, scores_;
+  FewRows<T> few_rows_;
   Stream keys_, values_;
   Stretches stretches_[2];
 };

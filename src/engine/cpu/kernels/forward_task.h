@@ -14,11 +14,14 @@ struct ForwardTask {
 };
 
 /// A unit's tasks stay together, so its keys stay in the cache. Its last rows come first: under a causal mask
-/// they take longest.
+/// they take longest. The last units take turns, so that the threads end on short tasks.
 HEADWISE_INLINE ForwardTask forward_task(const ForwardPlan& plan, Index task) {
   const ScannedProblem& problem = plan.problem;
-  const Index unit_split = task / plan.blocks;
-  const Range rows = piece(plan.blocks - 1 - task % plan.blocks, plan.block_rows, problem.unit_rows());
+  const Index first_of_last = problem.units() * plan.splits - plan.last_splits;
+  const Index late = task - first_of_last * plan.blocks;
+  const Index unit_split = late < 0 ? task / plan.blocks : first_of_last + late % plan.last_splits;
+  const Index from_end = late < 0 ? task % plan.blocks : late / plan.last_splits;
+  const Range rows = piece(plan.blocks - 1 - from_end, plan.block_rows, problem.unit_rows());
   const Range keys = plan.keys_of_split(unit_split % plan.splits);
   return {unit_of(problem, unit_split / plan.splits), rows, keys, unit_split * problem.unit_rows() + rows.begin};
 }

@@ -18,6 +18,8 @@ void weights(const ForwardPlan& plan, Worker& worker);
 template <class T>
 void backward(const BackwardPlan& plan, const BackwardSchedule& schedule, Worker& worker);
 template <class T>
+void decode_backward(const BackwardPlan& plan, const BackwardSchedule& schedule, Worker& worker);
+template <class T>
 void matmul(const MatmulPlan& plan, Worker& worker);
 template <class T>
 void head_stats(const StatsPlan& plan, Worker& worker);

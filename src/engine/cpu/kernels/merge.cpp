@@ -30,7 +30,11 @@ void merge(const ForwardPlan& plan, Worker& worker) {
       if (record[1] == 0) continue;  // It saw no key, and may have written no output.
       const T weight = exponential(record[0] - softmax_shift(splat(largest)))[0];
       sum += weight * record[1];
-      for (Index column = 0; column < size; ++column) output[column] += weight * record[2 + column];
+      Index column = 0;
+      for (; column + lanes<T> <= size; column += lanes<T>) {
+        store(output + column, multiply_add(splat(weight), load(record + 2 + column), load(output + column)));
+      }
+      for (; column < size; ++column) output[column] += weight * record[2 + column];
     }
     const Unit unit = unit_of(problem, task / rows);
     Row row;

@@ -239,14 +239,12 @@ void QueryBlock<T>::drop(const Panel<T>& panel, Range keys, Tile<T> weights) con
 template <class T>
 void QueryBlock<T>::load_statistics(const Operand& statistics, T* shifts, T* reciprocals) const {
   for (const Panel<T>& panel : *this) {
-    const Scattered<T> rows = rows_of(statistics, panel, &Row::slot);
+    const Scattered<T> records = rows_of(statistics, panel, &Row::slot);
     for (Index lane = 0; lane < panel.width; ++lane) {
-      const T largest = read<T>(rows.rows[lane]);
-      const T sum = read<T>(rows.rows[lane] + rows.column_stride);
-      const Row& row = panel.rows[smaller(lane, panel.count - 1)];
-      const T shift = problem_.alibi ? alibi_remainder(problem_, unit_.entry, row).taken_from(largest) : largest;
-      shifts[panel.first + lane] = largest == minus_infinity<T> ? 0 : shift;
-      reciprocals[panel.first + lane] = sum == 0 ? 0 : 1 / sum;
+      const Softmax<T> softmax = softmax_of<T>(problem_, unit_.entry, panel.rows[smaller(lane, panel.count - 1)],
+                                               records.rows[lane], records.column_stride);
+      shifts[panel.first + lane] = softmax.shift;
+      reciprocals[panel.first + lane] = softmax.reciprocal;
     }
   }
 }

@@ -25,6 +25,22 @@ struct Panel {
   Index ends[tile_vectors];
 };
 
+/// A row's weights are e^(score − shift) · reciprocal.
+template <class T>
+struct Softmax {
+  T shift, reciprocal;
+};
+
+/// From the forward pass's statistics of the row: its maximum and, `stride` bytes on, its sum.
+template <class T>
+HEADWISE_INLINE Softmax<T> softmax_of(const Problem& problem, Index entry, const Row& row, const std::byte* statistics,
+                                      Index stride) {
+  const T largest = read<T>(statistics);
+  const T sum = read<T>(statistics + stride);
+  const T shift = problem.alibi ? alibi_remainder(problem, entry, row).taken_from(largest) : largest;
+  return {largest == minus_infinity<T> ? 0 : shift, sum == 0 ? 0 : 1 / sum};
+}
+
 /// What is left of a tile of keys for one panel.
 struct Visible {
   Range keys;
@@ -83,7 +99,7 @@ class QueryBlock {
   /// Zeroes the weights that dropout takes. `weights` starts at the first of `keys`.
   void drop(const Panel<T>& panel, Range keys, Tile<T> weights) const;
 
-  /// Each row's softmax is e^(score − shift) · reciprocal, according to the forward pass's statistics.
+  /// Each row's Softmax.
   void load_statistics(const Operand& statistics, T* shifts, T* reciprocals) const;
 
   /// Queues rows of a tensor with q's heads. Heads that share a unit are queued only up to a few.

@@ -1,4 +1,4 @@
-// The two products of decode.cpp, on keys and values where they lie: in any pages, and in their own type or blocks.
+// The two products of few_rows.h, on keys and values where they lie: in any pages, and in their own type or blocks.
 #pragma once
 
 #include "engine/cpu/kernels/multiply.h"
@@ -200,9 +200,11 @@ Fetcher weighted_sums(const T* weights, const Stream& v, const T* rescale, Tile<
   constexpr Index width = Vectors * lanes<T>;
   constexpr Index strip_bytes = Strip<T, S>::bytes(width);
   constexpr Index keys_to_a_fetch = strip_bytes <= 32 ? 4 : clamped(128 / strip_bytes, 1, 2);
+  // A narrow strip has too few sums, and so keeps several of each, for keys in turn.
+  constexpr Index ways = clamped(sums_at_once / (Rows * Vectors), 1, 4);
   const Index zigzag_end = v.count / 16 * 16;
   for (; column + width - lanes<T> < v.columns; column += width) {
-    Vec<T> sums[Rows][Vectors] = {};
+    Vec<T> sums[ways][Rows][Vectors] = {};
     const auto add_keys = [&](Index in_last) HEADWISE_LAMBDA {
       in_steps<4>(v.count, [&]<int Count>(Constant<Count>, Index first) HEADWISE_LAMBDA {
         // Steps go 0, 1, 3, 2. The processor would follow an even stride past the end of each page, and fetch rows that
@@ -216,7 +218,7 @@ Fetcher weighted_sums(const T* weights, const Stream& v, const T* rescale, Tile<
             const Vec<T> element = strip.next(i, i < Vectors - 1 ? lanes<T> : in_last);
             HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) {
               const T weight = weights[row * decode_tile_keys + first + step];
-              add_product<Rows>(sums[row][i], splat(weight), element);
+              add_product<Rows>(sums[step % ways][row][i], splat(weight), element);
             }
           }
         }
@@ -230,7 +232,8 @@ Fetcher weighted_sums(const T* weights, const Stream& v, const T* rescale, Tile<
     HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) {
       HEADWISE_UNROLL for (int i = 0; i < Vectors; ++i) {
         T* output = outputs.row(row) + column + i * lanes<T>;
-        store(output, multiply_add(load(output), splat(rescale[row]), sums[row][i]));
+        HEADWISE_UNROLL for (Index way = 1; way < ways; ++way) sums[0][row][i] += sums[way][row][i];
+        store(output, multiply_add(load(output), splat(rescale[row]), sums[0][row][i]));
       }
     }
   }

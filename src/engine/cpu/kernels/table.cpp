@@ -7,8 +7,8 @@ namespace headwise::cpu::HEADWISE_ISA {
 namespace {
 
 template <class T>
-constexpr Kernels kernels{lanes<T>,   panel_width<T>, prefill<T>, decode<T>,     merge<T>,
-                          weights<T>, backward<T>,    matmul<T>,  head_stats<T>, Transfer<T>::copy};
+constexpr Kernels kernels{lanes<T>,    panel_width<T>,     prefill<T>, decode<T>,     merge<T>,         weights<T>,
+                          backward<T>, decode_backward<T>, matmul<T>,  head_stats<T>, Transfer<T>::copy};
 
 double multiply_add_loop(Index iterations) {
   constexpr int count = larger(12, Index{tile_rows} * tile_vectors);
