@@ -10,6 +10,7 @@
 #include "bindings.h"
 #include "engine/attention/validate_ragged.h"
 #include "headwise/attention.h"
+#include "tensors.h"
 
 namespace headwise::python {
 
@@ -58,20 +59,16 @@ class Arguments {
                                   nb::handle lse_gradient);
   [[nodiscard]] Gradients gradients(const nb::tuple& wanted);
 
-  [[nodiscard]] bool has_torch_tensors() const { return !tensors_.empty(); }
+  [[nodiscard]] bool has_torch_tensors() const { return !storages_.empty(); }
 
  private:
   MutableTensorView view(nb::handle array, std::string_view name, bool writable, std::optional<DType> kind = {});
   MutableTensorView view_buffer(nb::handle array, std::string_view name, bool writable, std::optional<DType> kind);
-  MutableTensorView view_tensor(nb::handle given, std::string_view name, std::optional<DType> kind);
 
   nb::object device_;
   std::list<Py_buffer> buffers_;
-  std::vector<nb::object> tensors_;
+  std::vector<nb::object> storages_;
 };
-
-/// An attribute's name. It is never released, since static destructors run after the interpreter has gone.
-[[nodiscard]] inline nb::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
 
 [[nodiscard]] nb::tuple to_tuple(const Dims& dims);
 

@@ -11,6 +11,7 @@ namespace nb = nanobind;
 namespace headwise::python {
 
 void bind_arguments(nb::module_& module);
+void bind_tensors(nb::module_& module);
 void bind_attention(nb::module_& module);
 void bind_cuda(nb::module_& module);
 void bind_direct(nb::module_& module);

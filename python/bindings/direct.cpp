@@ -1,10 +1,11 @@
-// A plain eager call on PyTorch tensors, from its checks to its result. In Python, or through the dispatcher, the
+// A plain eager call on PyTorch tensors, from its checks to its results. In Python, or through the dispatcher, the
 // same steps take longer than a small call's arithmetic.
-#include <bit>
+#include <algorithm>
 #include <cstdlib>
 
 #include "arguments.h"
 #include "engine/attention/run.h"
+#include "engine/core/element.h"
 #include "threads.h"
 
 namespace headwise::python {
@@ -14,18 +15,9 @@ using namespace nb::literals;
 
 /// Set once, and never released.
 struct Torch {
-  nb::handle tensor, parameter, strided, is_grad_enabled, empty_like, empty_in_layout_of;
-  nb::handle is_cpu, is_nested, layout, requires_grad, data_ptr;
+  nb::handle is_grad_enabled, empty_like, empty_in_layout_of, float32;
+  nb::handle requires_grad, new_empty;
 } torch;
-
-bool is_true(nb::handle value) { return value.is(Py_True); }
-
-bool is_plain(nb::handle tensor) {
-  if (!tensor.type().is(torch.tensor) && !tensor.type().is(torch.parameter)) return false;
-  if (is_true(tensor.attr(torch.requires_grad)) && is_true(torch.is_grad_enabled())) return false;
-  return is_true(tensor.attr(torch.is_cpu)) && !is_true(tensor.attr(torch.is_nested)) &&
-         tensor.attr(torch.layout).is(torch.strided);
-}
 
 /// Read at each call, which takes a twentieth of the time that it would in Python.
 bool is_fallback_forced() {
@@ -33,14 +25,44 @@ bool is_fallback_forced() {
   return setting != nullptr && *setting != '\0' && std::string_view(setting) != "0";
 }
 
-/// None if the call is not that plain.
-nb::object attend_directly(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& options) {
-  if (!is_plain(q) || !is_plain(k) || !is_plain(v) || is_fallback_forced()) return nb::none();
+bool is_scalar(nb::handle option) {
+  return option.is_none() || PyLong_Check(option.ptr()) || PyFloat_Check(option.ptr()) || PyUnicode_Check(option.ptr());
+}
+
+bool are_plain(std::initializer_list<nb::handle> tensors) { return std::ranges::all_of(tensors, is_plain_tensor); }
+
+bool requires_grad(nb::handle tensor) { return tensor.attr(torch.requires_grad).is(Py_True); }
+
+/// Whether its rows are contiguous, and fill its memory in some order.
+bool is_dense(const TensorView& view) {
+  const int rank = view.shape.rank();
+  const auto follows = [&](Index stride) {
+    for (int axis = 0; axis < rank; ++axis) {
+      if (view.shape[axis] > 1 && view.strides[axis] == stride) return view.shape[axis];
+    }
+    return Index{0};
+  };
+  Index filled = 1;
+  while (const Index size = follows(filled)) filled *= size;
+  return rank > 0 && view.strides[-1] == 1 && filled == element_count(view.shape);
+}
+
+nb::object empty_in_layout_of(nb::handle like, const TensorView& view, const Dims& shape) {
+  return shape == view.shape && is_dense(view) ? torch.empty_like(like)
+                                               : torch.empty_in_layout_of(like, to_tuple(shape));
+}
+
+/// The output, or with `want_statistics` that and those. None if the call is not plain. True if it is, but needs a node
+/// for autograd, which takes no arrays among the options.
+nb::object attend_directly(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& options, bool want_statistics) {
+  if (!are_plain({q, k, v}) || is_fallback_forced()) return nb::none();
+  const bool may_record = !want_statistics && torch.is_grad_enabled().is(Py_True);
+  const bool records = may_record && (requires_grad(q) || requires_grad(k) || requires_grad(v));
   for (const nb::handle option : options) {
-    const bool is_scalar =
-        option.is_none() || PyLong_Check(option.ptr()) || PyFloat_Check(option.ptr()) || PyUnicode_Check(option.ptr());
-    if (!is_scalar && !is_plain(option)) return nb::none();
+    if (!is_scalar(option) && (records || !is_plain_tensor(option) || (may_record && requires_grad(option))))
+      return nb::none();
   }
+  if (records) return nb::bool_(true);
   Arguments arguments;
   const AllOptions all = arguments.options(options);
   if (all.query_starts) return nb::none();
@@ -49,16 +71,45 @@ nb::object attend_directly(nb::handle q, nb::handle k, nb::handle v, const nb::t
   const TensorView values = arguments.rows(v, "v", all.value_kind);
   const Call call(queries, keys, &values, all);
 
-  const Dims& shape = call.output_shape();
-  const bool like_q = shape == queries.shape && queries.strides == contiguous_strides(shape);
-  const nb::object output = like_q ? torch.empty_like(q) : torch.empty_in_layout_of(q, to_tuple(shape));
-  const MutableTensorView result =
-      like_q ? MutableTensorView(std::bit_cast<void*>(nb::cast<std::uintptr_t>(output.attr(torch.data_ptr)())),
-                                 queries.dtype, shape, queries.strides)
-             : arguments.result(output, "output");
-  run_released(true, [&](const Context& context) { run_forward(cpu::backend, call, {.output = result}, context); });
+  Dims shape = call.output_shape();
+  nb::object results = empty_in_layout_of(q, queries, shape);
+  Outputs outputs{.output = view_of_new(results, queries.dtype)};
+  if (want_statistics) {
+    shape[-1] = 2;
+    const DType type = compute_type(queries.dtype);
+    const nb::object statistics = type == queries.dtype
+                                      ? q.attr(torch.new_empty)(to_tuple(shape))
+                                      : q.attr(torch.new_empty)(to_tuple(shape), "dtype"_a = torch.float32);
+    outputs.statistics = view_of_new(statistics, type);
+    results = nb::make_tuple(results, statistics);
+  }
+  run_released(true, [&](const Context& context) { run_forward(cpu::backend, call, outputs, context); });
   ++call_counts().forward;
-  return output;
+  return results;
+}
+
+/// What that node returns: the gradients of q, k and v that are wanted, and none for the options. None if the tensors
+/// are no longer plain.
+nb::object differentiate_directly(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& options, nb::handle output,
+                                  nb::handle statistics, nb::handle output_gradient, const nb::tuple& wanted) {
+  if (!are_plain({q, k, v, output, statistics, output_gradient})) return nb::none();
+  Arguments arguments;
+  const AllOptions all = arguments.options(options);
+  const TensorView views[] = {arguments.input(q, "q"), arguments.rows(k, "k", all.key_kind),
+                              arguments.rows(v, "v", all.value_kind)};
+  const Call call(views[0], views[1], &views[2], all);
+  const Upstream upstream = arguments.upstream(output, statistics, output_gradient, nb::none());
+
+  nb::object results[] = {nb::none(), nb::none(), nb::none()};
+  const auto gradient_of = [&](nb::handle input, std::size_t index) -> std::optional<MutableTensorView> {
+    if (!wanted[index].is(Py_True)) return {};
+    results[index] = empty_in_layout_of(input, views[index], views[index].shape);
+    return view_of_new(results[index], views[index].dtype);
+  };
+  const Gradients gradients{gradient_of(q, 0), gradient_of(k, 1), gradient_of(v, 2)};
+  run_released(true, [&](const Context& context) { run_backward(cpu::backend, call, upstream, gradients, context); });
+  ++call_counts().backward;
+  return nb::make_tuple(results[0], results[1], results[2], nb::none());
 }
 
 }  // namespace
@@ -66,20 +117,18 @@ nb::object attend_directly(nb::handle q, nb::handle k, nb::handle v, const nb::t
 void bind_direct(nb::module_& module) {
   module.def("prepare_direct_calls", [](nb::handle package, nb::object empty_in_layout_of) {
     const auto kept = [](nb::object object) { return object.release(); };
-    torch = {.tensor = kept(package.attr("Tensor")),
-             .parameter = kept(package.attr("nn").attr("Parameter")),
-             .strided = kept(package.attr("strided")),
-             .is_grad_enabled = kept(package.attr("is_grad_enabled")),
+    torch = {.is_grad_enabled = kept(package.attr("is_grad_enabled")),
              .empty_like = kept(package.attr("empty_like")),
              .empty_in_layout_of = empty_in_layout_of.release(),
-             .is_cpu = interned("is_cpu"),
-             .is_nested = interned("is_nested"),
-             .layout = interned("layout"),
+             .float32 = kept(package.attr("float32")),
              .requires_grad = interned("requires_grad"),
-             .data_ptr = interned("data_ptr")};
+             .new_empty = interned("new_empty")};
   });
   module.def("is_fallback_forced", is_fallback_forced);
-  module.def("attend_directly", attend_directly, "q"_a.none(), "k"_a.none(), "v"_a.none(), "options"_a);
+  module.def("attend_directly", attend_directly, "q"_a.none(), "k"_a.none(), "v"_a.none(), "options"_a,
+             "want_statistics"_a);
+  module.def("differentiate_directly", differentiate_directly, "q"_a, "k"_a, "v"_a, "options"_a, "output"_a,
+             "statistics"_a, "output_gradient"_a, "wanted"_a);
 }
 
 }  // namespace headwise::python

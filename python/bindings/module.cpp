@@ -29,6 +29,7 @@ NB_MODULE(_core, module) {  // NOLINT
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
   bind_arguments(module);
+  bind_tensors(module);
   bind_attention(module);
   bind_cuda(module);
   bind_direct(module);

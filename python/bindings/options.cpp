@@ -32,24 +32,27 @@ void for_each_option(AllOptions& options, const Visit& visit) {
   visit("block_table", options.block_table);
 }
 
-std::vector<nb::handle> option_names() {
-  std::vector<nb::handle> names;
+/// Fields are read by their place, which is quicker. A row that only Python had would be ignored without a word.
+void check_table(nb::handle type) {
+  static nb::handle checked;
+  if (type.is(checked)) return;
+  nb::list names;
   AllOptions unused;
-  for_each_option(unused, [&](const char* name, const auto&) { names.push_back(interned(name)); });
-  return names;
+  for_each_option(unused, [&](const char* name, const auto&) { names.append(name); });
+  const nb::object given = nb::getattr(type, "_fields", nb::none());
+  if (!given.equal(nb::tuple(names)))
+    fail<InvalidType>("options has the fields ", nb::repr(given).c_str(), "; expected ", nb::repr(names).c_str());
+  checked = type.inc_ref();
 }
 
 }  // namespace
 
 AllOptions Arguments::options(const nb::tuple& options) {
-  static const std::vector<nb::handle> names = option_names();
-  // A row that only Python had would be ignored without a word.
-  if (options.size() != names.size())
-    fail<InvalidType>("options has ", options.size(), " fields; expected ", names.size());
+  check_table(options.type());
   AllOptions result;
-  auto next = names.begin();
+  auto next = options.begin();
   for_each_option(result, [&]<class Field>(std::string_view name, Field& field) {
-    const nb::object value = options.attr(*next++);
+    const nb::handle value = *next++;
     if (value.is_none()) return;
     if constexpr (std::is_same_v<Field, std::optional<TensorView>>) {
       field = input(value, name == "offsets" ? "offset" : name);

@@ -154,17 +154,12 @@ def test_what_we_cannot_do_stays_with_pytorch_and_does_not_recurse(calls, monkey
 def test_what_we_would_do_more_slowly_stays_with_pytorch(calls, monkeypatch):
     monkeypatch.delenv("HEADWISE_STRICT")
     with enabled():
-        with pytest.warns(headwise.FallbackWarning, match="faster at training with one query"):
-            with_gradients(bound_early, *qkv(8, 2, 1, 72, keys=513, grad=True))
         with pytest.warns(headwise.FallbackWarning, match="faster on heads of size"):
             bound_early(*qkv(1, 1, 64, 512))
         with pytest.warns(headwise.FallbackWarning, match="need_weights=False"), torch.no_grad():
             nn.MultiheadAttention(4, 2, batch_first=True).eval()(*[Q[0]] * 3)
-        monkeypatch.setattr("headwise.torch._switch._choice._HAS_AMX", True)
-        with pytest.warns(headwise.FallbackWarning, match="AMX"):
-            bound_early(*qkv(1, 1, 128, 8, dtype=torch.bfloat16))
         assert calls() == (0, 0, 0)
-        with_gradients(bound_early, *qkv(2, 4, 128, 64, grad=True))
+        with_gradients(bound_early, *qkv(8, 2, 1, 72, keys=513, grad=True))
     assert calls() == (1, 1, 0)
 
 

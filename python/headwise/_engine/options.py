@@ -97,6 +97,7 @@ ARRAYS = tuple(name for name, option in TABLE.items() if option.kind in ("boolea
 DIFFERENTIABLE = tuple(name for name, option in TABLE.items() if option.has_gradient)
 #: With their defaults, in the order of the signature.
 KEYWORDS: dict[str, Any] = {name: Options._field_defaults.get(name) for name in OptionArguments.__annotations__}
+_DEFAULTS = Options()
 
 
 def arrays_of(options: Options) -> dict[str, Any]:
@@ -113,6 +114,8 @@ def as_keywords(options: Options) -> dict[str, Any]:
 
 def collect(framework: Framework, like: Any, keywords: Mapping[str, Any], draws_seed: bool = True) -> Options:
     """Without `draws_seed`, a missing seed stays None, which leaves the pattern to `Framework.attend`."""
+    if not keywords:
+        return _DEFAULTS
     fields: dict[str, Any] = {}
     for name, value in keywords.items():
         if name not in KEYWORDS:

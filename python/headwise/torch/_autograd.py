@@ -7,13 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 from torch.autograd.function import _SingleLevelFunction
 
+from .. import _core
+from .._engine import hooks
 from .._engine.options import DIFFERENTIABLE, Options, arrays_of
 from . import _composite, _kernels, _ops
 
 _differentiable_options = attrgetter(*DIFFERENTIABLE)
+
+
+def is_watched() -> bool:
+    """Whether a tracer or a profiler must see a call."""
+    return _ops.is_traced() or forward_ad._current_level >= 0 or profiler._is_profiler_enabled or bool(hooks.profiles)
 
 
 def _gradients(call: Sequence[Any], upstream: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
@@ -51,6 +58,33 @@ class _Eager(torch.autograd.Function):
         q, k, v, rows, output, statistics, *arrays = ctx.saved_tensors
         options = ctx.options._replace(**dict(zip(ctx.names, arrays, strict=True))) if arrays else ctx.options
         return None, *_gradients((q, k, v, options, rows), (output, statistics, *gradients), ctx.needs_input_grad[1:])
+
+
+class _Direct(torch.autograd.Function):
+    """For a direct call with no array among its options. Each line here costs a small call a hundredth of its time."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
+        output, statistics = _core.attend_directly(q, k, v, options, True)
+        ctx.save_for_backward(q, k, v, output, statistics)
+        ctx.options = options
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, output, statistics = ctx.saved_tensors
+        wanted = ctx.needs_input_grad
+        if not (torch.is_grad_enabled() or is_watched()) and (
+            gradients := _core.differentiate_directly(q, k, v, ctx.options, output, statistics, gradient, wanted)
+        ):
+            return gradients
+        return *_gradients((q, k, v, ctx.options, None), (output, statistics, gradient, None), (*wanted, False))[
+            :3
+        ], None
+
+
+#: What `apply` adds is for the wrappers of `torch.func`, which a direct call does not have.
+record_directly = super(torch.autograd.Function, _Direct).apply
 
 
 def attend_eagerly(

@@ -122,6 +122,6 @@ def empty_gradients(
     ]
 
 
-_core.register_torch_dtypes(torch)
+_core.register_torch(torch)
 _core.prepare_direct_calls(torch, empty_in_layout_of)
 _share_torch_threads()

@@ -1,7 +1,7 @@
 """The one place that chooses how a call on tensors runs. docs/architecture.md has what each route costs.
 
-- Direct: plain CPU tensors with no gradient. Checks, allocation and kernel are one call of the extension.
-- Eager: any other plain tensors. Python allocates the results, and records a node for autograd if one is needed.
+- Direct: plain CPU tensors. In each pass, checks, allocation and kernel are one call of the extension.
+- Eager: any other plain tensors, for which Python allocates the results.
 - The operator: whatever a compiler, tracer, transform, profiler or tensor subclass must see.
 
 The composite path takes their place where there is no kernel, or where Headwise's operator would be refused.
@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad, profiler
+from torch.autograd import forward_ad
 
 from .. import _core
 from .._engine import hooks
@@ -40,10 +40,11 @@ def attend(q: Any, k: Any, v: Any, options: Options, want_lse: bool, rows: Any =
     if hooks.observers and v is not None and (observer := hooks.observer.get()):
         return observer.attend(attend, q, k, v, seeded(options, q), want_lse)
     autocasts = torch._C._is_any_autocast_enabled()
-    is_traced = _ops.is_traced() or forward_ad._current_level >= 0
-    is_plain = not (want_lse or autocasts or is_traced or profiler._is_profiler_enabled or _device.IS_EMULATED)
-    if is_plain and options.seed is None and not options.dropout and not hooks.profiles:
-        output = _core.attend_directly(q, k, v, options)
+    is_plain = not (want_lse or autocasts or _autograd.is_watched() or _device.IS_EMULATED)
+    if is_plain and options.seed is None and not options.dropout:
+        output = _core.attend_directly(q, k, v, options, False)
+        if output is True:
+            return _autograd.record_directly(q, k, v, options), None
         if output is not None:
             return output, None
 
@@ -60,6 +61,7 @@ def attend(q: Any, k: Any, v: Any, options: Options, want_lse: bool, rows: Any =
     needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     if reason := _device.lack_for_call(q, k, v, options):
         fall_back(reason)
+    is_traced = _ops.is_traced() or forward_ad._current_level >= 0
     transforms = _tools.transforms() if is_traced else ()
     if is_traced and (_needs_standard_operators(tensors, not reason) or {"Grad", "Functionalize"} <= set(transforms)):
         check_call(q, k, v, options, rows)

@@ -85,9 +85,10 @@ def beyond_limits(q: Tensor, v: Tensor | None) -> str | None:
     """Why a call that PyTorch itself accepts is beyond the contract."""
     if q.is_nested:
         return "the tensors are nested"
-    if q.dim() > _core.MAX_RANK:
+    shape = q.shape
+    if len(shape) > _core.MAX_RANK:
         return f"the tensors have more than {_core.MAX_RANK} dimensions"
-    if q.dim() > 1 and v is not None and v.dim() > 1 and max(q.shape[-1], v.shape[-1]) > _core.MAX_HEAD_SIZE:
+    if len(shape) > 1 and v is not None and v.dim() > 1 and max(shape[-1], v.shape[-1]) > _core.MAX_HEAD_SIZE:
         return f"the head size is over {_core.MAX_HEAD_SIZE}"
     return None
 

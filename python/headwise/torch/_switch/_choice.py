@@ -15,7 +15,6 @@ from .. import _device, _tensors
 Result = TypeVar("Result")
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_HAS_AMX = torch.cpu._is_amx_tile_supported()
 
 _is_bypassed: ContextVar[bool] = ContextVar("headwise.bypass", default=False)
 is_bypassed = _is_bypassed.get
@@ -43,12 +42,9 @@ def _slower(q: Tensor, k: Tensor, is_trained: bool) -> str | None:
     """docs/speed.md has the measurements. A tiny call is not worth handing back, which costs more than it loses."""
     queries, size = q.shape[-2:]
     if q.dtype.itemsize == 2:
-        is_long = min(queries, k.shape[-2]) >= 128
-        return "in bfloat16 on a processor with AMX" if _HAS_AMX and q.dtype == torch.bfloat16 and is_long else None
+        return None
     if q.dim() > 2 and q.shape[-3] != k.shape[-3] and queries < 32:  # It reads shared keys again for each head.
         return None
-    if is_trained and queries == 1:
-        return "at training with one query"
     return "on heads of size 384 and more" if size >= 384 and (is_trained or queries >= 32) else None
 
 
