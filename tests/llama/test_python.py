@@ -60,3 +60,10 @@ def test_the_benchmark_needs_no_model(command):
     ]
     assert [row["name"] for row in rows] == ["prompt, f16", "generation, f16", "prompt, q8_0", "generation, q8_0"]
     assert rows[0]["tokens_per_second"].keys() == {"Headwise", "-fa on", "-fa off"}
+
+
+@pytest.mark.parametrize("options", [["--causal"], ["--dtype", "bf16"]])
+def test_ggml_is_a_peer_of_the_benchmark(command, options):
+    shapes = ["--shape", "2,4/2,70,32", "--shape", "1,4,3x300,64"]
+    report = json.loads(command("bench", *shapes, *options, "--rounds", "1", "--json").stdout)
+    assert ["ggml" in row["seconds"] for row in report["tables"]["custom"]["rows"]] == [True, True]

@@ -151,3 +151,12 @@ def test_the_demo_says_when_it_is_offline_and_still_compares(tmp_path):
 def test_examples_run(example):
     result = python(example, HEADWISE_STRICT="1")
     assert result.returncode == 0, result.stderr
+
+
+def test_a_peer_that_fails_is_reported_beside_the_others(tmp_path):
+    (tmp_path / "openvino.py").write_text("raise ImportError('no [b]libopenvino')")
+    (tmp_path / "openvino-1.dist-info").mkdir()
+    (tmp_path / "openvino-1.dist-info/METADATA").write_text("Name: openvino\nVersion: 1")
+    result = command("bench", "--shape", "1,2,16,8", "--rounds", 1, PYTHONPATH=str(tmp_path))
+    assert "OpenVINO failed: no [b]libopenvino" in result.stdout
+    assert "× the fastest peer" in result.stdout

@@ -72,6 +72,28 @@ def test_the_direct_route_and_the_operator_give_the_same_bits_and_layout(queries
     assert torch.equal(torch.autograd.grad(with_autograd, q, direct)[0], expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("wanted", [(0, 1, 2), (1,)])
+def test_direct_gradients_are_those_of_the_eager_route_for_any_layout(wanted, dtype):
+    q, k, v = qkv(2, 4, 3, 16, keys=70, kv_heads=2, dtype=dtype)
+    inputs = [q.mT.contiguous().mT, k[:1].transpose(1, 2).contiguous().transpose(1, 2), v[..., :5]]
+    sources = [inputs[index].requires_grad_() for index in wanted]
+    direct = headwise.attention(*inputs)
+    eager = headwise.attention(*inputs, return_lse=True)[0]
+    assert type(direct.grad_fn) is not type(eager.grad_fn)
+    for ours, theirs in zip(*(torch.autograd.grad(x.sum(), sources) for x in (direct, eager)), strict=True):
+        assert torch.equal(ours, theirs)
+        assert ours.stride()[1:] == theirs.stride()[1:]
+
+
+def test_the_direct_route_notices_an_input_that_changed_before_the_backward_pass():
+    q, k, v = qkv(1, 2, 3, 8)
+    output = headwise.attention(q.requires_grad_(), k, v)
+    k += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
+
+
 @pytest.mark.parametrize("index", range(5))
 def test_one_gradient_alone_equals_its_share_of_all(index):
     inputs = leaves()

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..._engine.attention import attention
 from .shapes import Shape
-from .workload import OURS, Workload, is_installed, relative_difference
+from .workload import OURS, Maker, Workload, is_installed, maker, relative_difference
 
 TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 
@@ -103,17 +103,29 @@ def needs_torch(shape: Shape) -> bool:
     return shape.backward or shape.dtype == "bfloat16"
 
 
+def _inference_peers(shape: Shape, threads: int) -> dict[str, Maker]:
+    """Those that are installed, and have an operator for the job."""
+    if shape.backward or shape.dropout or shape.dtype == "float64":
+        return {}
+    inputs = [np.ascontiguousarray(x.float() if is_installed("torch") else x, np.float32) for x in _inputs(shape)]
+    mask, makers = _dense_mask(shape), {}
+    if is_installed("onnx", "onnxruntime") and shape.dtype != "bfloat16":
+        typed = [x.astype(shape.dtype, copy=False) for x in inputs]
+        makers["ORT Attention"] = maker("onnx_peers", "attention_peer", shape, typed, mask, threads)
+        if shape.heads == shape.kv_heads and mask is None:
+            makers["ORT MultiHeadAttention"] = maker("onnx_peers", "multi_head_peer", shape, typed, threads)
+        if shape.queries == 1 or (shape.causal and shape.queries == shape.keys):
+            makers["ORT GroupQueryAttention"] = maker("onnx_peers", "group_query_peer", shape, typed, threads)
+    if is_installed("openvino"):
+        makers["OpenVINO"] = maker("openvino_peer", "openvino_peer", shape, inputs, mask, threads)
+    if is_installed("llama_cpp"):
+        whole = np.tri(shape.keys, dtype=bool) if shape.causal and mask is None else mask
+        makers["ggml"] = maker("ggml_peer", "ggml_peer", inputs, whole, shape.dtype, threads)
+    return makers
+
+
 def attention_workload(shape: Shape, threads: int) -> Workload:
     functions, asides = contenders(shape)
-    if (
-        is_installed("onnx", "onnxruntime")
-        and shape.dtype in ("float32", "float16")
-        and not (shape.backward or shape.dropout)
-    ):
-        from .onnx_peers import onnx_peers
-
-        functions |= onnx_peers(shape, [np.ascontiguousarray(x) for x in _inputs(shape)], _dense_mask(shape), threads)
-
     if shape.dtype in ("bfloat16", "float16") and shape.queries > 1 and not shape.dropout:
         asides["Own float32"] = contenders(replace(shape, dtype="float32"))[0][OURS]
 
@@ -126,6 +138,7 @@ def attention_workload(shape: Shape, threads: int) -> Workload:
         shape=str(shape),
         contenders=functions,
         asides=asides,
+        makers=_inference_peers(shape, threads),
         operations=shape.operations,
         bytes_read=shape.cache_bytes if shape.queries == 1 and shape.cache_bytes >= 1 << 26 else None,
         tolerance=TOLERANCES[shape.dtype],

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
@@ -11,7 +12,8 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from ..._engine.attention import attention, varlen_attention
 from ..._engine.blocks import Kind
 from ..._engine.quantized import quantize
-from .workload import OURS, Workload
+from ..._engine.runtime import get_num_threads
+from .workload import OURS, Workload, is_installed, maker
 
 _HEADS, _KEY_HEADS, _SIZE = 32, 8, 128
 _PAGE_LENGTH = 16
@@ -30,7 +32,13 @@ def _quantized(name: str, kind: Kind, queries: int, keys: int) -> Workload:
         "Own float16": partial(attend, q.half(), *(x.dequantize().half() for x in blocks)),
     }
     operations = 4.0 * _HEADS * queries * (keys - (queries - 1) / 2) * _SIZE
-    return Workload(f"{name}, {kind}", _shape(queries, keys), contenders, operations=operations, tolerance=1e-2)
+    makers = {}
+    if is_installed("llama_cpp"):
+        inputs = [x[None].numpy() for x in (q, *(x.dequantize() for x in blocks))]
+        mask = np.tri(queries, keys, keys - queries, bool)
+        makers["ggml"] = maker("ggml_peer", "ggml_peer", inputs, mask, kind, get_num_threads())
+    shape = _shape(queries, keys)
+    return Workload(f"{name}, {kind}", shape, contenders, makers=makers, operations=operations, tolerance=1e-2)
 
 
 def _paged(name: str, queries: int, keys: int, dtype: torch.dtype) -> Workload:

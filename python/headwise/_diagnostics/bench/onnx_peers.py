@@ -13,11 +13,7 @@ from .shapes import Shape
 Arrays = dict[str, NDArray[Any]]
 
 
-def _runner(
-    operator: str, inputs: list[str], feeds: Arrays, results: Arrays, threads: int, **attributes: Any
-) -> Callable[[], Any] | None:
-    """None if this ONNX Runtime has no such kernel for these types."""
-
+def _runner(operator: str, feeds: Arrays, results: Arrays, threads: int, **attributes: Any) -> Callable[[], Any]:
     def described(arrays: Arrays) -> list[Any]:
         return [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
@@ -25,23 +21,19 @@ def _runner(
         ]
 
     node = helper.make_node(
-        operator, inputs, list(results), domain="" if operator == "Attention" else "com.microsoft", **attributes
+        operator, list(feeds), list(results), domain="" if operator == "Attention" else "com.microsoft", **attributes
     )
     graph = helper.make_graph([node], operator, described(feeds), described(results))
     opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = threads
     settings.log_severity_level = 4
-    try:
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
-        session = onnxruntime.InferenceSession(model, settings, providers=["CPUExecutionProvider"])
-        binding = session.io_binding()
-        for bind, arrays in ((binding.bind_input, feeds), (binding.bind_output, results)):
-            for name, array in arrays.items():
-                bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
-        session.run_with_iobinding(binding)
-    except Exception:  # Its errors have no narrower common base.
-        return None
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
+    session = onnxruntime.InferenceSession(model, settings, providers=["CPUExecutionProvider"])
+    binding = session.io_binding()
+    for bind, arrays in ((binding.bind_input, feeds), (binding.bind_output, results)):
+        for name, array in arrays.items():
+            bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
 
     def run(keep_alive: object = feeds) -> NDArray[Any]:
         session.run_with_iobinding(binding)
@@ -50,58 +42,45 @@ def _runner(
     return run
 
 
-def onnx_peers(
+def _tokens(x: NDArray[Any]) -> NDArray[Any]:
+    return np.ascontiguousarray(x.swapaxes(1, 2)).reshape(len(x), x.shape[2], -1)
+
+
+def _by_heads(shape: Shape, run: Callable[[], Any]) -> Callable[[], Any]:
+    view = run().reshape(shape.batch, shape.queries, shape.heads, shape.size).swapaxes(1, 2)
+    return lambda: (run(), view)[1]
+
+
+def attention_peer(
     shape: Shape, inputs: list[NDArray[Any]], mask: NDArray[np.bool_] | None, threads: int
-) -> dict[str, Callable[[], Any]]:
+) -> Callable[[], Any]:
+    feeds = dict(zip("qkv", inputs, strict=True))
+    if mask is not None:
+        feeds["mask"] = np.broadcast_to(mask, (*mask.shape[:-2], shape.queries, shape.keys)).copy()
+    results = {"y": np.empty_like(inputs[0])}
+    return _runner("Attention", feeds, results, threads, is_causal=int(shape.causal and mask is None))
+
+
+def multi_head_peer(shape: Shape, inputs: list[NDArray[Any]], threads: int) -> Callable[[], Any]:
     q, k, v = inputs
+    feeds, results = {"q": _tokens(q), "k": k, "v": v}, {"y": _tokens(q).copy()}
+    attributes = {"num_heads": shape.heads, "unidirectional": int(shape.causal)}
+    return _by_heads(shape, _runner("MultiHeadAttention", feeds, results, threads, **attributes))
 
-    def tokens(x: NDArray[Any]) -> NDArray[Any]:
-        return np.ascontiguousarray(x.swapaxes(1, 2)).reshape(shape.batch, x.shape[2], -1)
 
-    def by_heads(run: Callable[[], Any] | None, output: NDArray[Any]) -> Callable[[], Any] | None:
-        view = output.reshape(shape.batch, shape.queries, shape.heads, shape.size).swapaxes(1, 2)
-        return None if run is None else lambda: (run(), view)[1]
-
-    feeds = {"q": q, "k": k, "v": v} | ({} if mask is None else {"mask": mask})
-    peers = {
-        "Attention": _runner(
-            "Attention",
-            list(feeds),
-            feeds,
-            {"y": np.empty_like(q)},
-            threads,
-            is_causal=int(shape.causal and mask is None),
-        )
+def group_query_peer(shape: Shape, inputs: list[NDArray[Any]], threads: int) -> Callable[[], Any]:
+    q, k, v = inputs
+    # The cache is shared between past and present, so it is not copied.
+    past_k, past_v = k.copy(), v.copy()
+    feeds = {
+        "q": _tokens(q),
+        "k": _tokens(k[:, :, -shape.queries :]),
+        "v": _tokens(v[:, :, -shape.queries :]),
+        "past_k": past_k,
+        "past_v": past_v,
+        "lengths": np.full(shape.batch, shape.keys - 1, np.int32),
+        "total": np.array(shape.keys, np.int32),
     }
-    if shape.heads == shape.kv_heads and mask is None:
-        output = np.empty_like(tokens(q))
-        feeds = {"q": tokens(q), "k": k, "v": v}
-        run = _runner(
-            "MultiHeadAttention",
-            list(feeds),
-            feeds,
-            {"y": output},
-            threads,
-            num_heads=shape.heads,
-            unidirectional=int(shape.causal),
-        )
-        peers["MultiHeadAttention"] = by_heads(run, output)
-    if shape.queries == 1 or (shape.causal and shape.queries == shape.keys):
-        # The cache is shared between past and present, so it is not copied.
-        output = np.empty_like(tokens(q))
-        past_k, past_v = k.copy(), v.copy()
-        feeds = {
-            "q": tokens(q),
-            "k": tokens(k[:, :, -shape.queries :]),
-            "v": tokens(v[:, :, -shape.queries :]),
-            "past_k": past_k,
-            "past_v": past_v,
-            "lengths": np.full(shape.batch, shape.keys - 1, np.int32),
-            "total": np.array(shape.keys, np.int32),
-        }
-        results = {"y": output, "present_k": past_k, "present_v": past_v}
-        sizes = {"num_heads": shape.heads, "kv_num_heads": shape.kv_heads, "local_window_size": shape.window or -1}
-        peers["GroupQueryAttention"] = by_heads(
-            _runner("GroupQueryAttention", list(feeds), feeds, results, threads, **sizes), output
-        )
-    return {f"ORT {name}": run for name, run in peers.items() if run is not None}
+    results = {"y": _tokens(q).copy(), "present_k": past_k, "present_v": past_v}
+    sizes = {"num_heads": shape.heads, "kv_num_heads": shape.kv_heads, "local_window_size": shape.window or -1}
+    return _by_heads(shape, _runner("GroupQueryAttention", feeds, results, threads, **sizes))

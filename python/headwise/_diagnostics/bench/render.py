@@ -5,6 +5,7 @@ from typing import Any
 
 from rich import box
 from rich.table import Table
+from rich.text import Text
 
 from .workload import OURS
 
@@ -99,6 +100,11 @@ def as_table(name: str, table: dict[str, Any]) -> Table | str:
         )
         for aside, speedup in row["aside_speedups"].items():
             result.add_row(*[""] * len(ours), aside, _duration(seconds[aside]), f"{speedup:.2f}×", style="dim")
+        for failed in row["failures"]:
+            result.add_row(*[""] * len(ours), failed, "failed", style="red")
+    reasons = {f"{failed} failed: {why}": None for row in table["rows"] for failed, why in row["failures"].items()}
+    if reasons:
+        result.caption, result.caption_justify = Text("\n".join(reasons)), "left"
     return result
 
 

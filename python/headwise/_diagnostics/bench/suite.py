@@ -20,7 +20,9 @@ TABLE_NAMES = (*TABLES, "cache", "layer", "model", "epoch", "stats", "memory", "
 #: They fetch models, and take many minutes, so they run only when named.
 HOST_TABLES = ("models", "llama", "onnx")
 #: By module, the distribution's name.
-_PEERS = {name: name for name in ("torch", "onnxruntime", "transformers")} | {"llama_cpp": "llama-cpp-python"}
+_PEERS = {name: name for name in ("torch", "onnxruntime", "openvino", "transformers")} | {
+    "llama_cpp": "llama-cpp-python"
+}
 
 
 @dataclass(frozen=True)

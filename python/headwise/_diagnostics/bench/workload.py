@@ -13,10 +13,17 @@ from ... import _core
 from .timing import median_seconds
 
 OURS = "Headwise"
+#: Sets a peer up, and gives the function to time.
+Maker = Callable[[], Callable[[], Any]]
 
 
 def is_installed(*packages: str) -> bool:
     return all(importlib.util.find_spec(package) is not None for package in packages)
+
+
+def maker(module: str, function: str, *arguments: Any) -> Maker:
+    """The peer's module is imported late, since a broken installation is a failure too."""
+    return lambda: getattr(importlib.import_module(f".{module}", __package__), function)(*arguments)
 
 
 @dataclass
@@ -27,6 +34,8 @@ class Workload:
     contenders: dict[str, Callable[[], Any]]
     #: Shown beside the peers, but not counted as one.
     asides: dict[str, Callable[[], Any]] = field(default_factory=dict)
+    #: More peers, which may fail to start.
+    makers: dict[str, Maker] = field(default_factory=dict)
     operations: float | None = None
     bytes_read: int | None = None
     #: The relative difference from a peer past which the timing is worthless.
@@ -48,6 +57,8 @@ class Row:
     share_of_fma_peak: float | None = None
     share_of_read_bandwidth: float | None = None
     difference: float | None = None
+    #: The peers that could not run it, and why.
+    failures: dict[str, str] = field(default_factory=dict)
 
 
 def compared(name: str, shape: str, seconds: dict[str, float], asides: Collection[str] = ()) -> Row:
@@ -115,7 +126,21 @@ class Limits:
         }
 
 
+def _started(workload: Workload) -> tuple[Workload, dict[str, str]]:
+    contenders, failures = dict(workload.contenders), {}
+    for name, make in workload.makers.items():
+        try:
+            function = make()
+            function()
+        except Exception as error:  # Theirs have no narrower common base.
+            failures[name] = " ".join(str(error).split()) or type(error).__name__
+        else:
+            contenders[name] = function
+    return replace(workload, contenders=contenders), failures
+
+
 def measure(workload: Workload, limits: Limits, rounds: int) -> Row:
+    workload, failures = _started(workload)
     others = {name: function for name, function in (workload.contenders | workload.asides).items() if name != OURS}
     difference = None
     if workload.check is not None:
@@ -140,4 +165,5 @@ def measure(workload: Workload, limits: Limits, rounds: int) -> Row:
         share_of_fma_peak=workload.operations / ours / (limits.operations / fma) if workload.operations else None,
         share_of_read_bandwidth=workload.bytes_read / ours / (limits.read() / read) if workload.bytes_read else None,
         difference=difference,
+        failures=failures,
     )
