@@ -97,14 +97,17 @@ cuda: .venv/.tools
 	.venv/bin/cmake --build build/cuda --target headwise_cuda headwise_time_kernel
 
 FUZZ_SECONDS ?= 600
+FUZZER ?= network
+SEEDS_network := examples/networks
+SEEDS_model_file := tests/data
 fuzz: .venv/.tools
 	.venv/bin/cmake --preset fuzz
 	.venv/bin/cmake --build build/fuzz
-	mkdir -p build/fuzz/corpus
+	mkdir -p build/fuzz/$(FUZZER)
 	clang++-22 -std=c++20 -O1 -g1 -fsanitize=fuzzer,address,undefined -Iinclude -Isrc \
-		tests/fuzz/network_fuzzer.cpp build/fuzz/libheadwise.a -o build/fuzz/fuzzer
+		tests/fuzz/$(FUZZER)_fuzzer.cpp build/fuzz/libheadwise.a -o build/fuzz/fuzzer
 	build/fuzz/fuzzer -max_total_time=$(FUZZ_SECONDS) -timeout=10 -artifact_prefix=build/fuzz/ \
-		build/fuzz/corpus examples/networks
+		build/fuzz/$(FUZZER) $(SEEDS_$(FUZZER))
 
 bench: .venv/.all extension
 	.venv/bin/headwise bench

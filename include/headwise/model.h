@@ -53,7 +53,8 @@ struct ModelOptions {
 struct TrainOptions {
   /// How many more epochs. By default, the network's own number.
   std::optional<std::int64_t> epochs = {};
-  /// Finishes the last run, and does not begin a new one. `epochs` then counts from that run's start.
+  /// Finishes the last run, and does not begin a new one. `epochs` then counts from that run's start. Other data than
+  /// that run's throws InvalidArgument.
   bool resume = false;
   /// Takes the place of the network's validation_split.
   std::optional<Data> validation = {};
@@ -66,6 +67,7 @@ struct TrainOptions {
 };
 
 struct GenerateOptions {
+  /// Up to a million.
   std::int64_t max_tokens = 100;
   /// 0 always takes the likeliest token.
   double temperature = 0;

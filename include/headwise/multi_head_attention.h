@@ -133,7 +133,7 @@ struct LayerGradients {
 class MultiHeadAttention {
  public:
   /// Starts with Glorot-uniform weights drawn from `seed`, and zero biases.
-  explicit MultiHeadAttention(const LayerConfig& config, std::uint64_t seed = 0);
+  explicit MultiHeadAttention(const LayerConfig& config, std::uint64_t seed = 0, const Context& context = {});
   MultiHeadAttention(MultiHeadAttention&&) noexcept;
   MultiHeadAttention& operator=(MultiHeadAttention&&) noexcept;
   ~MultiHeadAttention();

@@ -15,6 +15,7 @@ void bind_tensors(nb::module_& module);
 void bind_attention(nb::module_& module);
 void bind_cuda(nb::module_& module);
 void bind_direct(nb::module_& module);
+void bind_files(nb::module_& module);
 void bind_layer(nb::module_& module);
 void bind_machine(nb::module_& module);
 void bind_model(nb::module_& module);

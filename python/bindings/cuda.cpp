@@ -9,6 +9,7 @@
 #include "arguments.h"
 #include "engine/core/fail.h"
 #include "engine/cuda/library.h"
+#include "threads.h"
 
 namespace headwise::python {
 namespace {
@@ -87,7 +88,7 @@ class DeviceCall {
       const MutableTensorView words = arguments_.result(queue[3](bytes / sizeof(Index)), "the workspace");
       launch.workspace = {static_cast<std::byte*>(words.data), element_count(words.shape) * sizeof(Index)};
     }
-    const nb::gil_scoped_release release;
+    const GilChange released(GilChange::release);
     pass(launch, cuda::Mode::run);
   }
 

@@ -24,7 +24,8 @@ nb::tuple observe(BoundModel& self, Index sample, const Read& read) {
     const Samples samples = read(state, context);
     std::vector<runtime::AttentionCall> result = runtime::observe(state, samples, sample, context);
     for (const runtime::Column& input : samples.inputs) {
-      ids.push_back(input.ids.empty() ? runtime::Ids() : runtime::Ids(input.ids_of(sample), input.ids_of(sample + 1)));
+      runtime::Ids& own = ids.emplace_back(input.numbers == nullptr ? input.size : 0);
+      if (!own.empty()) input.copy_ids(sample, {0, input.size}, own.data());
     }
     return result;
   });
@@ -38,9 +39,10 @@ nb::tuple observe(BoundModel& self, Index sample, const Read& read) {
 
 nb::tuple observe_data(BoundModel& self, const nb::dict& arrays, Index sample) {
   Arguments arguments;
-  const Data data = to_data(arrays, arguments);
-  return observe(self, sample,
-                 [&](const State& state, const Context&) { return Samples(state, data, Labels::ignored); });
+  const runtime::Dataset data = to_data(arrays, arguments);
+  return observe(self, sample, [&](const State& state, const Context& context) {
+    return Samples(state, data, Labels::ignored, context);
+  });
 }
 
 nb::tuple observe_text(BoundModel& self, const std::string& text) {
@@ -50,10 +52,10 @@ nb::tuple observe_text(BoundModel& self, const std::string& text) {
 
 nb::tuple prune(BoundModel& self, const nb::dict& arrays, Index heads, nb::handle progress) {
   Arguments arguments;
-  const Data data = to_data(arrays, arguments);
+  const runtime::Dataset data = to_data(arrays, arguments);
   const runtime::Progress report = with_gil<Index, Index>(progress);
   runtime::Pruned pruned = self.use([&](const State& state, const Context& context) {
-    return runtime::prune(state, {state, data, Labels::required}, heads, context, report);
+    return runtime::prune(state, {state, data, Labels::required, context}, heads, context, report);
   });
   return nb::make_tuple(nb::cast(new BoundModel(std::move(pruned.state)), nb::rv_policy::take_ownership), pruned.kept);
 }

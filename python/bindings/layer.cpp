@@ -51,14 +51,15 @@ LayerInputs to_inputs(Arguments& arguments, const nb::tuple& inputs, KVCache* ca
 /// `observer(q, k, offset)` returns the heads to silence.
 void show_heads(nb::handle observer, const TensorView& q, const TensorView& k, const Options& options,
                 const MutableTensorView& heads) {
-  const nb::gil_scoped_acquire acquire;
   const Context context{.threads = 1};
   Team team(context);
-  for (const nb::handle silenced :
-       observer(to_numpy(runtime::to_array(q)), to_numpy(runtime::to_array(k)), options.offset)) {
-    const auto head = nb::cast<Index>(silenced);
-    cpu::fill_with_zeros(sliced(heads, -3, intersect({head, head + 1}, {0, heads.shape[-3]})), team);
-  }
+  run_in_python([&] {
+    for (const nb::handle silenced :
+         observer(to_numpy(runtime::to_array(q)), to_numpy(runtime::to_array(k)), options.offset)) {
+      const auto head = nb::cast<Index>(silenced);
+      cpu::fill_with_zeros(sliced(heads, -3, intersect({head, head + 1}, {0, heads.shape[-3]})), team);
+    }
+  });
 }
 
 void forward(const MultiHeadAttention& layer, const nb::tuple& given, KVCache* cache, const nb::tuple& options,
@@ -130,8 +131,13 @@ void bind_layer(nb::module_& module) {
       .def("truncate", &KVCache::truncate);
   nb::class_<LayerTape>(module, "LayerTape").def(nb::init());
   nb::class_<Layer>(module, "Layer")
-      .def("__init__", [](Layer* self, const nb::dict& fields,
-                          Index seed) { new (self) Layer(to_config(fields), static_cast<std::uint64_t>(seed)); })
+      .def("__init__",
+           [](Layer* self, const nb::dict& fields, Index seed) {
+             const LayerConfig config = to_config(fields);
+             run_released(false, [&](const Context& context) {
+               new (self) Layer(config, static_cast<std::uint64_t>(seed), context);
+             });
+           })
       .def("weight_shape",
            [](const Layer& layer, std::size_t index) { return to_tuple(layer.weight_shape(projection_at(index))); })
       .def("set_weight", with_parameter<&Layer::set_weight, false>)

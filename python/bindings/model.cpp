@@ -46,35 +46,37 @@ std::string describe(const State& state, const Context& /*context*/) {
       .dump();
 }
 
-void train(BoundModel& self, const nb::dict& arrays, const std::optional<nb::dict>& validation,
+void train(BoundModel& self, const nb::dict& arrays, const std::string& name, const std::optional<nb::dict>& validation,
            std::optional<Index> epochs, bool resume, const std::optional<Path>& checkpoint, bool shuffle,
            nb::handle on_step, nb::handle on_epoch) {
   Arguments arguments;
-  const Data data = to_data(arrays, arguments);
+  runtime::TrainingData data{.training = to_data(arrays, arguments), .name = name};
   TrainOptions options{.epochs = epochs, .resume = resume, .checkpoint = checkpoint, .shuffle = shuffle};
-  if (validation) options.validation = to_data(*validation, arguments);
+  if (validation) data.validation = to_data(*validation, arguments);
   if (const auto report = with_gil<Index, Index, Index, Index, double>(on_step)) {
     options.on_step = [report](const Step& step) { report(step.epoch, step.epochs, step.step, step.steps, step.loss); };
   }
-  if (const auto report = with_gil<>(on_epoch)) options.on_epoch = [report](const Epoch&) { report(); };
+  if (const auto report = with_gil<const std::string&>(on_epoch)) {
+    options.on_epoch = [report](const Epoch& epoch) { report(runtime::to_json(epoch).dump()); };
+  }
   self.use([&](State& state, const Context& context) { runtime::train(state, data, options, context); });
 }
 
 nb::object predict(BoundModel& self, const nb::dict& arrays, nb::handle progress) {
   Arguments arguments;
-  const Data data = to_data(arrays, arguments);
+  const runtime::Dataset data = to_data(arrays, arguments);
   const runtime::Progress report = with_gil<Index, Index>(progress);
   return to_numpy(self.use([&](const State& state, const Context& context) {
-    return runtime::predict(state, {state, data, Labels::ignored}, context, report);
+    return runtime::predict(state, {state, data, Labels::ignored, context}, context, report);
   }));
 }
 
 std::pair<double, std::optional<double>> evaluate(BoundModel& self, const nb::dict& arrays, nb::handle progress) {
   Arguments arguments;
-  const Data data = to_data(arrays, arguments);
+  const runtime::Dataset data = to_data(arrays, arguments);
   const runtime::Progress report = with_gil<Index, Index>(progress);
   const Metrics metrics = self.use([&](const State& state, const Context& context) {
-    return runtime::evaluate(state, {state, data, Labels::required}, context, report);
+    return runtime::evaluate(state, {state, data, Labels::required, context}, context, report);
   });
   return {metrics.loss, metrics.accuracy};
 }
@@ -82,14 +84,13 @@ std::pair<double, std::optional<double>> evaluate(BoundModel& self, const nb::di
 nb::tuple encode_texts(BoundModel& self, const Texts& texts, const Texts& targets, bool learn,
                        std::optional<bool> by_words) {
   using Unit = runtime::Vocabulary::Unit;
-  runtime::EncodedTexts encoded = self.use([&](State& state, const Context&) {
+  runtime::EncodedTexts encoded = self.use([&](State& state, const Context& context) {
     const auto unit = by_words ? std::optional(*by_words ? Unit::words : Unit::characters) : std::nullopt;
-    if (learn) learn_vocabulary(state, texts, targets, unit);
-    return runtime::encode_texts(state, texts, targets);
+    if (learn) learn_vocabulary(state, texts, targets, unit, context);
+    return runtime::encode_texts(state, texts, targets, context);
   });
   nb::dict arrays;
-  for (auto& [name, array] : encoded.arrays)
-    arrays[decoded(name)] = owning_array({array.rows, array.length}, std::move(array.ids));
+  for (auto& [name, array] : encoded.arrays) arrays[decoded(name)] = nb::cast(std::move(array));
   return nb::make_tuple(arrays, encoded.truncated, encoded.tokens, encoded.unknown_tokens);
 }
 
@@ -99,9 +100,11 @@ void bind_text(nb::class_<BoundModel>& type) {
            [](BoundModel& self) {
              return self.use([](const State& state, const Context&) { return to_json(state.language).dump(); });
            })
-      .def("set_classes",
-           [](BoundModel& self, const Texts& names) {
-             self.use([&](State& state, const Context&) { state.language.classes = names; });
+      .def("set_language",
+           [](BoundModel& self, const std::string& json) {
+             self.use([&](State& state, const Context&) {
+               state.language = read_language(store::Json::parse(json), state);
+             });
            })
       .def("predict_text",
            [](BoundModel& self, const std::string& text) {
@@ -122,17 +125,20 @@ void bind_text(nb::class_<BoundModel>& type) {
 
 template <class Make>
 BoundModel* made(const Make& make) {
-  const nb::gil_scoped_release release;
-  return new BoundModel(make());
+  return new BoundModel(run_released(false, make));
 }
 
 }  // namespace
 
-Data to_data(const nb::dict& arrays, Arguments& arguments) {
-  Data data;
+runtime::Dataset to_data(const nb::dict& arrays, Arguments& arguments) {
+  runtime::Dataset data;
   for (const auto& [key, array] : arrays) {
     const auto name = nb::cast<std::string>(key);
-    data[name] = arguments.input(array, name);
+    if (nb::isinstance<runtime::Column>(array)) {
+      data.texts[name] = nb::cast<const runtime::Column*>(array);
+    } else {
+      data.arrays[name] = arguments.input(array, name);
+    }
   }
   return data;
 }
@@ -140,18 +146,28 @@ Data to_data(const nb::dict& arrays, Arguments& arguments) {
 nb::object to_numpy(Array array) { return owning_array(array.shape, std::move(array.values)); }
 
 void bind_model(nb::module_& module) {
+  nb::class_<runtime::Column>(module, "Texts")
+      .def_prop_ro("shape", [](const runtime::Column& texts) { return nb::make_tuple(texts.count(), texts.length); })
+      .def("tolist", [](const runtime::Column& texts) {
+        std::vector<runtime::Ids> rows(texts.count(), runtime::Ids(texts.length));
+        for (Index row = 0; row < texts.count(); ++row) texts.copy_ids(row, {0, texts.length}, rows[row].data());
+        return rows;
+      });
   nb::class_<BoundModel> type(module, "Model");
   type.def_static("parse",
                   [](const std::string& source, const std::string& network, std::uint64_t seed) {
-                    return made([&] { return runtime::parse_model("<source>", source, {network, seed}); });
+                    return made([&](const Context& context) {
+                      return runtime::parse_model("<source>", source, {network, seed}, context);
+                    });
                   })
-      .def_static("load",
-                  [](const Path& path, const std::string& network, std::uint64_t seed) {
-                    return made([&] { return runtime::load_model(path, {network, seed}); });
-                  })
+      .def_static(
+          "load",
+          [](const Path& path, const std::string& network, std::uint64_t seed) {
+            return made([&](const Context& context) { return runtime::load_model(path, {network, seed}, context); });
+          })
       .def("save",
            [](BoundModel& self, const Path& path) {
-             self.use([&](const State& state, const Context&) { save_model(state, path); });
+             self.use([&](const State& state, const Context& context) { save_model(state, path, context); });
            })
       .def("graph", [](const BoundModel& self) { return runtime::to_json_with_blocks(self.graph()).dump(); })
       .def("summary", [](const BoundModel& self) { return summarize(self.graph()); })
@@ -168,16 +184,17 @@ void bind_model(nb::module_& module) {
              }
              return weights;
            })
-      .def("set_weight",
-           [](BoundModel& self, const std::string& name, nb::handle array) {
+      .def("set_weights",
+           [](BoundModel& self, const nb::dict& arrays) {
              Arguments arguments;
-             const TensorView values = arguments.input(array, name);
-             self.use([&](State& state, const Context&) { write_weight(state, find_weight(state, name), values); });
+             const Data weights = to_data(arrays, arguments).arrays;
+             self.use([&](State& state, const Context& context) { write_weights(state, weights, context); });
            })
-      .def("train", train, "data"_a, "validation"_a.none(), "epochs"_a.none(), "resume"_a, "checkpoint"_a.none(),
-           "shuffle"_a, "on_step"_a.none(), "on_epoch"_a.none())
+      .def("train", train, "data"_a, "name"_a, "validation"_a.none(), "epochs"_a.none(), "resume"_a,
+           "checkpoint"_a.none(), "shuffle"_a, "on_step"_a.none(), "on_epoch"_a.none())
       .def("predict", predict, "data"_a, "progress"_a.none())
       .def("evaluate", evaluate, "data"_a, "progress"_a.none());
+  module.attr("MAX_GENERATED_TOKENS") = runtime::max_generated_tokens;
   bind_text(type);
   bind_heads(type);
 }

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <mutex>
-
 #include "arguments.h"
-#include "models/runtime/state.h"
+#include "models/runtime/samples.h"
 #include "threads.h"
+#include "turns.h"
 
 namespace headwise::python {
 
@@ -16,8 +15,9 @@ class BoundModel {
   /// Calls `action(state, context)` without the GIL.
   template <class Action>
   auto use(const Action& action) {
+    turns_.recover_from_fork();
     return run_released(false, [&](Context context) {
-      const std::scoped_lock lock(mutex_);
+      const Turns::Turn turn(turns_, !std::is_invocable_v<Action, const runtime::State&, Context>, context);
       if (threads_ > 0) context.threads = threads_;
       return action(state_, context);
     });
@@ -31,11 +31,12 @@ class BoundModel {
 
  private:
   runtime::State state_;
-  std::recursive_mutex mutex_;
+  Turns turns_;
   std::atomic<int> threads_ = 0;
 };
 
-[[nodiscard]] Data to_data(const nb::dict& arrays, Arguments& arguments);
+/// Each is an array, or what `encode_texts` made.
+[[nodiscard]] runtime::Dataset to_data(const nb::dict& arrays, Arguments& arguments);
 
 /// A NumPy array that owns the values.
 [[nodiscard]] nb::object to_numpy(Array array);
@@ -44,10 +45,7 @@ class BoundModel {
 template <class... Parameters>
 [[nodiscard]] std::function<void(Parameters...)> with_gil(nb::handle callback) {
   if (callback.is_none()) return {};
-  return [callback](Parameters... parameters) {
-    const nb::gil_scoped_acquire acquire;
-    callback(parameters...);
-  };
+  return [callback](Parameters... parameters) { run_in_python([&] { callback(parameters...); }); };
 }
 
 void bind_heads(nb::class_<BoundModel>& type);

@@ -33,6 +33,7 @@ NB_MODULE(_core, module) {  // NOLINT
   bind_attention(module);
   bind_cuda(module);
   bind_direct(module);
+  bind_files(module);
   bind_layer(module);
   bind_machine(module);
   bind_model(module);

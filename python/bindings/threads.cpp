@@ -3,7 +3,9 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstdint>
+#include <thread>
 
 namespace headwise::python {
 namespace {
@@ -48,11 +50,33 @@ bool is_forked_child = false;
 unsigned long main_thread = 0;
 
 bool signal_handler_raised() {
-  const nb::gil_scoped_acquire acquire;
-  return PyErr_CheckSignals() != 0;
+  bool raised = false;
+  run_in_python([&] { raised = PyErr_CheckSignals() != 0; });
+  return raised;
+}
+
+thread_local PyThreadState* released_state = nullptr;
+
+[[gnu::noinline]] void change_gil(bool releases) {
+  if (releases) {
+    released_state = PyEval_SaveThread();
+    return;
+  }
+  StopIfUnwound guard;
+  PyEval_RestoreThread(released_state);
+  guard.note_return();
 }
 
 }  // namespace
+
+StopIfUnwound::~StopIfUnwound() {
+  while (!has_returned_ && std::uncaught_exceptions() == exceptions_)
+    std::this_thread::sleep_for(std::chrono::hours(1));
+}
+
+GilChange::GilChange(Kind kind) : kind_(kind) { change_gil(kind == release); }
+
+GilChange::~GilChange() { change_gil(kind_ != release); }
 
 Context make_context(bool for_torch) {
   Context context{.threads = threads_were_chosen ? num_threads() : 0};

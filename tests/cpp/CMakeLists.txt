@@ -15,9 +15,9 @@ headwise_unite(headwise_tests)
 target_compile_options(headwise_tests PRIVATE ${cold_optimisation})
 target_link_libraries(headwise_tests PRIVATE headwise_cases headwise headwise_c GTest::gtest)
 
-# Only compiled here, so that it stays in step and is linted. `make fuzz` links it.
+# Only compiled here, so that they stay in step and are linted. `make fuzz` links them.
 if(HEADWISE_BUILD_PYTHON)
-  add_library(headwise_fuzzer OBJECT ../fuzz/network_fuzzer.cpp)
+  add_library(headwise_fuzzer OBJECT ../fuzz/network_fuzzer.cpp ../fuzz/model_file_fuzzer.cpp)
   headwise_configure(headwise_fuzzer)
   target_compile_options(headwise_fuzzer PRIVATE -O0)
 endif()

@@ -2,6 +2,7 @@
 
 import io
 import json
+import unicodedata
 import zipfile
 
 import numpy as np
@@ -144,7 +145,9 @@ def test_running_needs_no_labels(read):
         (CLASSIFIER, "who,said,stars\nann,fine day,2\n", "--columns"),
         (CLASSIFIER, "text,label\n", "has a header, but no rows"),
         (CLASSIFIER, " \n,\n", "is empty"),
-        (CLASSIFIER, b"PK\3\4\0\0\xff\xff", "must be saved as CSV"),
+        (CLASSIFIER, b"PK\3\4\0\0\xff\xff", "save it as xlsx or CSV"),
+        (CLASSIFIER, b"\x89PNG\0\0", "is not text in UTF-8"),
+        (CLASSIFIER, b"\xd0\xcf\x11\xe0", "old .xls workbook"),
         (TAGGER, "text,label\ngood day,pos\n", "GlobalAveragePooling1D"),
         (TAGGER, "x,y\n1 2 3,0 1\n", "row 2: y has 2 labels, which is fewer than x has tokens"),
         (REGRESSOR, "1,2,inf\n", "'inf' is not a number"),
@@ -184,3 +187,13 @@ def test_words_in_other_scripts(read):
     read(model, "text,label\nDon’t ÉTÉ Привет 你好😀 (x_1),a\n")
     tokens = json.loads(model._core.language())["source"]["tokens"][2:]
     assert sorted(tokens) == sorted(["don't", "été", "привет", "你", "好", "😀", "(", "x_1", ")"])
+
+
+def test_letter_case_agrees_with_pythons_tables(read):
+    """Past these blocks, Python's version of Unicode would matter."""
+    letters = [chr(code) for code in (*range(0x41, 0x590), *range(0x1E00, 0x2000)) if chr(code).casefold() != chr(code)]
+    letters = [letter for letter in letters if letter != "İ" and unicodedata.is_normalized("NFC", letter)]
+    model = headwise.Model(FREE_CLASSIFIER.replace("30", "2000"))
+    ids = read(model, f"text,label\n{''.join(letters)},a\n", tokens="characters")["x"][0]
+    tokens = json.loads(model._core.language())["source"]["tokens"]
+    assert "".join(tokens[each] for each in ids) == "".join(letters).casefold()

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 import headwise
 
-VERSION_1 = Path(__file__).parents[1] / "data/format_1.safetensors"
+VERSION_1, VERSION_2 = (Path(__file__).parents[1] / f"data/format_{number}.safetensors" for number in (1, 2))
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,7 @@ def test_the_safetensors_library_reads_it_and_may_write_it_again(saved, tmp_path
     for name, weight in model.get_weights().items():
         assert (arrays[name] == weight).all()
         assert arrays[f"optimizer.second.{name}"].shape == weight.shape
-    assert (metadata["format_version"], metadata["source"]) == ("1", model.source)
+    assert (metadata["format_version"], metadata["source"]) == ("2", model.source)
     assert [node["heads"] for node in json.loads(metadata["graph"])["nodes"] if node["op"] == "attention"] == [2] * 5
     save_file(arrays, tmp_path / "again", metadata)
     assert headwise.Model.load(tmp_path / "again").history == model.history
@@ -57,6 +57,32 @@ def test_format_version_1_still_opens(tmp_path):
     np.testing.assert_allclose(model.predict_text("Not so good, café!"), [0.9961145, 0.0038855], atol=1e-6)
     (tmp_path / "more.csv").write_text("text,label\nso good,good\nnot good,bad\n")
     assert model.train(tmp_path / "more.csv", epochs=2)[-1]["loss"] == pytest.approx(0.00021827, rel=1e-3)
+
+
+def test_format_version_1_keeps_its_letter_case_and_resumes(tmp_path):
+    arrays, metadata = load_file(VERSION_1), metadata_of(VERSION_1)
+    model = headwise.Model.load(VERSION_1)
+    unknown = model.predict_text("unheard").tolist()
+    assert model.predict_text("CAFÉ").tolist() == model.predict_text("café").tolist() != unknown
+    assert model.predict_text("\N{LATIN SMALL LETTER LONG S}o").tolist() == unknown  # Unicode would fold it to "so".
+    (tmp_path / "more.csv").write_text("text,label\nso good,good\nnot good,bad\n")
+    assert len(model.train(tmp_path / "more.csv", resume=True, epochs=31, checkpoint=tmp_path / "on")) == 31
+    assert load_file(tmp_path / "on").keys() == arrays.keys()
+    assert (
+        json.loads(metadata_of(tmp_path / "on")["vocabulary"])["source"] == json.loads(metadata["vocabulary"])["source"]
+    )
+
+
+def test_format_version_2_still_opens(tmp_path):
+    """The file must never be written again."""
+    model, data = headwise.Model.load(VERSION_2), tmp_path / "data.csv"
+    data.write_text("stars,note,review\n,,BUNĂ ȘTIINȚĂ\n", encoding="utf-8")
+    np.testing.assert_allclose(model.predict(data), [[0.0757013, 0.9242986]], atol=1e-6)
+    data.write_text("stars,review\ngood,Bună știință\nbad,Știință rea\ngood,so good\n", encoding="utf-8")
+    with pytest.raises(ValueError, match=r"other data, reviews\.csv"):
+        model.train(data, resume=True, epochs=12)
+    data.write_text(data.read_text(encoding="utf-8") + "bad,not so good\n", encoding="utf-8")
+    assert model.train(data, resume=True, epochs=12)[-1]["loss"] == pytest.approx(0.203905, rel=1e-3)
 
 
 @given(st.data())
@@ -90,8 +116,8 @@ def test_an_edited_graph_is_checked(saved, data):
 
 def test_other_files_are_named_for_what_they_are(saved, tmp_path):
     save_file({"w": np.ones(2)}, tmp_path / "foreign")
-    save_file(load_file(saved), tmp_path / "newer", metadata_of(saved) | {"format_version": "2"})
-    for name, message in (("foreign", "not a Headwise model"), ("newer", "format version 2.*upgrade")):
+    save_file(load_file(saved), tmp_path / "newer", metadata_of(saved) | {"format_version": "3"})
+    for name, message in (("foreign", "not a Headwise model"), ("newer", "format version 3.*upgrade")):
         with pytest.raises(ValueError, match=message):
             headwise.Model.load(tmp_path / name)
     with pytest.raises(FileNotFoundError):

@@ -210,6 +210,9 @@ MATRIX = [[1.5, -2, 0], [0.25, 3, 1.125]]
         ("\ufeffMy matrix;;\r\n;;\r\n1,5;-2;0\r\n\r\n0,25;3;1,125\r\n", ["token 1", "token 2"]),
         ("Week 3\n\ntoken,a,b,c\ncat,1.5,−2,0\n42,0.25,3,1.125\n", ["cat", "42"]),
         ("a,1.5,-2,0,seen\nb,0.25,3,1.125,seen\nTotal,1.75,1,1.125,\n", ["a", "b"]),
+        ("token,1,2,3\ncat,1.5,-2,0\nsat,0.25,3,1.125\n", ["cat", "sat"]),
+        ("Position,a,b,c\n1,1.5,-2,0\n2,0.25,3,1.125\n", ["1", "2"]),
+        ("position,token,1,2,3\n1,cat,1.5,-2,0\n2,sat,0.25,3,1.125\n", ["cat", "sat"]),
         (",0,1,2\n0,1.5,-2,0\n1,0.25,3,1.125\n", ["0", "1"]),
         ("\t=a\t1,5\t-2\t0\n\tb\t0,25\t3\t1,125\nSource: class\n", ["=a", "b"]),
     ],
@@ -222,6 +225,28 @@ def test_input_files_as_people_save_them(cli, content, labels):
         cells = named(openpyxl.load_workbook(name), "Input")
         assert numbers(cells).tolist() == MATRIX
         assert [row[0].offset(0, -1).value for row in cells] == labels
+
+
+def test_the_sheet_that_holds_numbers_is_read(cli):
+    book = openpyxl.Workbook()
+    for row in (["Author", "the class"], ["Week", 3], ["Topic", "attention"]):
+        book.active.append(row)
+    for title, factor in (("Matrix", 1), ("Doubled", 2)):
+        sheet = book.create_sheet(title)
+        for row in factor * np.array(MATRIX):
+            sheet.append(row.tolist())
+    book.save("in.xlsx")
+    assert "Matrix, Doubled; the first is read, and --sheet" in cli("worksheet", "--input", "in.xlsx").err
+    assert numbers(named(openpyxl.load_workbook("attention.xlsx"), "Input")).tolist() == MATRIX
+    cli("worksheet", "--input", "in.xlsx", "--sheet", "Doubled")
+    assert (numbers(named(openpyxl.load_workbook("attention.xlsx"), "Input")) / 2).tolist() == MATRIX
+
+
+def test_mmult_never_meets_a_cleared_cell(written):
+    """Excel's gives #VALUE! for one. LibreOffice's does not, so this is told from the formulas."""
+    formulas = [str(cell.value) for row in openpyxl.load_workbook(written / "wide.xlsx").active for cell in row]
+    operands = [x for formula in formulas for call in re.findall(r"MMULT\((.*?)\)", formula) for x in call.split(",")]
+    assert operands and all(operand.endswith("+0") for operand in operands)
 
 
 def test_a_users_own_workbook(cli):

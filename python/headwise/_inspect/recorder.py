@@ -106,6 +106,8 @@ class Recorder:
             if silenced := self._silenced(number, node["heads"]):
                 name = f"{node['name']}.output_weight"
                 weights[name].reshape(node["heads"], -1)[silenced] = 0
-                copy.set_weight(name, weights[name])
-        self._native = copy, given if isinstance(given, str) else {name: np.array(x) for name, x in given.items()}
+                copy.set_weights({name: weights[name]})
+        if not isinstance(given, str):
+            given = {name: x.copy() if isinstance(x, np.ndarray) else x for name, x in given.items()}
+        self._native = copy, given
         return copy

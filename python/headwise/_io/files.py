@@ -1,10 +1,13 @@
 """Writing users' files."""
 
+import errno
 import os
-import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from .. import _core
 
 StrPath = str | os.PathLike[str]
 
@@ -21,19 +24,28 @@ def check_writable(path: Path, *inputs: Path | None) -> None:
         raise ValueError(f"{path} cannot be written: there is no folder {path.parent}")
 
 
+def _is_full(folder: Path) -> bool:
+    """Some file systems give no sizes at all."""
+    usage = shutil.disk_usage(folder)
+    return usage.total > 0 and usage.free == 0
+
+
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """A temporary path with the same suffix, which replaces `path` only if the block succeeds."""
+    """An empty draft with the same suffix, which replaces `path` only if the block succeeds."""
     check_writable(path)
-    target = path.resolve()
-    temporary = target.with_name(f".{secrets.token_hex(6)}{path.suffix}")
+    file = _core.AtomicFile(path, Path(f".partial{path.suffix}"))
+    draft = file.draft()
     try:
-        yield temporary
-        if target.exists():
-            temporary.chmod(target.stat().st_mode)
-        temporary.replace(target)
+        yield draft
+        file.commit()
+    except Exception as error:
+        # Writers name the draft or nothing, and some wrap the system's error or drop it.
+        if getattr(error, "errno", None) == errno.ENOSPC or _is_full(draft.parent):
+            raise OSError(errno.ENOSPC, "The disk is full", str(path)) from None
+        raise
     finally:
-        temporary.unlink(missing_ok=True)
+        del file  # Which removes the draft, though a traceback may keep this frame.
 
 
 def write_text(path: Path, text: str) -> None:

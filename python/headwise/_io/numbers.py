@@ -2,8 +2,9 @@
 
 import math
 import re
+from collections.abc import Sequence
 
-from .tables import Row, Table, quoted
+from .tables import Row, StoredNumber, Table, quoted
 
 _NUMBER = re.compile(r"[+-]?(?:\d[\d.,]*|[.,]\d+)(?:[eE][+-]?\d+)?", re.ASCII)
 #: 1,234 and 1.234 can each be either of two numbers.
@@ -25,15 +26,18 @@ def _decimal_mark(text: str) -> str | None:
 
 
 class Numbers:
-    """Reads a table's numbers by the one convention that its cells show."""
+    """Reads the numbers of some columns, by the one convention that their cells show."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, columns: Sequence[int]) -> None:
         self._table = table
-        cells = (cell for row in table.rows for cell in row.cells if not cell.isdigit() and is_number(cell))
-        marks = {_decimal_mark(cell.translate(_TIDY)) for cell in cells} - {None}
+        cells = (row.cells[column] for row in table.rows for column in columns)
+        typed = (cell for cell in cells if not (cell.isdigit() or isinstance(cell, StoredNumber)) and is_number(cell))
+        marks = {_decimal_mark(cell.translate(_TIDY)) for cell in typed} - {None}
         self._mark = marks.pop() if len(marks) == 1 else None
 
     def real(self, row: Row, cell: str, *, whole: bool = False) -> float:
+        if isinstance(cell, StoredNumber):
+            return float(cell)
         text = cell.translate(_TIDY)
         if not _NUMBER.fullmatch(text):
             raise self._table.error(row, f"{quoted(cell) if cell else 'an empty cell'} is not a number")

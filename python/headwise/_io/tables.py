@@ -1,28 +1,19 @@
-"""Text and CSV files, as people and spreadsheets save them."""
+"""A table's cells as text, whatever file they came from."""
 
-import csv
-import io
-import itertools
-import json
-import logging
-import re
-import unicodedata
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-_log = logging.getLogger("headwise")
-#: In a tie the first wins: text and decimal numbers often hold commas, and seldom tabs.
-_DELIMITERS = "\t;,|"
-_SAMPLE_ROWS = 200
-_MOST_CELL_CHARACTERS = 1 << 27
+
+class StoredNumber(str):
+    """A cell that a workbook holds as a number, whose point is therefore a decimal one."""
+
+    __slots__ = ()
 
 
-@dataclass
+@dataclass(slots=True)
 class Row:
-    #: The line of the file that it begins on.
-    line: int
+    #: As a spreadsheet shows it.
+    number: int
     cells: list[str]
 
     def filled(self) -> list[str]:
@@ -31,105 +22,64 @@ class Row:
 
 @dataclass
 class Table:
-    """Rows of equal length, with no space around a cell and no empty row or column."""
+    """Rows of equal length, with no space around a cell and no empty column."""
 
     path: Path
+    #: Empty for a workbook.
     delimiter: str
     rows: list[Row]
+    #: The numbers of the blank rows among the others, which are not in `rows`.
+    blanks: list[int] = field(default_factory=list)
+    header: list[str] | None = None
+
+    @property
+    def width(self) -> int:
+        return len(self.rows[0].cells)
+
+    @property
+    def quoting_hint(self) -> str:
+        return self.delimiter and f"; a text that holds {self.delimiter!r} needs quotes"
 
     def error(self, row: Row, message: str) -> ValueError:
-        return ValueError(f"{self.path}, row {row.line}: {message}")
+        return ValueError(f"{self.path}, row {row.number}: {message}")
+
+    def column(self, index: int) -> list[str]:
+        return [row.cells[index] for row in self.rows]
+
+    def starting_at(self, index: int) -> "Table":
+        rest = make_table(self.path, self.delimiter, self.rows[index:])
+        return replace(rest, blanks=[number for number in self.blanks if number > rest.rows[0].number])
+
+    def with_blanks_as_rows(self) -> "Table":
+        rows = self.rows + [Row(number, [""] * self.width) for number in self.blanks]
+        return replace(self, rows=sorted(rows, key=lambda row: row.number), blanks=[])
 
 
 def quoted(cell: str) -> str:
     return repr(cell if len(cell) <= 40 else cell[:40] + "…")
 
 
-def normalized(text: str) -> str:
-    """An accented letter has several spellings in Unicode, and a line end has three."""
-    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
+def tidy(cell: str) -> str:
+    return cell.strip().strip("\u200b\ufeff")
 
 
-def read_text(path: Path) -> str:
-    content = path.read_bytes()
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        # What Excel's plain "CSV" is in western Europe and the Americas.
-        text = content.decode("cp1252", errors="replace")
-        if "\0" not in text:
-            _log.warning("%s is not UTF-8, and was read as Windows-1252; save it as UTF-8 if that is wrong", path)
-    if "\0" in text:
-        raise ValueError(f"{path} is not text; a spreadsheet must be saved as CSV")
-    return normalized(text.rstrip("\x1a"))
-
-
-def _parse(path: Path, text: str, delimiter: str, quotes: bool = True) -> Iterator[Row]:
-    reader = csv.reader(
-        io.StringIO(text),
-        delimiter=delimiter,
-        skipinitialspace=True,
-        strict=True,
-        quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
-    )
-    line = 1
-    try:
-        for cells in reader:
-            row = Row(line, [cell.strip().strip("\u200b\ufeff") for cell in cells])
-            line = reader.line_num + 1
-            if any(row.cells):
-                yield row
-    except csv.Error as error:
-        raise ValueError(f"{path}, row {line}: a quotation mark is not closed, or is misplaced ({error})") from None
-
-
-def _fitness(path: Path, text: str, delimiter: str) -> tuple[float, float]:
-    """The share of rows that the delimiter splits, and the share that have the commonest length."""
-    lengths: list[int] = []
-    try:
-        rows = _parse(path, text, delimiter, quotes=delimiter != "\t")
-        lengths.extend(len(row.cells) for row in itertools.islice(rows, _SAMPLE_ROWS))
-    except ValueError:
-        pass  # The rows before a stray quotation mark still tell.
-    split = Counter(length for length in lengths if length > 1)
-    return (split.total() / len(lengths), max(split.values()) / len(lengths)) if split else (0, 0)
-
-
-def _choose_delimiter(path: Path, text: str) -> str:
-    fitness = {delimiter: _fitness(path, text, delimiter) for delimiter in _DELIMITERS}
-    best = max(fitness, key=lambda delimiter: sum(fitness[delimiter]))
-    if fitness[best][0] >= 0.5:
-        return best
-    # One column, or a few rows under a long title.
-    return (
-        "\t" if fitness["\t"][0] > 0 or path.suffix.lower() == ".tsv" else ";" if fitness[";"] > fitness[","] else ","
-    )
-
-
-def make_table(path: Path, delimiter: str, rows: list[Row]) -> Table:
+def make_table(path: Path, delimiter: str, all_rows: list[Row]) -> Table:
+    rows = [row for row in all_rows if any(row.cells)]
     used = sorted({column for row in rows for column, cell in enumerate(row.cells) if cell})
     if not used:
         raise ValueError(f"{path} is empty")
     if len(used) * len(rows) > 100 * sum(len(row.cells) for row in rows) + 10**6:
         widest = max(rows, key=lambda row: len(row.cells))
-        raise ValueError(f"{path}, row {widest.line}: it has {len(widest.cells)} cells, far more than the other rows")
+        raise ValueError(f"{path}, row {widest.number}: it has {len(widest.cells)} cells, far more than the other rows")
+
+    def is_a_blank_row(row: Row) -> bool:
+        """An empty line is a row only in one column. Spreadsheets pad the end, but not with a lone `""`."""
+        if row.number > rows[-1].number:
+            return len(used) == 1 and bool(delimiter) and row.cells == [""]
+        return row.number > rows[0].number and (len(used) == 1 or bool(row.cells))
+
+    blanks = [row.number for row in all_rows if not any(row.cells) and is_a_blank_row(row)]
     for row in rows:
-        row.cells = [row.cells[column] if column < len(row.cells) else "" for column in used]
-    return Table(path, delimiter, rows)
-
-
-def read_table(path: Path) -> Table:
-    text = read_text(path)
-    csv.field_size_limit(max(csv.field_size_limit(), _MOST_CELL_CHARACTERS))
-    if stated := re.match(r'"?sep=(.)"?\n', text):
-        delimiter, text = stated[1], text[stated.end() - 1 :]
-    else:
-        delimiter = _choose_delimiter(path, text)
-    try:
-        rows = list(_parse(path, text, delimiter))
-    except ValueError:
-        if delimiter != "\t":
-            raise
-        # Programs write TSV with no quoting at all, and spreadsheets with it.
-        rows = list(_parse(path, text, delimiter, quotes=False))
-    return make_table(path, delimiter, rows)
+        if len(row.cells) != len(used) or used[-1] >= len(used):
+            row.cells = [row.cells[column] if column < len(row.cells) else "" for column in used]
+    return Table(path, delimiter, rows, blanks)

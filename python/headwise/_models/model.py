@@ -13,6 +13,7 @@ from .. import _core
 from .._engine import hooks
 from .._engine.scalars import as_integer, bounded_integer
 from .._io.files import StrPath, check_writable
+from .._io.text import normalized
 
 if TYPE_CHECKING:
     from .data import Reader
@@ -34,9 +35,15 @@ def checked_seed(seed: Any) -> int:
     return bounded_integer("seed", seed, 0, 2**63 - 1)
 
 
-def checked_text(text: Any) -> str:
-    from .._io.tables import normalized
+def _epoch_of(stored: dict[str, Any]) -> dict[str, Any]:
+    validation = stored["validation"] or {}
+    names = ("loss", "accuracy")
+    return {name: stored["training"][name] for name in names} | {
+        f"validation_{name}": validation.get(name) for name in names
+    }
 
+
+def checked_text(text: Any) -> str:
     if not isinstance(text, str):
         raise TypeError(f"text is a {type(text).__name__}; expected a string")
     return normalized(text.encode(errors="replace").decode())
@@ -48,7 +55,8 @@ class Model:
     `source` is the text of a network, or the path of a .neural file or of a saved model. `network` picks one of
     several, and `seed` draws the weights, the order of the samples and the dropout.
 
-    `data` is a path (.npz, .npy, .csv, .tsv or plain text), a mapping of arrays by name, a pair `(x, y)`, or `x` alone.
+    `data` is a path (.npz, .npy, .csv, .tsv, .xlsx or plain text), a mapping of arrays by name, a pair `(x, y)`, or `x`
+    alone. Of a table, `columns` names the inputs and then the label, `label` the label alone, and `sheet` the sheet.
     """
 
     def __init__(self, source: StrPath, *, network: str | None = None, seed: int = 0) -> None:
@@ -80,10 +88,17 @@ class Model:
     def _state(self) -> dict[str, Any]:
         return dict(json.loads(self._core.describe()))
 
-    def _reader(self, training: bool, tokens: str | None = None, columns: Sequence[str] = ()) -> "Reader":
+    def _reader(
+        self,
+        training: bool,
+        tokens: str | None = None,
+        columns: Sequence[str] = (),
+        label: str | None = None,
+        sheet: str | None = None,
+    ) -> "Reader":
         from .data import Reader
 
-        return Reader(self._core, training, tokens, columns)
+        return Reader(self._core, training, tokens, columns, label, sheet)
 
     def _core_for(self, given: str | dict[str, NDArray[Any]]) -> _core.Model:
         """What runs: under `capture`, a copy that is recorded and may have heads silenced."""
@@ -106,22 +121,18 @@ class Model:
     @property
     def history(self) -> list[dict[str, Any]]:
         """For each epoch so far: `loss`, `accuracy`, `validation_loss` and `validation_accuracy`, or None."""
-        nothing = {"loss": None, "accuracy": None}
-        return [
-            {name: epoch["training"][name] for name in nothing}
-            | {f"validation_{name}": (epoch["validation"] or nothing)[name] for name in nothing}
-            for epoch in self._state()["history"]["epochs"]
-        ]
+        return [_epoch_of(epoch) for epoch in self._state()["history"]["epochs"]]
 
     def get_weights(self) -> dict[str, NDArray[Any]]:
         """Copies of the weights, by name. A matrix is [inputs, outputs]."""
         return self._core.weights()
 
     def set_weights(self, weights: Mapping[str, Any]) -> None:
+        """Sets those that are given or, if one is wrong, none."""
         from .data.arrays import numeric
 
-        for name, value in weights.items():
-            self._core.set_weight(name, numeric(name, value).astype("float64"))
+        arrays = {name: numeric(name, value) for name, value in weights.items()}
+        self._core.set_weights({name: x if x.dtype.kind == "f" else x.astype("float64") for name, x in arrays.items()})
 
     def train(
         self,
@@ -137,11 +148,14 @@ class Model:
         columns: Sequence[str] = (),
         on_step: Callable[[Step], object] | None = None,
         on_epoch: Callable[[dict[str, Any]], object] | None = None,
+        label: str | None = None,
+        sheet: str | None = None,
     ) -> list[dict[str, Any]]:
         """Trains for `epochs` more, or the network's own number, and returns the history.
 
         The model is saved to `checkpoint` after each epoch. `resume` finishes the last run instead of beginning a new
         one. `validation` takes the place of the network's validation_split. `tokens` is "words" or "characters".
+        If it fails before its first step, the model is as it was.
         """
         if (observer := hooks.observer.get()) and observer.silences:
             raise ValueError("a model cannot be trained with heads silenced; prune them instead")
@@ -149,27 +163,43 @@ class Model:
         if path is not None:
             check_writable(path, Path(data) if isinstance(data, (str, os.PathLike)) else None)
         count = None if epochs is None else bounded_integer("epochs", epochs, 1, 2**24)
-        reader = self._reader(True, tokens, columns)
-        self._core.train(
-            reader.read(data if y is None else (data, y)),
-            None if validation is None else reader.read(validation),
-            count,
-            bool(resume),
-            path,
-            bool(shuffle),
-            None if on_step is None else lambda *values: on_step(Step(*values)),
-            None if on_epoch is None else lambda: on_epoch(self.history[-1]),
-        )
+        reader = self._reader(True, tokens, columns, label, sheet)
+        language, steps = self._core.language(), self._state()["steps"]
+        try:
+            self._core.train(
+                reader.read(data if y is None else (data, y)),
+                checked_text(Path(data).name) if isinstance(data, (str, os.PathLike)) else "",
+                None if validation is None else reader.for_validation(validation).read(validation),
+                count,
+                bool(resume),
+                path,
+                bool(shuffle),
+                None if on_step is None else lambda *values: on_step(Step(*values)),
+                None if on_epoch is None else lambda epoch: on_epoch(_epoch_of(json.loads(epoch))),
+            )
+        except BaseException:
+            # Reading has taught it a vocabulary, classes and columns, on which no weight depends yet.
+            if self._state()["steps"] == steps:
+                self._core.set_language(language)
+            raise
         return self.history
 
-    def predict(self, data: Any, *, columns: Sequence[str] = ()) -> NDArray[Any]:
+    def predict(self, data: Any, *, columns: Sequence[str] = (), sheet: str | None = None) -> NDArray[Any]:
         """The network's output for every sample, with dropout off."""
-        arrays = self._reader(False, columns=columns).read(data)
+        arrays = self._reader(False, columns=columns, sheet=sheet).open(data).inputs()
         return self._core_for(arrays).predict(arrays, None)
 
-    def evaluate(self, data: Any, y: Any = None, *, columns: Sequence[str] = ()) -> dict[str, float | None]:
+    def evaluate(
+        self,
+        data: Any,
+        y: Any = None,
+        *,
+        columns: Sequence[str] = (),
+        label: str | None = None,
+        sheet: str | None = None,
+    ) -> dict[str, float | None]:
         """The mean `loss` and `accuracy`. The mean squared error has no accuracy."""
-        arrays = self._reader(False, columns=columns).read(data if y is None else (data, y))
+        arrays = self._reader(False, None, columns, label, sheet).open(data if y is None else (data, y)).scored()
         return dict(zip(("loss", "accuracy"), self._core_for(arrays).evaluate(arrays, None), strict=True))
 
     def predict_text(self, text: str) -> NDArray[Any]:
@@ -186,14 +216,26 @@ class Model:
         seed: int = 0,
         on_text: Callable[[str], object] | None = None,
     ) -> str:
-        """What a causal model adds to `text`, or what an encoder-decoder makes of it. `on_text` gets each piece."""
-        count = bounded_integer("max_tokens", max_tokens, 0, 2**62)
+        """What a causal model adds to `text`, or what an encoder-decoder makes of it.
+
+        `max_tokens` is at most 1,000,000. `on_text` gets each piece.
+        """
+        count = bounded_integer("max_tokens", max_tokens, 0, _core.MAX_GENERATED_TOKENS)
         text = checked_text(text)
         return self._core_for(text).generate(text, count, float(temperature), checked_seed(seed), on_text)
 
-    def prune(self, data: Any, y: Any = None, *, keep: int, columns: Sequence[str] = ()) -> "Model":
+    def prune(
+        self,
+        data: Any,
+        y: Any = None,
+        *,
+        keep: int,
+        columns: Sequence[str] = (),
+        label: str | None = None,
+        sheet: str | None = None,
+    ) -> "Model":
         """A smaller model with the `keep` heads that the loss on `data` is most sensitive to."""
-        arrays = self._reader(False, columns=columns).read(data if y is None else (data, y))
+        arrays = self._reader(False, None, columns, label, sheet).open(data if y is None else (data, y)).scored()
         return self._wrapping(self._core.prune(arrays, as_integer("keep", keep), None)[0])
 
     def save(self, path: StrPath) -> None:

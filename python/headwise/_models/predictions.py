@@ -1,6 +1,9 @@
 """A model's outputs as classes, and as files."""
 
 import csv
+import heapq
+import itertools
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +12,7 @@ from numpy.typing import NDArray
 
 from .._io.files import atomic_path
 from .._io.numbers import is_number
+from .._io.tables import Table
 from .data.spec import DataSpec
 
 
@@ -52,15 +56,37 @@ def _table(output: NDArray[Any], spec: DataSpec) -> tuple[list[str], Any]:
     return [f"position_{index}" for index in range(count)], (map(as_text_cell, row.flat) for row in names)
 
 
-def write_predictions(path: Path, output: NDArray[Any], spec: DataSpec) -> None:
+def _beside_their_rows(
+    header: list[str], predictions: Iterable[Any], table: Table
+) -> tuple[list[str], Iterator[list[Any]]]:
+    """A blank row that the model could not read keeps its place, with no prediction."""
+    names = dict.fromkeys([*header, "row"])
+    for number, name in enumerate(table.header or [""] * table.width, 1):
+        name = as_text_cell(name) or f"column_{number}"
+        while name in names:
+            name += f"_{number}"
+        names[name] = None
+    rows = (
+        [*prediction, row.number, *map(as_text_cell, row.cells)]
+        for prediction, row in zip(predictions, table.rows, strict=True)
+    )
+    blanks = ([*[""] * len(header), number, *[""] * table.width] for number in table.blanks)
+    return list(names), heapq.merge(rows, blanks, key=lambda cells: cells[len(header)])
+
+
+def write_predictions(path: Path, output: NDArray[Any], spec: DataSpec, table: Table | None) -> None:
+    """`table` has the rows that the samples came from."""
     with atomic_path(path) as temporary:
         if path.suffix.lower() == ".npy":
             with temporary.open("wb") as binary:
                 np.save(binary, output)
             return
         header, rows = _table(output, spec)
+        if table is not None:
+            header, rows = _beside_their_rows(header, rows, table)
         # Excel needs the byte order mark to read anything but ASCII.
-        is_ascii = all(name.isascii() for name in (*spec.classes, *spec.output_tokens))
+        cells = (cell for row in (table.rows if table else ()) for cell in row.cells)
+        is_ascii = all(text.isascii() for text in itertools.chain(header, spec.classes, spec.output_tokens, cells))
         with temporary.open("w", newline="", encoding="utf-8" if is_ascii else "utf-8-sig") as stream:
             writer = csv.writer(stream, delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
             writer.writerow(header)

@@ -11,7 +11,7 @@ from .._inspect.capture import Capture, capture
 from .._inspect.records import attention_nodes
 from .._io.files import check_writable
 from .._models.model import Model, checked_text
-from ._models import Columns, Network, Seed, split_columns
+from ._models import Columns, Network, Seed, Sheet, split_columns
 from ._output import print_json, require
 
 
@@ -24,10 +24,11 @@ def _parse_heads(texts: list[str]) -> list[tuple[int, int]]:
     return pairs
 
 
-def _run_ours(model: Model, text: str | None, data: Path | None, columns: list[str]) -> Capture:
+def _run_ours(model: Model, text: str | None, data: Path | None, columns: list[str], sheet: str | None) -> Capture:
     with capture(model) as captured:
         # Choosing what to run is all that recording needs: the page then runs just its one sample.
-        model._core_for(model._reader(False, columns=columns).read(data) if text is None else checked_text(text))
+        reader = model._reader(False, columns=columns, sheet=sheet)
+        model._core_for(reader.open(data).inputs() if text is None else checked_text(text))
     return captured
 
 
@@ -65,9 +66,10 @@ def inspect(
     network: Network = "",
     seed: Seed = 0,
     columns: Columns = "",
+    sheet: Sheet = None,
 ) -> None:
     """Write one offline page that shows every attention head of a model."""
-    from .._io.tables import read_text
+    from .._io.text import read_text
 
     if sum(source is not None for source in (text, text_file, data, image)) != 1:
         raise ValueError("give one of --text, --text-file, --data and --image")
@@ -83,7 +85,7 @@ def inspect(
         ours = Model.load(model, network=network, seed=seed)
         if not attention_nodes(ours._core):
             raise ValueError(f"{model} has no attention layers")
-        captured = _run_ours(ours, text, data, split_columns(columns))
+        captured = _run_ours(ours, text, data, split_columns(columns), sheet)
     elif data is not None:
         raise ValueError(f"--data is for a model of ours, and there is no file {model}")
     else:

@@ -9,8 +9,11 @@ ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A saved model,
 Network = Annotated[str, typer.Option(help="Which network, if the file has several.", show_default=False)]
 Seed = Annotated[int, typer.Option(min=0, help="Draws the weights of a .neural file.")]
 Columns = Annotated[
-    str, typer.Option(help="A table's columns to use, such as review,stars: inputs, then label.", show_default=False)
+    str, typer.Option(help="A table's columns to use, such as size,age,price: inputs, then label.", show_default=False)
 ]
+Label = Annotated[str | None, typer.Option(help="The table's column that holds the label.")]
+Sheet = Annotated[str | None, typer.Option(help="The workbook's sheet, if several hold a table.")]
+DATA_FILES = "An .npz, .npy, .csv, .tsv, .xlsx or text file."
 
 
 def split_columns(columns: str) -> list[str]:

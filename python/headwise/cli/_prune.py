@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from .._inspect.records import attention_nodes
 from .._io.files import check_writable
 from .._models.model import Model
-from ._models import Columns, ModelPath, Network, Seed, split_columns
+from ._models import Columns, Label, ModelPath, Network, Seed, Sheet, split_columns
 from ._output import console, progress_bar
 
 _log = logging.getLogger("headwise")
@@ -24,13 +24,15 @@ def prune(
     network: Network = "",
     seed: Seed = 0,
     columns: Columns = "",
+    label: Label = None,
+    sheet: Sheet = None,
 ) -> None:
     """Remove the heads that the loss is least sensitive to."""
     from .._diagnostics.bench.timing import median_seconds
 
     check_writable(output, data, model_path)
     model = Model.load(model_path, network=network, seed=seed)
-    arrays = model._reader(False, columns=split_columns(columns)).read(data)
+    arrays = model._reader(False, None, split_columns(columns), label, sheet).open(data).scored()
     with progress_bar() as advance:
         smaller, kept = model._core.prune(
             arrays, min(max(keep, -1), 2**62), lambda done, total: advance(done, total, "ranking heads")

@@ -6,7 +6,7 @@ import typer
 
 from .._io.files import check_writable
 from .._models.model import Model
-from ._models import Columns, ModelPath, Network, describe_metrics, split_columns
+from ._models import DATA_FILES, Columns, Label, ModelPath, Network, Sheet, describe_metrics, split_columns
 from ._output import printable, progress_bar
 
 _log = logging.getLogger("headwise")
@@ -36,20 +36,22 @@ def _run_on_text(model: Model, text: str, max_tokens: int, temperature: float, s
         print(printable(" ".join(classes[0])))
 
 
-def _run_on_data(model: Model, data: Path, output: Path | None, columns: list[str]) -> None:
+def _run_on_data(
+    model: Model, data: Path, output: Path | None, columns: list[str], label: str | None, sheet: str | None
+) -> None:
     from .._models.data.spec import DataSpec
     from .._models.predictions import write_predictions
 
-    arrays = model._reader(False, columns=columns).read(data)
-    if output is None and "y" not in arrays:
-        raise ValueError(f"{data} has no labels to score; give -o to save the predictions")
+    source = model._reader(False, None, columns, label, sheet).open(data)
+    if output is None and not source.has_labels:
+        raise ValueError(f"{data} has no labels to score; name them with --label, or give -o to save the predictions")
+    metrics = None
     with progress_bar() as advance:
-        metrics = (
-            model._core.evaluate(arrays, lambda done, total: advance(done, total, "scoring")) if "y" in arrays else None
-        )
+        if source.has_labels:
+            metrics = model._core.evaluate(source.scored(), lambda done, total: advance(done, total, "scoring"))
         if output is not None:
-            predictions = model._core.predict(arrays, lambda done, total: advance(done, total, "predicting"))
-            write_predictions(output, predictions, DataSpec(model._core))
+            predictions = model._core.predict(source.inputs(), lambda done, total: advance(done, total, "predicting"))
+            write_predictions(output, predictions, DataSpec(model._core), source.rows)
     if metrics is not None:
         print(describe_metrics(*metrics))
     if output is not None:
@@ -58,16 +60,19 @@ def _run_on_data(model: Model, data: Path, output: Path | None, columns: list[st
 
 def run(
     model_path: ModelPath,
-    data: Annotated[Path | None, typer.Option(help="An .npz, .npy, .csv, .tsv or text file.")] = None,
+    data: Annotated[Path | None, typer.Option(help=DATA_FILES)] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="An .npy of outputs, or a .csv of classes.")
+        Path | None,
+        typer.Option("--output", "-o", help="An .npy of outputs, or a .csv of predictions beside their rows."),
     ] = None,
     text: Annotated[str | None, typer.Option(help="One text to predict for, or to generate from.")] = None,
-    max_tokens: Annotated[int, typer.Option(min=0, help="The most tokens to generate.")] = 100,
+    max_tokens: Annotated[int, typer.Option(min=0, help="The most tokens to generate, up to 1,000,000.")] = 100,
     temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token, and more is bolder.")] = 0.0,
     network: Network = "",
     seed: Annotated[int, typer.Option(min=0, help="Draws the weights of a .neural file, and generated tokens.")] = 0,
     columns: Columns = "",
+    label: Label = None,
+    sheet: Sheet = None,
 ) -> None:
     """Run a model on data or on a text."""
     if (data is None) == (text is None):
@@ -82,4 +87,4 @@ def run(
     if data is None:
         _run_on_text(model, text or "", max_tokens, temperature, seed)
     else:
-        _run_on_data(model, data, output, split_columns(columns))
+        _run_on_data(model, data, output, split_columns(columns), label, sheet)

@@ -7,7 +7,7 @@ import typer
 
 from .._io.files import check_writable
 from .._models.model import Model, Step, checked_seed
-from ._models import Columns, Network, describe_metrics, split_columns
+from ._models import DATA_FILES, Columns, Label, Network, Sheet, describe_metrics, split_columns
 from ._output import check_figure_path, console, progress_bar
 
 _log = logging.getLogger("headwise")
@@ -41,7 +41,7 @@ def _starting_model(file: Path, output: Path, network: str, seed: int | None, re
 
 def train(
     file: Annotated[Path, typer.Argument(help="A .neural file, or a saved model to train further.")],
-    data: Annotated[Path, typer.Option(help="An .npz, .npy, .csv, .tsv or text file.")],
+    data: Annotated[Path, typer.Option(help=DATA_FILES)],
     output: Annotated[Path, typer.Option("--output", "-o", help="The model's file, written after each epoch.")],
     network: Network = "",
     epochs: Annotated[int | None, typer.Option(min=1, help="In place of the network's own number.")] = None,
@@ -52,6 +52,8 @@ def train(
     validation: Annotated[Path | None, typer.Option(help="Data to use in place of validation_split.")] = None,
     tokens: Annotated[str | None, typer.Option(help="Cut text into words or characters.")] = None,
     columns: Columns = "",
+    label: Label = None,
+    sheet: Sheet = None,
     plot: Annotated[
         Path | None, typer.Option(help="The curves. By default, the output's name with .curves.png.")
     ] = None,
@@ -93,6 +95,8 @@ def train(
             resume=resume and output.exists(),
             tokens=tokens,
             columns=split_columns(columns),
+            label=label,
+            sheet=sheet,
             on_step=on_step,
             on_epoch=on_epoch,
         )

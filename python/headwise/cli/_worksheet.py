@@ -6,7 +6,7 @@ import typer
 from .._io.files import check_writable
 from .._lessons.worksheet import write_worksheet
 from .._models.model import Model
-from ._models import Network
+from ._models import Network, Sheet
 from ._output import progress_bar
 
 
@@ -39,6 +39,7 @@ def worksheet(
     network: Network = "",
     exercise: Annotated[bool, typer.Option("--exercise", help="Leave steps blank, and add a solution.")] = False,
     seed: Annotated[int, typer.Option(min=0, help="Draws the numbers.")] = 0,
+    sheet: Sheet = None,
 ) -> None:
     """Write a spreadsheet of the whole calculation, in which every step is a live formula."""
     if steps and not exercise:
@@ -63,6 +64,7 @@ def worksheet(
             sample=sample,
             exercise=steps or exercise,
             seed=seed,
+            sheet=sheet,
             on_progress=lambda done, total: advance(done, total, "writing cells"),
         )
     print(f"Wrote {output}.")

@@ -12,12 +12,12 @@
 #include "engine/core/float_mode.h"
 #include "engine/core/simulation.h"
 #include "engine/core/thread_pool.h"
+#include "engine/core/watch.h"
 
 namespace headwise {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-constexpr auto poll_interval = std::chrono::milliseconds(100);
 
 // About 3 µs of work: less than that does not pay for another thread.
 constexpr double least_cost_of_a_thread = 2.5e5;
@@ -71,9 +71,15 @@ class Job {
 
   bool wait_for(Index task, bool is_caller) {
     if (simulation_ != nullptr) simulation_->note_wait(task);
-    while (!ended_[task].load(std::memory_order_acquire)) {
+    return wait_until([&] { return ended_[task].load(std::memory_order_acquire); }, is_caller);
+  }
+
+  template <class Condition>
+  bool wait_until(const Condition& holds, bool is_caller) {
+    const auto patience = Clock::now() + std::chrono::milliseconds(2);
+    while (!holds()) {
       if (stopped(is_caller)) return false;
-      std::this_thread::yield();
+      Clock::now() < patience ? std::this_thread::yield() : std::this_thread::sleep_for(std::chrono::microseconds(50));
     }
     return true;
   }
@@ -151,6 +157,10 @@ bool Worker::claim() {
 }
 
 bool Worker::wait_for(Index task) { return job_.wait_for(task, is_caller_); }
+
+void Worker::watch_until_zero(const std::atomic<Index>& left) {
+  if (is_caller_) job_.wait_until([&] { return left == 0; }, true);
+}
 
 bool Worker::claim_early() { return job_.has_plenty() && claim(); }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "engine/core/inline.h"
 #include "engine/core/integer.h"
 
@@ -26,6 +28,9 @@ class Worker {
   /// Waits for the end of an earlier task, among dependent ones. Some thread has taken it already, so this cannot hang.
   /// False when the job has been stopped.
   [[nodiscard]] bool wait_for(Index task);
+
+  /// For when no task is left to take, and others may be long: the calling thread looks for Ctrl-C until they are done.
+  void watch_until_zero(const std::atomic<Index>& left);
 
   /// Long tasks ask this now and then, and give up when it is true.
   [[nodiscard]] bool stopped();

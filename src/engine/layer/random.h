@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "engine/core/dropout.h"
+#include "engine/core/watch.h"
 #include "headwise/tensor.h"
 
 namespace headwise {
@@ -25,17 +26,16 @@ class Random {
   std::uint64_t counter_;
 };
 
-/// Fills contiguous float32 `values` from [−limit, limit).
-inline void fill_uniform(const MutableTensorView& values, double limit, Random& random) {
-  auto* value = static_cast<float*>(values.data);
-  for (Index left = element_count(values.shape); left > 0; --left)
-    *value++ = static_cast<float>((2 * random.uniform() - 1) * limit);
+/// Fills the rows of a float32 matrix from [−limit, limit).
+inline void fill_uniform(const MutableTensorView& matrix, double limit, Random& random, Watch& watch) {
+  for (Index row = 0; row < matrix.shape[0]; ++row) {
+    float* value = static_cast<float*>(matrix.data) + row * matrix.strides[0];
+    for (Index left = matrix.shape[1]; left > 0; --left)
+      *value++ = static_cast<float>((2 * random.uniform() - 1) * limit);
+    watch.advance(matrix.shape[1]);
+  }
 }
 
-inline double glorot_limit(Index inputs, Index outputs) { return std::sqrt(6 / static_cast<double>(inputs + outputs)); }
-
-inline void fill_glorot_uniform(const MutableTensorView& matrix, Random& random) {
-  fill_uniform(matrix, glorot_limit(matrix.shape[0], matrix.shape[1]), random);
-}
+inline double glorot_limit(const Dims& shape) { return std::sqrt(6 / static_cast<double>(shape[0] + shape[1])); }
 
 }  // namespace headwise

@@ -23,14 +23,15 @@ std::uint64_t next_id() {
 
 }  // namespace
 
-MultiHeadAttention::MultiHeadAttention(const LayerConfig& config, std::uint64_t seed) {
+MultiHeadAttention::MultiHeadAttention(const LayerConfig& config, std::uint64_t seed, const Context& context) {
   const LayerSizes sizes(config);
   state_.reset(new State{sizes, sizes.filled(config), next_id()});  // NOLINT(modernize-make-unique): an aggregate
   Random random(seed);
+  Watch watch(context);
   for (const auto projection : {Projection::query, Projection::key, Projection::value, Projection::output}) {
     const Tensor weight(DType::float32, weight_shape(projection));
-    fill_glorot_uniform(weight.view(), random);
-    set_weight(projection, weight.view());
+    fill_uniform(weight.view(), glorot_limit(weight.view().shape), random, watch);
+    set_weight(projection, weight.view(), context);
     if (!config.use_bias) continue;
     state_->projections[projection].bias =
         std::make_shared<Tensor>(Tensor::zeros(config.dtype, {weight.view().shape[1]}));

@@ -1,29 +1,22 @@
 // Shares a run of samples out between threads.
 //
-// The samples are cut into micro-batches, small enough for their activations to stay in a core's cache. Usually a
-// thread takes a whole micro-batch through the whole graph, and meets the others once a batch. Where micro-batches are
-// too few for that, they run in turn, and the threads share each operation. The bits are the same either way.
+// Usually a thread takes a whole micro-batch through the whole graph, and meets the others once a batch. Where
+// micro-batches are too few for that, they run in turn, and the threads share each operation. The bits are the same
+// either way.
 #pragma once
 
 #include <atomic>
 #include <deque>
 
-#include "models/runtime/pass.h"
+#include "models/runtime/micro_batches.h"
 
 namespace headwise::runtime {
 
-/// How many micro-batches `count` samples are cut into. It depends on shapes alone.
-[[nodiscard]] Index micro_batch_count(const Workload& workload, Index count);
-
-[[nodiscard]] inline Range micro_batch_range(Index micro_batch, Index micro_batches, Index count) {
-  return {micro_batch * count / micro_batches, (micro_batch + 1) * count / micro_batches};
-}
-
 class DataParallel {
  public:
-  /// There will be up to `tasks` at a time, on micro-batches of up to `capacity` samples. `other_bytes` is the memory
+  /// There will be up to `tasks` at a time, on micro-batches of that capacity. `other_bytes` is the memory
   /// that the caller needs besides.
-  DataParallel(const Workload& workload, Mode mode, Index capacity, Index tasks, double other_bytes,
+  DataParallel(const Workload& workload, Mode mode, Capacity capacity, Index tasks, double other_bytes,
                const Context& context);
 
   [[nodiscard]] Team& team() { return team_; }
@@ -36,11 +29,14 @@ class DataParallel {
       return;
     }
     std::atomic<std::size_t> next_pass = 0;
+    std::atomic<Index> left = tasks;
     micro_batches_team_.run(tasks, large_cost, [&](Worker& worker) {
       Pass& pass = passes_[next_pass++];
-      const Context context{.threads = 1, .cancel = team_.context().cancel};
+      const Context context{
+          .threads = 1, .cancel = team_.context().cancel, .interrupted = [&] { return worker.stopped(); }};
       Team alone(context);
-      for (Index task = 0; worker.next(task);) body(task, pass, alone);
+      for (Index task = 0; worker.next(task); --left) body(task, pass, alone);
+      worker.watch_until_zero(left);
     });
   }
 

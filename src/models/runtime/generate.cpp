@@ -45,7 +45,7 @@ void check_can_generate(const State& state, const GenerateOptions& options) {
 Samples one_sample(const std::vector<Ids>& inputs) {
   Samples samples;
   samples.count = 1;
-  for (const Ids& ids : inputs) samples.inputs.push_back({std::ssize(ids), std::ssize(ids), ids, nullptr, {}});
+  for (const Ids& ids : inputs) samples.inputs.push_back({std::ssize(ids), std::ssize(ids), ids});
   return samples;
 }
 
@@ -67,14 +67,14 @@ void generate_ids(const State& state, std::string_view text, const GenerateOptio
   check_can_generate(state, options);
   const bool decodes = text_task(state) == TextTask::encoder_decoder;
   const std::optional<Vocabulary>& vocabulary = state.language.target;
-  const Ids given = read_tokens(state, text);
+  const Ids given = read_tokens(state, text, context);
   if (given.empty()) fail("the text has no tokens");
   Ids tokens = decodes ? Ids{Vocabulary::start} : given;
   const Index usual = !decodes && vocabulary ? state.language.length : most_context;
   const Index window = std::min({longest(state, decodes ? 1 : 0), usual, std::ssize(tokens) + options.max_tokens});
   Samples samples = one_sample(decodes ? std::vector{fitted(state, given), Ids(window)} : std::vector(1, Ids(window)));
   const Workload workload(state, samples);
-  Pass pass(workload, Mode::generate, 1);
+  Pass pass(workload, Mode::generate, {});
   Team team(context);
 
   const Index classes =
@@ -102,7 +102,7 @@ void generate_ids(const State& state, std::string_view text, const GenerateOptio
 Array predict_text(const State& state, std::string_view text, const Context& context) {
   if (text_task(state) == TextTask::encoder_decoder)
     fail("an encoder-decoder needs a target to predict from; use generate");
-  const Ids ids = read_tokens(state, text);
+  const Ids ids = read_tokens(state, text, context);
   Array result = predict(state, one_sample({fitted(state, ids)}), context);
   const Index width = result.shape[-1];
   const Index rows = smaller(std::ssize(ids), std::ssize(result.values) / width);
@@ -124,7 +124,7 @@ std::string generate(const State& state, std::string_view text, const GenerateOp
 }
 
 Samples sample_of_text(const State& state, std::string_view text, const Context& context) {
-  const Ids given = read_tokens(state, text);
+  const Ids given = read_tokens(state, text, context);
   Ids ids = fitted(state, given);
   if (text_task(state) == TextTask::causal) ids.resize(std::min(ids.size(), given.size()));
   if (text_task(state) != TextTask::encoder_decoder) return one_sample({ids});

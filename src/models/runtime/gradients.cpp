@@ -5,8 +5,7 @@
 
 namespace headwise::runtime {
 
-BatchGradients::BatchGradients(const State& state, const Samples& samples, Index batch_size, Index accumulators)
-    : layout_(state.layout) {
+BatchGradients::BatchGradients(const State& state, Index accumulators) : layout_(state.layout) {
   for (Index index = 0; index < accumulators; ++index) {
     accumulators_.push_back(Buffer<float>::zeros(index == 0 ? layout_.size() : layout_.dense_size()));
     if (index > 0) other_accumulators_.push_back(accumulator(index));
@@ -14,10 +13,7 @@ BatchGradients::BatchGradients(const State& state, const Samples& samples, Index
   for (NodeId id = 0; id < state.graph.nodes.size(); ++id) {
     const Node& node = state.graph.nodes[id];
     if (node.weights.empty() || !layout_.is_table(node.weights[0])) continue;
-    const Index rows = rows_of(state, samples, id);
-    const Index size = element_count({batch_size, rows, cpu::padded_stride<float>(node.shape.back())});
-    check_memory(static_cast<double>(size) * sizeof(float), "a batch of this size");
-    lookups_[id] = {node.weights[0], rows, Buffer<float>::zeros(size), std::vector<std::int32_t>(batch_size * rows)};
+    lookups_[id] = {node.weights[0], state.analysis.nodes[id].rows};
   }
   constexpr Index run = 8192;
   for (std::size_t weight = 0; weight < state.graph.weights.size(); ++weight) {
@@ -33,14 +29,24 @@ BatchGradients::BatchGradients(const State& state, const Samples& samples, Index
   }
 }
 
-void BatchGradients::clear_tables() {
-  for (auto& [node, lookups] : lookups_) std::ranges::fill(lookups.ids, -1);
+void BatchGradients::clear_tables(Index positions) {
+  for (auto& [node, lookups] : lookups_) {
+    const Index rows = positions * lookups.rows_per_position;
+    if (rows > lookups.capacity) {
+      lookups.capacity = rows + rows / 2;
+      const Index size = element_count({lookups.capacity, layout_.matrix(total(), lookups.weight).stride()});
+      check_memory(static_cast<double>(size) * sizeof(float), "a batch of this size");
+      lookups.gradients = Buffer<float>::zeros(size);
+      lookups.ids.reserve(lookups.capacity);
+    }
+    lookups.ids.assign(rows, -1);
+  }
 }
 
-void BatchGradients::record_lookups(NodeId node, Index first_sample, const layers::Matrix& gradient,
+void BatchGradients::record_lookups(NodeId node, Index first_position, const layers::Matrix& gradient,
                                     const std::int32_t* ids, Index length, Team& team) {
   Lookups& lookups = lookups_.at(node);
-  const Index first = first_sample * lookups.rows_per_sample;
+  const Index first = first_position * lookups.rows_per_position;
   layers::copy(gradient, {{lookups.gradients.data() + first * gradient.stride(), gradient.rows, gradient.columns}},
                team);
   for (Index row = 0; row < gradient.rows; ++row) {

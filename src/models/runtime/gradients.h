@@ -5,23 +5,23 @@
 #include <vector>
 
 #include "models/layers/matrix_ops.h"
-#include "models/runtime/samples.h"
+#include "models/runtime/state.h"
 
 namespace headwise::runtime {
 
 class BatchGradients {
  public:
-  BatchGradients(const State& state, const Samples& samples, Index batch_size, Index accumulators);
+  BatchGradients(const State& state, Index accumulators);
 
-  /// Call before each batch.
-  void clear_tables();
+  /// Call before each batch, with the positions of all its micro-batches.
+  void clear_tables(Index positions);
 
   /// Each accumulator has a copy of the dense part, which its micro-batches of the batch fill one after another.
   [[nodiscard]] float* accumulator(Index index) const { return accumulators_[index].data(); }
 
-  /// Keeps the gradient of the table rows that `node` looked up for the batch's samples from `first_sample` on.
+  /// Keeps the gradient of the table rows that `node` looked up for the batch's positions from `first_position` on.
   /// Null `ids` means the positions in sequences of `length`.
-  void record_lookups(NodeId node, Index first_sample, const layers::Matrix& gradient, const std::int32_t* ids,
+  void record_lookups(NodeId node, Index first_position, const layers::Matrix& gradient, const std::int32_t* ids,
                       Index length, Team& team);
 
   /// Joins the tables and the first `accumulators` accumulators into total(), and returns its norm.
@@ -31,10 +31,11 @@ class BatchGradients {
  private:
   struct Lookups {
     std::size_t weight;
-    Index rows_per_sample;
-    Buffer<float> gradients;
+    Index rows_per_position;
+    Buffer<float> gradients = {};
+    Index capacity = 0;
     /// −1 where a row is unused.
-    std::vector<std::int32_t> ids;
+    std::vector<std::int32_t> ids = {};
   };
 
   /// A task of join(): a run of the dense part, or some rows of a table.

@@ -23,15 +23,10 @@ Metrics metrics_of(const Graph& graph, const layers::LossTotals& totals) {
 SampleLoop::SampleLoop(const Workload& workload, Mode mode, std::vector<Index> samples, double other_bytes,
                        const Context& context)
     : samples_(std::move(samples)),
-      micro_batches_(micro_batch_count(workload, std::ssize(samples_))),
-      parallel_(workload, mode, ceil_div(std::ssize(samples_), larger(micro_batches_, 1)), micro_batches_, other_bytes,
-                context),
+      boundaries_(MicroBatches(workload, mode).sort_and_cut(samples_)),
+      micro_batches_(std::ssize(boundaries_) - 1),
+      parallel_(workload, mode, capacity_for(boundaries_), micro_batches_, other_bytes, context),
       micro_batches_at_once_(16 * Index{parallel_.team().threads()}) {}
-
-MicroBatch SampleLoop::micro_batch(Index index) const {
-  const Range range = micro_batch_range(index, micro_batches_, std::ssize(samples_));
-  return {std::span(samples_).subspan(range.begin, range.size())};
-}
 
 layers::LossTotals score(SampleLoop& loop, const Progress& progress) {
   layers::LossTotals total;

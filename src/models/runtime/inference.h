@@ -30,18 +30,16 @@ class SampleLoop {
     for (Index first = 0; first < micro_batches_; first += micro_batches_at_once_) {
       const Index tasks = smaller(micro_batches_at_once_, micro_batches_ - first);
       parallel_.run(tasks, [&](Index task, Pass& pass, Team& team) {
-        results[task] = body(pass, micro_batch(first + task), team);
+        results[task] = body(pass, {samples_between(samples_, &boundaries_[first + task])}, team);
       });
       for (Index task = 0; task < tasks; ++task) gather(results[task]);
-      if (progress)
-        progress(micro_batch_range(first + tasks - 1, micro_batches_, std::ssize(samples_)).end, std::ssize(samples_));
+      if (progress) progress(boundaries_[first + tasks].sample, std::ssize(samples_));
     }
   }
 
  private:
-  [[nodiscard]] MicroBatch micro_batch(Index index) const;
-
   std::vector<Index> samples_;
+  std::vector<Boundary> boundaries_;
   Index micro_batches_;
   DataParallel parallel_;
   Index micro_batches_at_once_;

@@ -23,15 +23,15 @@ Model Model::load(const std::filesystem::path& path, const ModelOptions& options
 void Model::save(const std::filesystem::path& path) const { runtime::save_model(*state_, path); }
 
 void Model::train(const Data& data, const TrainOptions& options, const Context& context) {
-  runtime::train(*state_, data, options, context);
+  runtime::train(*state_, {data, options.validation}, options, context);
 }
 
 Array Model::predict(const Data& data, const Context& context) const {
-  return runtime::predict(*state_, {*state_, data, runtime::Labels::ignored}, context);
+  return runtime::predict(*state_, {*state_, data, runtime::Labels::ignored, context}, context);
 }
 
 Metrics Model::evaluate(const Data& data, const Context& context) const {
-  return runtime::evaluate(*state_, {*state_, data, runtime::Labels::required}, context);
+  return runtime::evaluate(*state_, {*state_, data, runtime::Labels::required, context}, context);
 }
 
 Array Model::predict_text(std::string_view text, const Context& context) const {
@@ -58,7 +58,7 @@ Array Model::weight(std::string_view name) const {
 }
 
 void Model::set_weight(std::string_view name, const TensorView& values) {
-  runtime::write_weight(*state_, runtime::find_weight(*state_, name), values);
+  runtime::write_weights(*state_, {{std::string(name), values}});
 }
 
 }  // namespace headwise

@@ -15,41 +15,30 @@ namespace {
 using store::Json;
 
 constexpr std::string_view format_name = "headwise";
+constexpr std::string_view unicode_case = "Unicode 15";
 constexpr Index most_count = Index{1} << 56;
 
 Json vocabulary_json(const std::optional<Vocabulary>& vocabulary) {
   if (!vocabulary) return {};
   const Vocabulary::Rules& rules = vocabulary->rules();
-  return Json::Object{{"unit", rules.unit == Vocabulary::Unit::words ? "words" : "characters"},
-                      {"folds", rules.folds},
-                      {"has_markers", rules.has_markers},
-                      {"tokens", vocabulary->tokens()}};
+  Json::Object json{{"unit", rules.unit == Vocabulary::Unit::words ? "words" : "characters"},
+                    {"folds", rules.folding != Folding::none},
+                    {"has_markers", rules.has_markers},
+                    {"tokens", vocabulary->tokens()}};
+  if (rules.folding == Folding::unicode) json["case"] = unicode_case;
+  return json;
 }
 
 std::optional<Vocabulary> read_vocabulary(const Json& json, Index most_tokens) {
   if (json.is_null()) return std::nullopt;
   if (std::ssize(json["tokens"].list()) > most_tokens) fail("its vocabulary is larger than its network's");
   const auto unit = json["unit"].text() == "words" ? Vocabulary::Unit::words : Vocabulary::Unit::characters;
-  return Vocabulary({unit, json["folds"].flag(), json["has_markers"].flag()}, json["tokens"].texts());
-}
-
-Language read_language(const Json& json, const State& state) {
-  const Index outputs = state.graph.nodes[state.graph.output].shape.back();
-  Language language{read_vocabulary(json["source"], state.analysis.inputs[0].vocabulary),
-                    read_vocabulary(json["target"], smaller(state.analysis.inputs.back().vocabulary, outputs)),
-                    json["classes"].texts(),
-                    json["length"].integer(json["source"].is_null() ? 0 : 1, longest(state, 0))};
-  const TextTask task = text_task(state);
-  const bool needs_target = language.source && task >= TextTask::causal;
-  const bool lacks_markers =
-      language.target && task == TextTask::encoder_decoder && !language.target->rules().has_markers;
-  const bool differ = language.source && language.target && task == TextTask::causal &&
-                      language.source->tokens() != language.target->tokens();
-  if (needs_target != language.target.has_value() || lacks_markers || differ ||
-      std::ssize(language.classes) > larger(outputs, 2)) {
-    fail("its vocabulary or classes do not fit its network");
+  Folding folding = json["folds"].flag() ? Folding::basic : Folding::none;
+  if (json.object().contains("case")) {
+    if (json["case"].text() != unicode_case) fail("its letter case follows unknown rules");
+    folding = Folding::unicode;
   }
-  return language;
+  return Vocabulary({unit, folding, json["has_markers"].flag()}, json["tokens"].texts());
 }
 
 Json metrics_json(const Metrics& metrics) {
@@ -71,7 +60,14 @@ History read_history(const Json& json) {
   }
   history.run_start = json["run_start"].integer(0, std::ssize(history.epochs));
   history.run_end = json["run_end"].integer(0, most_count);
+  if (json.object().contains("data")) history.run_data = {json["data"]["name"].text(), json["data"]["checksum"].text()};
   return history;
+}
+
+Index oldest_version_for(const State& state) {
+  const Language& language = state.language;
+  const bool has_unicode_case = language.source && language.source->rules().folding == Folding::unicode;
+  return has_unicode_case || !language.columns.empty() || state.history.run_data ? 2 : 1;
 }
 
 store::Tensors tensors_of(const State& state) {
@@ -88,7 +84,7 @@ store::Tensors tensors_of(const State& state) {
   return tensors;
 }
 
-State read_saved(store::SafetensorsReader& file) {
+State read_saved(store::SafetensorsReader& file, Watch& watch) {
   store::Metadata metadata = file.metadata();
   const auto field = [&](std::string_view key) -> const std::string& {
     const auto found = file.metadata().find(key);
@@ -105,9 +101,11 @@ State read_saved(store::SafetensorsReader& file) {
   std::from_chars(field("seed").data(), field("seed").data() + field("seed").size(), state.seed);
   if (state.moments.steps > 0) state.moments.prepare(state.graph.training.optimizer, state.layout.size());
   const store::Tensors tensors = tensors_of(state);
-  file.read(tensors);
+  file.read(tensors, watch);
   metadata.erase("checksum");
-  if (store::checksum(metadata, tensors) != field("checksum")) fail("its contents do not match its checksum");
+#ifndef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
+  if (store::checksum(metadata, tensors, watch) != field("checksum")) fail("its contents do not match its checksum");
+#endif
   return state;
 }
 
@@ -121,7 +119,7 @@ auto naming_damage(const std::filesystem::path& path, const Read& read) {
   }
 }
 
-State load_saved(const std::filesystem::path& path) {
+State load_saved(const std::filesystem::path& path, const Context& context) {
   store::SafetensorsReader file = naming_damage(path, [&] { return store::SafetensorsReader(path); });
   store::Metadata metadata = file.metadata();
   if (metadata["format"] != format_name) fail(path.string(), " is a safetensors file, but not a Headwise model");
@@ -131,32 +129,62 @@ State load_saved(const std::filesystem::path& path) {
     fail(path.string(), " has format version ", version, ", and this Headwise reads up to ", format_version,
          "; upgrade it");
   }
-  return naming_damage(path, [&] { return read_saved(file); });
+  Watch watch(context);
+  return naming_damage(path, [&] { return read_saved(file, watch); });
 }
 
 }  // namespace
 
+Language read_language(const Json& json, const State& state) {
+  const Index outputs = state.graph.nodes[state.graph.output].shape.back();
+  Language language{read_vocabulary(json["source"], state.analysis.inputs[0].vocabulary),
+                    read_vocabulary(json["target"], smaller(state.analysis.inputs.back().vocabulary, outputs)),
+                    json["classes"].texts(),
+                    json["length"].integer(json["source"].is_null() ? 0 : 1, longest(state, 0))};
+  if (json.object().contains("columns")) {
+    for (const auto& [array, names] : json["columns"].object()) language.columns[array] = names.texts();
+  }
+  const TextTask task = text_task(state);
+  const bool needs_target = language.source && task >= TextTask::causal;
+  const bool lacks_markers =
+      language.target && task == TextTask::encoder_decoder && !language.target->rules().has_markers;
+  const bool differ = language.source && language.target && task == TextTask::causal &&
+                      language.source->tokens() != language.target->tokens();
+  if (needs_target != language.target.has_value() || lacks_markers || differ ||
+      std::ssize(language.classes) > larger(outputs, 2)) {
+    fail("its vocabulary or classes do not fit its network");
+  }
+  return language;
+}
+
 Json to_json(const Language& language) {
-  return Json::Object{{"source", vocabulary_json(language.source)},
-                      {"target", vocabulary_json(language.target)},
-                      {"classes", language.classes},
-                      {"length", language.length}};
+  Json::Object json{{"source", vocabulary_json(language.source)},
+                    {"target", vocabulary_json(language.target)},
+                    {"classes", language.classes},
+                    {"length", language.length}};
+  if (!language.columns.empty()) json["columns"] = Json::Object(language.columns.begin(), language.columns.end());
+  return json;
+}
+
+Json to_json(const Epoch& epoch) {
+  return Json::Object{{"training", metrics_json(epoch.training)},
+                      {"validation", epoch.validation ? metrics_json(*epoch.validation) : Json()}};
 }
 
 Json to_json(const History& history) {
   Json::List epochs;
-  for (const Epoch& epoch : history.epochs) {
-    epochs.emplace_back(Json::Object{{"training", metrics_json(epoch.training)},
-                                     {"validation", epoch.validation ? metrics_json(*epoch.validation) : Json()}});
-  }
-  return Json::Object{{"epochs", epochs}, {"run_start", history.run_start}, {"run_end", history.run_end}};
+  for (const Epoch& epoch : history.epochs) epochs.push_back(to_json(epoch));
+  Json::Object json{{"epochs", epochs}, {"run_start", history.run_start}, {"run_end", history.run_end}};
+  if (const auto& data = history.run_data)
+    json["data"] = Json::Object{{"name", data->name}, {"checksum", data->checksum}};
+  return json;
 }
 
 void check_can_save(const std::filesystem::path& path) { const store::AtomicFile never_committed(path); }
 
-void save_model(const State& state, const std::filesystem::path& path) {
+void save_model(const State& state, const std::filesystem::path& path, const Context& context) {
   store::Metadata metadata{{"format", std::string(format_name)},
-                           {"format_version", std::to_string(format_version)},
+                           {"format_version", std::to_string(oldest_version_for(state))},
                            {"source", state.source},
                            {"graph", to_json(state.graph).dump()},
                            {"vocabulary", to_json(state.language).dump()},
@@ -164,21 +192,22 @@ void save_model(const State& state, const std::filesystem::path& path) {
                            {"seed", std::to_string(state.seed)},
                            {"optimizer_steps", std::to_string(state.moments.steps)}};
   const store::Tensors tensors = tensors_of(state);
-  metadata.emplace("checksum", store::checksum(metadata, tensors));
-  store::write_safetensors(path, metadata, tensors);
+  Watch watch(context);
+  metadata.emplace("checksum", store::checksum(metadata, tensors, watch));
+  store::write_safetensors(path, metadata, tensors, watch);
 }
 
-State load_model(const std::filesystem::path& path, const ModelOptions& options) {
+State load_model(const std::filesystem::path& path, const ModelOptions& options, const Context& context) {
   const std::string start = store::InputFile(path).read_text(language::max_file_bytes + 1);
   if (!store::looks_like_safetensors(start)) {
     const bool is_utf16 = start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff");
     const bool is_source =
         path.extension() == ".neural" || is_utf16 || (!start.empty() && start.find('\0') == std::string::npos);
-    if (is_source && path.extension() != ".safetensors") return parse_model(path.string(), start, options);
+    if (is_source && path.extension() != ".safetensors") return parse_model(path.string(), start, options, context);
     fail(path.string(), " is damaged, or is not a Headwise model: it ",
          start.empty() ? "is empty" : "does not begin as a safetensors file");
   }
-  State state = load_saved(path);
+  State state = load_saved(path, context);
   if (!options.network.empty() && options.network != state.graph.name) {
     fail(path.string(), " holds the network ", state.graph.name, ", not ", options.network);
   }

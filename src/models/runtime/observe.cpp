@@ -35,7 +35,7 @@ std::vector<AttentionCall> observe(const State& state, const Samples& samples, I
   const Workload workload(state, samples);
   Recorder recorder(state);
   Team team(context);
-  Pass(workload, Mode::observe, 1).forward({.samples = {&sample, 1}, .hook = &recorder}, team);
+  Pass(workload, Mode::observe, {}).forward({.samples = {&sample, 1}, .hook = &recorder}, team);
   return std::move(recorder.calls);
 }
 

@@ -18,7 +18,7 @@ Workload::Workload(const State& model, const Samples& data) : state(model), samp
   }
 }
 
-Pass::Pass(const Workload& workload, Mode mode, Index capacity)
+Pass::Pass(const Workload& workload, Mode mode, Capacity capacity)
     : workload_(workload),
       graph_(workload.state.graph),
       analysis_(workload.state.analysis),
@@ -28,10 +28,10 @@ Pass::Pass(const Workload& workload, Mode mode, Index capacity)
       gradients_(graph_.nodes.size()),
       saved_(graph_.nodes.size()) {
   for (const Column& column : workload.samples.inputs) {
-    const Index size = column.numbers == nullptr ? capacity * column.length : 0;
+    const Index size = column.numbers == nullptr ? most_positions(streams_.size()) : 0;
     streams_.push_back({column.length, std::vector<std::int32_t>(size), std::make_unique<bool[]>(size)});
   }
-  if (!workload.samples.labels.ids.empty()) classes_.resize(capacity * workload.samples.labels.size);
+  if (mode >= Mode::score && workload.samples.labels.numbers == nullptr) classes_.resize(most_rows(analysis_.scored));
   // A run on no samples acquires every matrix that a real one will.
   const Context context{.threads = 1};
   Team team(context);
@@ -46,13 +46,13 @@ void Pass::load_tokens(std::size_t input) {
   Stream& stream = streams_[input];
   const Index first = micro_batch_.cached;
   stream.length = (is_output ? micro_batch_.output_length.value_or(column.length) : column.length) - first;
-  if (analysis_.inputs[input].hides_padding && (mode_ > Mode::predict || !is_output)) {
-    const auto ends_in_padding = [&](Index sample) { return column.ids_of(sample)[stream.length - 1] == 0; };
-    while (stream.length > 1 && count() > 0 && std::ranges::all_of(micro_batch_.samples, ends_in_padding))
-      --stream.length;
+  if (trims(workload_.state, input, mode_)) {
+    stream.length = 1;
+    for (const Index sample : micro_batch_.samples)
+      stream.length = larger(stream.length, std::ssize(column.ids_of(sample)));
   }
   std::int32_t* ids = stream.ids.data();
-  for (const Index sample : micro_batch_.samples) ids = std::copy_n(column.ids_of(sample) + first, stream.length, ids);
+  for (const Index sample : micro_batch_.samples) ids = column.copy_ids(sample, {first, first + stream.length}, ids);
   std::transform(stream.ids.data(), ids, stream.present.get() + first, [](std::int32_t id) { return id != 0; });
 }
 
@@ -101,12 +101,12 @@ layers::LossTotals Pass::score(float weight, Team& team) {
   const NodeId id = analysis_.scored;
   const Column& labels = workload_.samples.labels;
   PooledMatrix targets;
-  if (labels.ids.empty()) {
+  if (labels.numbers != nullptr) {
     load_numbers(labels, targets = acquire(id));
   } else {
     std::int32_t* next = classes_.data();
     for (const Index sample : micro_batch_.samples)
-      next = std::copy_n(labels.ids_of(sample), values_[id].rows / count(), next);
+      next = labels.copy_ids(sample, {0, values_[id].rows / count()}, next);
   }
   gradients_[id] = acquire(id);
   return layers::score(
@@ -126,9 +126,17 @@ void Pass::backward(const GradientSink* sink, Team& team) {
   }
 }
 
+Index Pass::most_positions(std::size_t input) const {
+  return smaller(capacity_.positions, capacity_.samples * workload_.samples.inputs[input].length);
+}
+
+Index Pass::most_rows(NodeId id) const {
+  const NodeRole& role = analysis_.nodes[id];
+  return role.rows * (role.stream ? most_positions(*role.stream) : capacity_.samples);
+}
+
 PooledMatrix Pass::acquire(NodeId id, std::optional<Index> columns) {
-  return pool_.acquire(count() * length_of(id) * analysis_.nodes[id].rows,
-                       capacity_ * rows_of(workload_.state, workload_.samples, id),
+  return pool_.acquire(count() * length_of(id) * analysis_.nodes[id].rows, most_rows(id),
                        columns.value_or(graph_.nodes[id].shape.back()));
 }
 

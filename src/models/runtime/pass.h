@@ -68,18 +68,31 @@ struct GradientSink {
   Index accumulator;
   /// Whether the accumulator holds an earlier micro-batch's already.
   bool adds;
-  /// The place in the batch of the micro-batch's first sample.
-  Index first_sample;
+  /// The positions of the batch's earlier micro-batches.
+  Index first_position;
 };
 
 /// Only the first two compute the output's trailing padding. To generate is to predict one sample, and keep its keys
 /// and values.
 enum class Mode : std::uint8_t { generate, predict, observe, score, differentiate };
 
-/// Holds all the memory for up to `capacity` samples.
+/// Whether a pass leaves out the padding at the end of an input.
+[[nodiscard]] inline bool trims(const State& state, std::size_t input, Mode mode) {
+  const bool is_output = state.analysis.nodes[state.graph.output].stream == input;
+  return state.analysis.inputs[input].hides_padding && (mode > Mode::predict || !is_output);
+}
+
+/// The most that a micro-batch has.
+struct Capacity {
+  Index samples = 1;
+  /// Its samples times their longest length.
+  Index positions = std::numeric_limits<Index>::max();
+};
+
+/// Holds all the memory for a micro-batch.
 class Pass {
  public:
-  Pass(const Workload& workload, Mode mode, Index capacity);
+  Pass(const Workload& workload, Mode mode, Capacity capacity);
 
   [[nodiscard]] double bytes() const { return pool_.bytes(); }
 
@@ -152,6 +165,8 @@ class Pass {
 
   /// A matrix with a node's rows, and its width unless another is given.
   [[nodiscard]] PooledMatrix acquire(NodeId id, std::optional<Index> columns = {});
+  [[nodiscard]] Index most_positions(std::size_t input) const;
+  [[nodiscard]] Index most_rows(NodeId id) const;
   [[nodiscard]] Index count() const { return std::ssize(micro_batch_.samples); }
   [[nodiscard]] const Stream& stream_of(NodeId id) const { return streams_[analysis_.nodes[id].stream.value_or(0)]; }
   [[nodiscard]] Index length_of(NodeId id) const { return analysis_.nodes[id].stream ? stream_of(id).length : 1; }
@@ -169,7 +184,7 @@ class Pass {
   const Graph& graph_;
   const GraphAnalysis& analysis_;
   Mode mode_;
-  Index capacity_;
+  Capacity capacity_;
   MatrixPool pool_;
   std::vector<Stream> streams_;
   std::vector<PooledMatrix> values_, gradients_;

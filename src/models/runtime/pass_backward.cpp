@@ -45,12 +45,13 @@ void Pass::differentiate_projection(NodeId id, std::size_t index, bool has_bias,
 
 void Pass::differentiate(NodeId id, const op::Embedding& /*embedding*/) {
   if (sink_ == nullptr) return;
-  sink_->batch.record_lookups(id, sink_->first_sample, gradients_[id], stream_of(id).ids.data(), length_of(id), *team_);
+  sink_->batch.record_lookups(id, sink_->first_position, gradients_[id], stream_of(id).ids.data(), length_of(id),
+                              *team_);
 }
 
 void Pass::differentiate(NodeId id, const op::Positions& positions) {
   if (positions.learned && sink_ != nullptr) {
-    sink_->batch.record_lookups(id, sink_->first_sample, gradients_[id], nullptr, length_of(id), *team_);
+    sink_->batch.record_lookups(id, sink_->first_position, gradients_[id], nullptr, length_of(id), *team_);
   }
   pass_gradient(id, input_of(id));
 }

@@ -8,6 +8,7 @@
 #include "engine/core/fail.h"
 #include "engine/core/views.h"
 #include "models/language/training.h"
+#include "models/store/checksum.h"
 
 namespace headwise::runtime {
 namespace {
@@ -18,8 +19,8 @@ using language::Shape;
 /// One of the caller's arrays, seen with its batch first.
 class Given {
  public:
-  Given(std::string_view name, const TensorView& view, bool length_first)
-      : name_(name), given_(view), length_first_(length_first) {
+  Given(std::string_view name, const TensorView& view, bool length_first, Watch& watch)
+      : name_(name), given_(view), length_first_(length_first), watch_(watch) {
     check_view(name, view);
     view_ = length_first && view.shape.rank() > 1 ? transposed(view, 0, 1) : view;
   }
@@ -45,8 +46,12 @@ class Given {
   [[nodiscard]] std::vector<std::int32_t> ids(Index limit, std::string_view meaning,
                                               const Column* padding = nullptr) const {
     std::vector<std::int32_t> result(checked_count());
+    std::span<const std::int32_t> tokens;
     for_each([&](Index index, double value) {
-      if (padding != nullptr && padding->ids[index] == 0) return;
+      if (padding != nullptr) {
+        if (index % padding->size == 0) tokens = padding->ids_of(index / padding->size);
+        if (index % padding->size >= std::ssize(tokens) || tokens[index % padding->size] == 0) return;
+      }
       const bool valid = value >= 0 && value < static_cast<double>(limit) && value == std::floor(value);
       if (!valid) fail(place(index), " is ", spelled(value), "; expected ", meaning, " from 0 to ", limit - 1);
       result[index] = static_cast<std::int32_t>(value);
@@ -88,6 +93,7 @@ class Given {
       for (Index column = 0; column < width; ++column, row += step) {
         visit(first + column, view_.dtype == DType::float32 ? read<float>(row) : read_number(row, view_.dtype));
       }
+      watch_.advance(width);
     }
   }
 
@@ -102,12 +108,14 @@ class Given {
   std::string_view name_;
   TensorView given_, view_;
   bool length_first_;
+  Watch& watch_;
 };
 
-Given find_array(const Data& data, std::string_view name, bool or_x, bool length_first, std::string_view role) {
+Given find_array(const Data& data, std::string_view name, bool or_x, bool length_first, std::string_view role,
+                 Watch& watch) {
   auto found = data.find(name);
   if (found == data.end() && or_x) found = data.find("x");
-  if (found != data.end()) return {found->first, found->second, length_first};
+  if (found != data.end()) return {found->first, found->second, length_first, watch};
   std::string names;
   for (const auto& [key, view] : data) names += (names.empty() ? "" : ", ") + key;
   fail("the data has no array ", name, ", which holds ", role, "; it has ", names.empty() ? "none" : names);
@@ -168,21 +176,41 @@ Column read_labels(const State& state, const Samples& samples, const Given& give
 
 }  // namespace
 
-Samples::Samples(const State& state, const Data& data, Labels wanted) {
+std::span<const std::int32_t> Column::ids_of(Index sample) const {
+  const std::int32_t* first = ids.data() + (starts.empty() ? sample * size : starts[sample]);
+  const std::int32_t* end = starts.empty() ? first + size : ids.data() + starts[sample + 1];
+  while (end > first && end[-1] == 0) --end;
+  return {first, end};
+}
+
+std::int32_t* Column::copy_ids(Index sample, Range positions, std::int32_t* destination) const {
+  const std::span<const std::int32_t> own = ids_of(sample);
+  for (Index at = positions.begin; at < positions.end; ++at) *destination++ = at < std::ssize(own) ? own[at] : 0;
+  return destination;
+}
+
+Samples::Samples(const State& state, const Dataset& data, Labels wanted, const Context& context) {
   const Graph& graph = state.graph;
+  Watch watch(context);
   const auto name_of = [&](std::size_t input) { return graph.nodes[state.analysis.inputs[input].node].name; };
-  const auto check_count = [&](std::string_view name, const Given& given) {
-    if (given.shape()[0] != count) fail(name, " has ", given.shape()[0], " samples, but ", name_of(0), " has ", count);
+  const auto check_count = [&](std::string_view name, Index own) {
+    if (inputs.empty()) count = own;
+    if (own != count) fail(name, " has ", own, " samples, but ", name_of(0), " has ", count);
   };
   for (const InputRole& input : state.analysis.inputs) {
     const Node& node = graph.nodes[input.node];
+    if (const auto text = data.texts.find(node.name); text != data.texts.end()) {
+      check_count(node.name, text->second->count());
+      inputs.push_back(*text->second);
+      continue;
+    }
     const bool x_is_free = std::ranges::none_of(graph.nodes, [](const Node& other) { return other.name == "x"; });
     const Given given =
-        find_array(data, node.name, inputs.empty() && x_is_free, input.is_sequence && !graph.batch_first,
-                   inputs.empty() ? "the input" : "the sequence that the network attends to or decodes");
-    inputs.push_back(read_input(input, node, given));
-    if (inputs.size() == 1) count = given.shape()[0];
-    check_count(node.name, given);
+        find_array(data.arrays, node.name, inputs.empty() && x_is_free, input.is_sequence && !graph.batch_first,
+                   inputs.empty() ? "the input" : "the sequence that the network attends to or decodes", watch);
+    Column column = read_input(input, node, given);
+    check_count(node.name, given.shape()[0]);
+    inputs.push_back(std::move(column));
   }
   for (const auto& [first, second] : state.analysis.equal_lengths) {
     if (inputs[first].length == inputs[second].length) continue;
@@ -191,10 +219,34 @@ Samples::Samples(const State& state, const Data& data, Labels wanted) {
   }
   if (wanted == Labels::ignored) return;
   if (count == 0) fail("the data has no samples");
+  if (const auto text = data.texts.find("y"); text != data.texts.end()) {
+    if (graph.training.loss != layers::Loss::sparse_categorical_crossentropy)
+      fail("predicting text needs the loss sparse_categorical_crossentropy");
+    check_count("y", text->second->count());
+    labels = *text->second;
+    return;
+  }
   const bool length_first = state.analysis.nodes[graph.output].stream && !graph.batch_first;
-  const Given given = find_array(data, "y", false, length_first, "the labels");
-  if (given.shape().rank() > 0) check_count("y", given);
+  const Given given = find_array(data.arrays, "y", false, length_first, "the labels", watch);
+  if (given.shape().rank() > 0) check_count("y", given.shape()[0]);
   labels = read_labels(state, *this, given);
+}
+
+std::string Samples::checksum(const Context& context) const {
+  Watch watch(context);
+  store::Checksum sum;
+  const auto add = [&](const Column& column) {
+    for (Index sample = 0; sample < count; ++sample) {
+      const std::span<const std::byte> bytes =
+          column.numbers == nullptr ? std::as_bytes(column.ids_of(sample))
+                                    : std::as_bytes(std::span(column.numbers + sample * column.size, column.size));
+      sum.add(bytes.data(), bytes.size());
+      watch.advance(std::ssize(bytes));
+    }
+  };
+  std::ranges::for_each(inputs, add);
+  add(labels);
+  return sum.text();
 }
 
 Index rows_of(const State& state, const Samples& samples, NodeId node) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <unordered_map>
 
 #include "engine/core/fail.h"
 #include "engine/core/views.h"
@@ -15,7 +16,8 @@ namespace headwise::runtime {
 namespace {
 
 /// Glorot's uniform for matrices. Tables start smaller than sinusoidal positions, so that those stand out at first.
-void draw_weights(State& state) {
+void draw_weights(State& state, const Context& context) {
+  Watch watch(context);
   for (std::size_t index = 0; index < state.graph.weights.size(); ++index) {
     const auto& [name, shape] = state.graph.weights[index];
     const layers::Matrix weight = state.weight(index);
@@ -25,13 +27,12 @@ void draw_weights(State& state) {
     std::uint64_t seed = mix_bits(state.seed);
     for (const char letter : name) seed = mix_bits(seed + static_cast<unsigned char>(letter));
     Random random(seed);
-    const double limit = state.layout.is_table(index) ? 0.5 : glorot_limit(shape[0], shape[1]);
-    for (Index row = 0; row < weight.rows; ++row) fill_uniform({weight.row(row), {weight.columns}}, limit, random);
+    const MutableTensorView matrix = state.layout.view(state.weights.data(), index);
+    fill_uniform(matrix, state.layout.is_table(index) ? 0.5 : glorot_limit(matrix.shape), random, watch);
   }
 }
 
-void copy(const MutableTensorView& destination, const TensorView& source) {
-  const Context context;
+void copy(const MutableTensorView& destination, const TensorView& source, const Context& context) {
   Team team(context);
   cpu::copy_to(destination, source, team);
 }
@@ -43,14 +44,15 @@ State::State(Graph checked) : graph(std::move(checked)), analysis(graph), layout
   weights = Buffer<float>::zeros(layout.size());
 }
 
-State parse_model(const std::string& file_name, std::string_view source, const ModelOptions& options) {
+State parse_model(const std::string& file_name, std::string_view source, const ModelOptions& options,
+                  const Context& context) {
   std::string text = as_utf8(source);
   language::Network network = language::read_network(file_name, text, options.network);
   State state(std::move(network.graph));
   state.seed = options.seed;
   state.source = std::move(text);
   state.messages = std::move(network.remarks);
-  draw_weights(state);
+  draw_weights(state, context);
   return state;
 }
 
@@ -63,9 +65,9 @@ std::size_t find_weight(const State& state, std::string_view name) {
   fail("the model has no weight ", name, language::suggestion(name, names));
 }
 
-Array to_array(const TensorView& view) {
+Array to_array(const TensorView& view, const Context& context) {
   Array array{view.shape, std::vector<float>(element_count(view.shape))};
-  copy({array.values.data(), array.shape}, view);
+  copy({array.values.data(), array.shape}, view, context);
   return array;
 }
 
@@ -73,16 +75,23 @@ Array read_weight(const State& state, std::size_t index) {
   return to_array(state.layout.view(state.weights.data(), index));
 }
 
-void write_weight(State& state, std::size_t index, const TensorView& values) {
-  const std::string& name = state.graph.weights[index].name;
-  const MutableTensorView weight = state.layout.view(state.weights.data(), index);
-  check_floating(name, values);
-  check_shape(name, values, weight.shape);
-  const std::vector<float> converted = to_array(values).values;
-  if (!std::ranges::all_of(converted, [](float value) { return std::isfinite(value); })) {
-    fail(name, " holds NaN or an infinity; expected finite numbers");
+void write_weights(State& state, const Data& weights, const Context& context) {
+  std::unordered_map<std::string_view, std::size_t> indices;
+  for (const language::Weight& weight : state.graph.weights) indices.emplace(weight.name, indices.size());
+  std::vector<std::pair<MutableTensorView, Array>> checked;
+  Watch watch(context);
+  for (const auto& [name, values] : weights) {
+    const auto known = indices.find(name);
+    const MutableTensorView weight =
+        state.layout.view(state.weights.data(), known != indices.end() ? known->second : find_weight(state, name));
+    check_floating(name, values);
+    check_shape(name, values, weight.shape);
+    for (const float value : checked.emplace_back(weight, to_array(values, context)).second.values) {
+      if (!std::isfinite(value)) fail(name, " holds NaN or an infinity; expected finite numbers");
+      watch.advance(0);
+    }
   }
-  copy(weight, {converted.data(), weight.shape});
+  for (const auto& [weight, array] : checked) copy(weight, {array.values.data(), array.shape}, {});
 }
 
 }  // namespace headwise::runtime

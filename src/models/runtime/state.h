@@ -10,13 +10,22 @@
 
 namespace headwise::runtime {
 
-/// What training on text adds.
+/// What training on text or on a table adds.
 struct Language {
   /// Of the first input, and of the output. They are the same unless a decoder has an embedding of its own.
   std::optional<Vocabulary> source, target;
   std::vector<std::string> classes;
   /// The length that the first input had, where the network leaves it free. 0 if unknown.
   Index length = 0;
+  /// For each array, the names of the columns that it came from, in order.
+  std::map<std::string, std::vector<std::string>> columns = {};
+};
+
+/// What a run was trained on.
+struct RunData {
+  /// Of its file, if it had one.
+  std::string name;
+  std::string checksum;
 };
 
 struct History {
@@ -24,6 +33,8 @@ struct History {
   /// The epochs before the last run, and that run's goal.
   Index run_start = 0;
   Index run_end = 0;
+  /// Model format 1 did not keep it.
+  std::optional<RunData> run_data;
 };
 
 struct State {
@@ -51,13 +62,15 @@ struct State {
 }
 
 /// A new model, with weights drawn from the seed.
-[[nodiscard]] State parse_model(const std::string& file_name, std::string_view source, const ModelOptions& options);
+[[nodiscard]] State parse_model(const std::string& file_name, std::string_view source, const ModelOptions& options,
+                                const Context& context = {});
 
 /// A float32 copy of any floating-point tensor.
-[[nodiscard]] Array to_array(const TensorView& view);
+[[nodiscard]] Array to_array(const TensorView& view, const Context& context = {});
 
 [[nodiscard]] std::size_t find_weight(const State& state, std::string_view name);
 [[nodiscard]] Array read_weight(const State& state, std::size_t index);
-void write_weight(State& state, std::size_t index, const TensorView& values);
+/// Writes all of them or, if one is wrong, none.
+void write_weights(State& state, const Data& weights, const Context& context = {});
 
 }  // namespace headwise::runtime

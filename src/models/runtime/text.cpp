@@ -45,20 +45,18 @@ Unit usual_unit(const std::vector<std::string>& texts) {
   return 2 * spaced >= std::ssize(texts) ? Unit::words : Unit::characters;
 }
 
-std::vector<Ids> encode_all(const Vocabulary& vocabulary, const std::vector<std::string>& texts, EncodedTexts& report) {
-  std::vector<Ids> rows;
+/// Ragged, and as long as its longest text.
+Column encode_all(const Vocabulary& vocabulary, std::span<const std::string> texts, EncodedTexts& report,
+                  Watch& watch) {
+  Column column{.starts = {0}};
   for (const std::string& text : texts) {
-    const Ids& ids = rows.emplace_back(vocabulary.encode(text));
-    report.tokens += std::ssize(ids);
-    report.unknown_tokens += std::ranges::count(ids, Vocabulary::unknown);
+    vocabulary.encode(text, column.ids, watch);
+    column.length = column.size = larger(column.length, std::ssize(column.ids) - column.starts.back());
+    column.starts.push_back(std::ssize(column.ids));
   }
-  return rows;
-}
-
-Index longest_row(const std::vector<Ids>& rows) {
-  Index length = 1;
-  for (const Ids& row : rows) length = larger(length, std::ssize(row));
-  return length;
+  report.tokens += std::ssize(column.ids);
+  report.unknown_tokens += std::ranges::count(column.ids, Vocabulary::unknown);
+  return column;
 }
 
 /// Without mask_zero, padding changes the result, so the length of the training data stays.
@@ -68,28 +66,34 @@ Index padded_length(const State& state, Index wanted) {
   return clamped(keeps_length ? state.language.length : wanted, 1, longest(state, 0));
 }
 
-IdArray padded(const std::vector<Ids>& rows, Index length) {
-  check_memory(4 * static_cast<double>(rows.size()) * static_cast<double>(length),
-               concatenate("padding every text to ", length, " tokens"));
-  IdArray array{std::ssize(rows), length, Ids(rows.size() * length)};
-  for (Index row = 0; row < array.rows; ++row) {
-    std::copy_n(rows[row].begin(), smaller(length, std::ssize(rows[row])), array.ids.begin() + row * length);
+/// Puts each text between `before` and `after`, and cuts it to `length`. Adds those that were longer to `truncated`.
+Column cut_to(const Column& texts, Index length, Index& truncated, const Ids& before = {}, const Ids& after = {}) {
+  Column column{.length = length, .size = length, .starts = {0}};
+  column.ids.reserve(texts.ids.size());
+  for (Index sample = 0; sample < texts.count(); ++sample) {
+    for (const std::span<const std::int32_t> part : {std::span(before), texts.ids_of(sample), std::span(after)})
+      column.ids.insert(column.ids.end(), part.begin(), part.end());
+    if (std::ssize(column.ids) > column.starts.back() + length) {
+      column.ids.resize(column.starts.back() + length);
+      ++truncated;
+    }
+    column.starts.push_back(std::ssize(column.ids));
   }
-  return array;
+  return column;
 }
 
-void encode_windows(const State& state, const std::vector<std::string>& texts, EncodedTexts& result) {
+void encode_windows(const State& state, const std::vector<std::string>& texts, EncodedTexts& result, Watch& watch) {
   std::string joined;
   for (const std::string& text : texts) joined += (&text == texts.data() ? "" : "\n") + text;
-  const Ids ids = std::move(encode_all(required(state.language.source), {joined}, result)[0]);
+  const Ids ids = encode_all(required(state.language.source), {&joined, 1}, result, watch).ids;
   const Index pairs = std::ssize(ids) - 1;
   const Index length = has_free_length(state, 0) ? clamped(pairs, 1, state.language.length) : longest(state, 0);
   if (pairs < length) fail("the text has ", ids.size(), " tokens, and the network needs more than ", length);
-  IdArray& x = result.arrays[input_node(state, 0).name] = {ceil_div(pairs, length), length, {}};
-  IdArray& y = result.arrays["y"] = x;
-  for (Index row = 0; row < x.rows; ++row) {
+  Column& x = result.arrays[input_node(state, 0).name] = {.length = length, .size = length};
+  Column& y = result.arrays["y"] = x;
+  for (Index start = 0; start < pairs; start += length) {
     // The last window overlaps the one before, so that none needs padding.
-    const auto first = ids.begin() + smaller(row * length, pairs - length);
+    const auto first = ids.begin() + smaller(start, pairs - length);
     x.ids.insert(x.ids.end(), first, first + length);
     y.ids.insert(y.ids.end(), first + 1, first + length + 1);
   }
@@ -118,7 +122,7 @@ Index longest(const State& state, std::size_t input) {
 }
 
 void learn_vocabulary(State& state, const std::vector<std::string>& texts, const std::vector<std::string>& targets,
-                      std::optional<Unit> unit) {
+                      std::optional<Unit> unit, const Context& context) {
   if (state.language.source) return;
   if (state.moments.steps > 0) fail("the model was trained on token ids, so it has no vocabulary for text");
   const TextTask task = text_task(state);
@@ -127,61 +131,60 @@ void learn_vocabulary(State& state, const std::vector<std::string>& texts, const
          " does not read text: its inputs are not one sequence of token ids, or a source and a target");
   const Index size = state.analysis.inputs[0].vocabulary;
   const Index output_size = smaller(state.analysis.inputs.back().vocabulary, output_classes(state));
-  Language language{.source = {}, .target = {}, .classes = state.language.classes};
+  Language language = state.language;
+  Watch watch(context);
+  const auto learn = [&](Unit usual, bool has_markers, const std::vector<std::string>& from, Index ids) {
+    const Folding folding = task < TextTask::causal ? Folding::unicode : Folding::none;
+    return Vocabulary::learn({unit.value_or(usual), folding, has_markers}, from, ids, watch);
+  };
   if (task == TextTask::causal) {
     const Unit usual = output_size <= most_character_ids ? Unit::characters : Unit::words;
-    language.source = language.target = Vocabulary::learn({unit.value_or(usual), false, false}, texts, output_size);
-  } else if (task != TextTask::encoder_decoder) {
-    language.source = Vocabulary::learn({unit.value_or(usual_unit(texts)), true, false}, texts, size);
-  } else if (embedding_of(state, 0).weights == embedding_of(state, 1).weights) {
+    language.source = language.target = learn(usual, false, texts, output_size);
+  } else if (task == TextTask::encoder_decoder && embedding_of(state, 0).weights == embedding_of(state, 1).weights) {
     std::vector<std::string> both = texts;
     both.insert(both.end(), targets.begin(), targets.end());
-    language.source = language.target =
-        Vocabulary::learn({unit.value_or(usual_unit(both)), false, true}, both, output_size);
+    language.source = language.target = learn(usual_unit(both), true, both, output_size);
   } else {
-    language.source = Vocabulary::learn({unit.value_or(usual_unit(texts)), false, false}, texts, size);
-    language.target = Vocabulary::learn({unit.value_or(usual_unit(targets)), false, true}, targets, output_size);
+    language.source = learn(usual_unit(texts), false, texts, size);
+    if (task == TextTask::encoder_decoder) language.target = learn(usual_unit(targets), true, targets, output_size);
   }
   EncodedTexts unused;
   const Index length =
-      task == TextTask::causal ? default_window : longest_row(encode_all(required(language.source), texts, unused));
+      task == TextTask::causal ? default_window : encode_all(required(language.source), texts, unused, watch).length;
   language.length = has_free_length(state, 0) ? smaller(length, longest(state, 0)) : longest(state, 0);
   state.language = std::move(language);
 }
 
 EncodedTexts encode_texts(const State& state, const std::vector<std::string>& texts,
-                          const std::vector<std::string>& targets) {
+                          const std::vector<std::string>& targets, const Context& context) {
   EncodedTexts result;
+  Watch watch(context);
   if (text_task(state) == TextTask::causal) {
-    encode_windows(state, texts, result);
+    encode_windows(state, texts, result, watch);
     return result;
   }
-  const std::vector<Ids> sources = encode_all(required(state.language.source), texts, result);
-  const Index length = padded_length(state, longest_row(sources));
-  result.arrays[input_node(state, 0).name] = padded(sources, length);
-  result.truncated = std::ranges::count_if(sources, [&](const Ids& ids) { return std::ssize(ids) > length; });
+  const Column sources = encode_all(required(state.language.source), texts, result, watch);
+  result.arrays[input_node(state, 0).name] = cut_to(sources, padded_length(state, sources.length), result.truncated);
   if (text_task(state) != TextTask::encoder_decoder) return result;
 
-  std::vector<Ids> decoded = encode_all(required(state.language.target), targets, result);
-  const Index target_length =
-      has_free_length(state, 1) ? smaller(longest_row(decoded) + 1, longest(state, 1)) : longest(state, 1);
-  result.truncated += std::ranges::count_if(decoded, [&](const Ids& ids) { return std::ssize(ids) >= target_length; });
-  for (Ids& ids : decoded) ids.push_back(Vocabulary::end);
-  result.arrays["y"] = padded(decoded, target_length);
-  for (Ids& ids : decoded) {
-    ids.pop_back();
-    ids.insert(ids.begin(), Vocabulary::start);
-  }
-  result.arrays[input_node(state, 1).name] = padded(decoded, target_length);
+  const Column decoded = encode_all(required(state.language.target), targets, result, watch);
+  const Index length = has_free_length(state, 1) ? smaller(decoded.length + 1, longest(state, 1)) : longest(state, 1);
+  result.arrays["y"] = cut_to(decoded, length, result.truncated, {}, {Vocabulary::end});
+  Index counted_already = 0;
+  result.arrays[input_node(state, 1).name] = cut_to(decoded, length, counted_already, {Vocabulary::start});
   return result;
 }
 
-Ids read_tokens(const State& state, std::string_view text) {
+Ids read_tokens(const State& state, std::string_view text, const Context& context) {
   if (text_task(state) == TextTask::none) fail("the network ", state.graph.name, " does not read text; give it arrays");
-  if (state.language.source) return state.language.source->encode(text);
+  Ids ids;
+  if (state.language.source) {
+    Watch watch(context);
+    state.language.source->encode(text, ids, watch);
+    return ids;
+  }
   constexpr std::string_view separators = " ,;\t\r\n[]";
   const Index limit = state.analysis.inputs[0].vocabulary;
-  Ids ids;
   for (std::size_t at = text.find_first_not_of(separators); at < text.size();
        at = text.find_first_not_of(separators, at)) {
     const std::string_view word = text.substr(at, text.find_first_of(separators, at) - at);

@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "models/runtime/state.h"
+#include "models/runtime/samples.h"
 
 namespace headwise::runtime {
 
@@ -24,14 +24,9 @@ enum class TextTask : std::uint8_t {
 /// Whether generate() makes sense: a causal model must predict tokens of its own vocabulary.
 [[nodiscard]] bool generates(const State& state);
 
-struct IdArray {
-  Index rows, length;
-  Ids ids;
-};
-
 struct EncodedTexts {
-  /// With the batch first, by the names that the data needs.
-  std::map<std::string, IdArray> arrays;
+  /// By the names that the data needs.
+  std::map<std::string, Column> arrays;
   /// The texts that were cut to fit.
   Index truncated = 0;
   Index tokens = 0;
@@ -40,14 +35,14 @@ struct EncodedTexts {
 
 /// Gives a model that has none the vocabulary of these texts. `targets` is for an encoder-decoder.
 void learn_vocabulary(State& state, const std::vector<std::string>& texts, const std::vector<std::string>& targets,
-                      std::optional<Vocabulary::Unit> unit);
+                      std::optional<Vocabulary::Unit> unit, const Context& context);
 
 /// A causal model's texts are joined by line breaks and cut into windows, with the next tokens as labels.
 [[nodiscard]] EncodedTexts encode_texts(const State& state, const std::vector<std::string>& texts,
-                                        const std::vector<std::string>& targets);
+                                        const std::vector<std::string>& targets, const Context& context);
 
 /// The tokens of `text`, or the ids that it lists if the model has no vocabulary.
-[[nodiscard]] Ids read_tokens(const State& state, std::string_view text);
+[[nodiscard]] Ids read_tokens(const State& state, std::string_view text, const Context& context);
 
 /// The longest sequence that an input takes.
 [[nodiscard]] Index longest(const State& state, std::size_t input);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <tuple>
 
 #include "engine/core/fail.h"
 #include "engine/core/scratch.h"
@@ -39,50 +40,62 @@ std::vector<Index> hold_out(std::vector<Index>& samples, double share) {
   return held;
 }
 
-bool has_stalled(const State& state) {
-  const std::optional<Index> patience = state.graph.training.early_stopping;
-  double best = INFINITY;
-  Index waited = 0;
-  for (const Epoch& epoch : std::span(state.history.epochs).subspan(state.history.run_start)) {
-    const double loss = epoch.validation.value_or(epoch.training).loss;
-    waited = loss < best ? 0 : waited + 1;
-    best = std::min(best, loss);
-  }
-  return patience && waited >= *patience;
-}
+/// Follows a run's epochs for early stopping.
+class Patience {
+ public:
+  explicit Patience(const State& state) : state_(state), seen_(state.history.run_start) {}
 
-/// Takes steps. It allocates all its memory at the start.
+  bool has_run_out() {
+    for (; seen_ < std::ssize(state_.history.epochs); ++seen_) {
+      const Epoch& epoch = state_.history.epochs[seen_];
+      const double loss = epoch.validation.value_or(epoch.training).loss;
+      waited_ = loss < best_ ? 0 : waited_ + 1;
+      best_ = std::min(best_, loss);
+    }
+    const std::optional<Index> limit = state_.graph.training.early_stopping;
+    return limit && waited_ >= *limit;
+  }
+
+ private:
+  const State& state_;
+  Index seen_, waited_ = 0;
+  double best_ = INFINITY;
+};
+
+/// Takes steps. After the first it allocates only for a batch with many more positions than any before.
 class Trainer {
  public:
   Trainer(State& state, const Workload& workload, Index batch_size, const Context& context)
       : state_(state),
         workload_(workload),
-        capacity_(ceil_div(batch_size, micro_batch_count(workload, batch_size))),
-        accumulators_(choose_accumulators(ceil_div(batch_size, capacity_))),
+        batch_size_(batch_size),
+        micro_batches_(workload, Mode::differentiate),
+        accumulators_(choose_accumulators(micro_batches_.usual_count_in_a_batch(batch_size))),
         parallel_(
-            workload, Mode::differentiate, capacity_, accumulators_,
+            workload, Mode::differentiate, micro_batches_.capacity_for_batches(batch_size), accumulators_,
             static_cast<double>(4 * state.layout.size() + accumulators_ * state.layout.dense_size()) * sizeof(float),
             context),
-        gradients_(state, workload.samples, batch_size, accumulators_),
+        gradients_(state, accumulators_),
         totals_(accumulators_),
         // An update that stopped half way would leave weights that belong to no step.
         uninterrupted_{.executor = context.executor, .threads = context.threads} {
     state.moments.prepare(state.graph.training.optimizer, state.layout.size());
+    boundaries_.reserve(batch_size + 1);
   }
 
   layers::LossTotals step(std::span<const Index> batch) {
-    const Index micro_batches = ceil_div(std::ssize(batch), capacity_);
+    micro_batches_.cut_batch(batch, batch_size_, boundaries_);
+    const Index micro_batches = std::ssize(boundaries_) - 1;
     const Index accumulators = smaller(micro_batches, accumulators_);
     const float weight = 1 / static_cast<float>(larger(scored_rows(batch), 1));
     const std::uint64_t seed = mix_bits(mix_bits(~state_.seed) + state_.moments.steps);
-    gradients_.clear_tables();
+    gradients_.clear_tables(boundaries_.back().position);
     parallel_.run(accumulators, [&](Index accumulator, Pass& pass, Team& team) {
       layers::LossTotals totals;
       for (Index micro_batch = accumulator; micro_batch < micro_batches; micro_batch += accumulators) {
-        const Range range = micro_batch_range(micro_batch, micro_batches, std::ssize(batch));
-        pass.forward({batch.subspan(range.begin, range.size()), mix_bits(seed + micro_batch)}, team);
+        pass.forward({samples_between(batch, &boundaries_[micro_batch]), mix_bits(seed + micro_batch)}, team);
         totals += pass.score(weight, team);
-        const GradientSink sink{gradients_, accumulator, micro_batch != accumulator, range.begin};
+        const GradientSink sink{gradients_, accumulator, micro_batch != accumulator, boundaries_[micro_batch].position};
         pass.backward(&sink, team);
       }
       totals_[accumulator] = totals;
@@ -103,7 +116,10 @@ class Trainer {
   [[nodiscard]] Index scored_rows(std::span<const Index> batch) const {
     Index rows = std::ssize(batch) * rows_of(state_, workload_.samples, state_.graph.output);
     if (const Column* padding = output_padding(state_, workload_.samples)) {
-      for (const Index sample : batch) rows -= std::count(padding->ids_of(sample), padding->ids_of(sample + 1), 0);
+      for (const Index sample : batch) {
+        const std::span<const std::int32_t> ids = padding->ids_of(sample);
+        rows -= padding->size - std::ssize(ids) + std::ranges::count(ids, 0);
+      }
     }
     return rows;
   }
@@ -123,7 +139,10 @@ class Trainer {
 
   State& state_;
   const Workload& workload_;
-  Index capacity_, accumulators_;
+  Index batch_size_;
+  MicroBatches micro_batches_;
+  std::vector<Boundary> boundaries_;
+  Index accumulators_;
   DataParallel parallel_;
   BatchGradients gradients_;
   std::vector<layers::LossTotals> totals_;
@@ -131,30 +150,40 @@ class Trainer {
   KeepAllScratch keep_scratch_;
 };
 
-void plan_run(State& state, const TrainOptions& options) {
+void plan_run(State& state, const TrainOptions& options, const RunData& data) {
   History& history = state.history;
   const bool goes_on = options.resume && history.run_end > 0;
+  if (goes_on && history.run_data && history.run_data->checksum != data.checksum) {
+    const std::string& before = history.run_data->name;
+    fail("cannot resume on ", data.name.empty() ? "this data" : data.name, ": the run was on other data",
+         before.empty()        ? ""
+         : before == data.name ? ", in a file of that name"
+                               : ", " + before,
+         ". Give that data, or train without resuming");
+  }
+  if (!goes_on || !history.run_data) history.run_data = data;
   if (!goes_on) history.run_start = std::ssize(history.epochs);
   if (!goes_on || options.epochs)
     history.run_end = history.run_start + options.epochs.value_or(state.graph.training.epochs);
 }
 
-Samples checked_validation(const State& state, const Data& data) {
+Samples checked_validation(const State& state, const Dataset& data, const Context& context) {
   try {
-    return {state, data, Labels::required};
+    return {state, data, Labels::required, context};
   } catch (const InvalidArgument& error) {
     fail("in the validation data, ", error.what());
   }
 }
 
-void run_epochs(State& state, const Data& data, const TrainOptions& options, const Context& context) {
-  const Samples samples(state, data, Labels::required);
-  const Samples apart = options.validation ? checked_validation(state, *options.validation) : Samples();
+void run_epochs(State& state, const TrainingData& data, const TrainOptions& options, const Context& context) {
+  const Samples samples(state, data.training, Labels::required, context);
+  const Samples apart = data.validation ? checked_validation(state, *data.validation, context) : Samples();
+  plan_run(state, options, {data.name, samples.checksum(context)});
   std::vector<Index> chosen = first_indices(samples.count);
   const std::vector<Index> held =
-      options.validation ? first_indices(apart.count) : hold_out(chosen, state.graph.training.validation_split);
+      data.validation ? first_indices(apart.count) : hold_out(chosen, state.graph.training.validation_split);
   const Workload workload(state, samples);
-  const Workload validation_workload(state, options.validation ? apart : samples);
+  const Workload validation_workload(state, data.validation ? apart : samples);
   std::optional<SampleLoop> validation;
   if (!held.empty()) validation.emplace(validation_workload, Mode::score, held, 0, context);
   const Index count = std::ssize(chosen);
@@ -162,9 +191,9 @@ void run_epochs(State& state, const Data& data, const TrainOptions& options, con
   const Index steps = ceil_div(count, batch_size);
   Trainer trainer(state, workload, batch_size, context);
 
-  plan_run(state, options);
+  Patience patience(state);
   History& history = state.history;
-  while (std::ssize(history.epochs) < history.run_end && !has_stalled(state)) {
+  while (std::ssize(history.epochs) < history.run_end && !patience.has_run_out()) {
     const Index number = std::ssize(history.epochs) + 1;
     std::vector<Index> order = chosen;
     if (options.shuffle) shuffle(order, mix_bits(state.seed) + number);
@@ -179,14 +208,14 @@ void run_epochs(State& state, const Data& data, const TrainOptions& options, con
     const Epoch epoch{metrics_of(state.graph, total),
                       validation ? std::optional(metrics_of(state.graph, score(*validation))) : std::nullopt};
     history.epochs.push_back(epoch);
-    if (options.checkpoint) save_model(state, *options.checkpoint);
+    if (options.checkpoint) save_model(state, *options.checkpoint, context);
     if (options.on_epoch) options.on_epoch(epoch);
   }
 }
 
 }  // namespace
 
-void train(State& state, const Data& data, const TrainOptions& options, const Context& context) {
+void train(State& state, const TrainingData& data, const TrainOptions& options, const Context& context) {
   if (state.is_training) fail("the model is being trained already");
   if (state.graph.weights.empty()) fail("the network ", state.graph.name, " has no weights to train");
   if (options.epochs && (*options.epochs < 1 || *options.epochs > language::max_size)) {
@@ -195,7 +224,15 @@ void train(State& state, const Data& data, const TrainOptions& options, const Co
   if (options.checkpoint) check_can_save(*options.checkpoint);
   state.is_training = true;
   const std::unique_ptr<State, void (*)(State*)> at_exit(&state, [](State* trained) { trained->is_training = false; });
-  run_epochs(state, data, options, context);
+  History& history = state.history;
+  const auto plan = std::tuple(history.run_start, history.run_end, history.run_data);
+  const Index steps = state.moments.steps;
+  try {
+    run_epochs(state, data, options, context);
+  } catch (const std::exception&) {
+    if (state.moments.steps == steps) std::tie(history.run_start, history.run_end, history.run_data) = plan;
+    throw;
+  }
 }
 
 }  // namespace headwise::runtime

@@ -25,16 +25,6 @@ bool stands_alone(char32_t c) {
   return within(c, 0xa1, 0xbf) || within(c, 0x2010, 0x2bff) || within(c, 0x1f000, 0x1faff) || is_unspaced(c);
 }
 
-/// Latin, Greek and Cyrillic.
-char32_t lower_case(char32_t c) {
-  if (within(c, 'A', 'Z') || (within(c, 0xc0, 0xde) && c != 0xd7) || within(c, 0x391, 0x3ab) || within(c, 0x410, 0x42f))
-    return c + 0x20;
-  if (within(c, 0x400, 0x40f)) return c + 0x50;
-  if (within(c, 0x100, 0x12f) || within(c, 0x132, 0x137) || within(c, 0x14a, 0x177)) return c | 1U;
-  if (within(c, 0x139, 0x148) || within(c, 0x179, 0x17e)) return c + (c & 1U);
-  return c;
-}
-
 /// Word processors and spreadsheets curl quotes as people type.
 char32_t straightened(char32_t c) {
   if (within(c, 0x2018, 0x2019)) return '\'';
@@ -42,23 +32,30 @@ char32_t straightened(char32_t c) {
 }
 
 template <class Visit>
-void for_each_token(const Vocabulary::Rules& rules, std::string_view text, const Visit& visit) {
+void for_each_token(const Vocabulary::Rules& rules, std::string_view text, Watch& watch, const Visit& visit) {
   const bool by_words = rules.unit == Vocabulary::Unit::words;
   std::string token;
   const auto end_token = [&] {
     if (!token.empty()) visit(token);
     token.clear();
   };
-  while (!text.empty()) {
-    char32_t c = take_character(text);
-    if (by_words) c = straightened(c);
-    if (rules.folds) c = is_space(c) ? ' ' : lower_case(c);
+  const auto add = [&](char32_t c) {
     const bool inside_word =
         c == '\'' && !token.empty() && !text.empty() && !stands_alone(static_cast<unsigned char>(text[0]));
     const bool alone = !by_words || is_space(c) || (stands_alone(c) && !inside_word);
     if (alone) end_token();
     if (!by_words || !is_space(c) || c == '\n') append_character(token, c);
     if (alone) end_token();
+  };
+  while (!text.empty()) {
+    char32_t c = take_character(text);
+    if (by_words) c = straightened(c);
+    if (rules.folding != Folding::none && is_space(c)) c = ' ';
+    const auto [first, second, third] = folded(c, rules.folding);
+    add(first);
+    if (second != 0) add(second);
+    if (third != 0) add(third);
+    watch.advance(0);
   }
   end_token();
 }
@@ -79,29 +76,29 @@ Vocabulary::Vocabulary(const Rules& rules, std::vector<std::string> tokens)
   for (std::int32_t id = reserved(); id < std::ssize(tokens_); ++id) ids_.emplace(tokens_[id], id);
 }
 
-Vocabulary Vocabulary::learn(const Rules& rules, std::span<const std::string> texts, Index size) {
+Vocabulary Vocabulary::learn(const Rules& rules, std::span<const std::string> texts, Index size, Watch& watch) {
   std::vector<std::string> tokens{"<pad>", "<unk>"};
   if (rules.has_markers) tokens.insert(tokens.end(), {"<start>", "<end>"});
   if (size <= std::ssize(tokens))
     fail("the network has only ", size, " token ids, and text needs more than the ", tokens.size(), " reserved ones");
   std::unordered_map<std::string, Index> counts;
-  for (const std::string& text : texts) for_each_token(rules, text, [&](const std::string& token) { ++counts[token]; });
+  for (const std::string& text : texts)
+    for_each_token(rules, text, watch, [&](const std::string& token) { ++counts[token]; });
   std::vector<std::pair<Index, std::string_view>> ranked;
   ranked.reserve(counts.size());
   for (const auto& [token, count] : counts) ranked.emplace_back(-count, token);
-  std::ranges::sort(ranked);
-  ranked.resize(smaller(std::ssize(ranked), size - std::ssize(tokens)));
+  const Index kept = smaller(std::ssize(ranked), size - std::ssize(tokens));
+  std::ranges::partial_sort(ranked, ranked.begin() + kept);
+  ranked.resize(kept);
   for (const auto& [count, token] : ranked) tokens.emplace_back(token);
   return {rules, std::move(tokens)};
 }
 
-Ids Vocabulary::encode(std::string_view text) const {
-  Ids ids;
-  for_each_token(rules_, text, [&](const std::string& token) {
+void Vocabulary::encode(std::string_view text, Ids& ids, Watch& watch) const {
+  for_each_token(rules_, text, watch, [&](const std::string& token) {
     const auto found = ids_.find(token);
     ids.push_back(found == ids_.end() ? unknown : found->second);
   });
-  return ids;
 }
 
 std::string Vocabulary::decode(const Ids& ids, std::int32_t previous) const {

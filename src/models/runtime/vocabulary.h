@@ -7,7 +7,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "engine/core/integer.h"
+#include "engine/core/watch.h"
+#include "models/runtime/letter_case.h"
 
 namespace headwise::runtime {
 
@@ -21,8 +22,8 @@ class Vocabulary {
 
   struct Rules {
     Unit unit;
-    /// For text that is only read, never generated: letters go to lower case, and a line break is a space.
-    bool folds;
+    /// For text that is only read, never generated: letters lose their case, and a line break is a space.
+    Folding folding;
     /// Whether `start` and `end` exist.
     bool has_markers;
   };
@@ -33,9 +34,11 @@ class Vocabulary {
   Vocabulary(const Rules& rules, std::vector<std::string> tokens);
 
   /// Keeps the commonest tokens, up to `size` ids in all.
-  [[nodiscard]] static Vocabulary learn(const Rules& rules, std::span<const std::string> texts, Index size);
+  [[nodiscard]] static Vocabulary learn(const Rules& rules, std::span<const std::string> texts, Index size,
+                                        Watch& watch);
 
-  [[nodiscard]] Ids encode(std::string_view text) const;
+  /// Appends to `ids`.
+  void encode(std::string_view text, Ids& ids, Watch& watch) const;
   /// `previous` is the token before, which decides whether the text begins with a space.
   [[nodiscard]] std::string decode(const Ids& ids, std::int32_t previous = padding) const;
 

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "engine/core/integer.h"
+#include "models/store/unfinished.h"
 
 namespace headwise::store {
 
@@ -29,19 +30,22 @@ class InputFile {
   std::unique_ptr<std::FILE, CloseFile> file_;
 };
 
-/// Writes beside `path`, and takes its place on commit(). Until then the old file stays whole.
+/// A draft beside `path`, or beside what it links to, which takes its place on commit(). Until then the old file stays
+/// whole, and nobody can read the draft who cannot read that.
 class AtomicFile {
  public:
-  explicit AtomicFile(const std::filesystem::path& path);
-  AtomicFile(const AtomicFile&) = delete;
-  AtomicFile& operator=(const AtomicFile&) = delete;
-  ~AtomicFile();
+  /// The draft's name ends in `suffix`.
+  explicit AtomicFile(const std::filesystem::path& path, const std::filesystem::path& suffix = ".partial");
+
+  /// For those who write by name.
+  [[nodiscard]] const std::filesystem::path& draft() const { return draft_.path(); }
 
   void write(const void* source, Index bytes);
   void commit();
 
  private:
-  std::filesystem::path path_, temporary_;
+  std::filesystem::path path_;
+  UnfinishedFile draft_;
   std::unique_ptr<std::FILE, CloseFile> file_;
 };
 

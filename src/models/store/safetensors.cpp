@@ -1,10 +1,10 @@
 #include "models/store/safetensors.h"
 
 #include <bit>
-#include <cstring>
 
 #include "engine/core/fail.h"
 #include "engine/core/views.h"
+#include "models/store/checksum.h"
 
 namespace headwise::store {
 namespace {
@@ -18,9 +18,10 @@ constexpr const char* metadata_key = "__metadata__";
 
 /// Calls `body(data, bytes)` for each row.
 template <class Body>
-void for_each_row(const MutableTensorView& tensor, const Body& body) {
+void for_each_row(const MutableTensorView& tensor, Watch& watch, const Body& body) {
   for (Index row = 0; row < extent(tensor.shape, 2); ++row) {
     body(slice_address(tensor, tensor.shape.rank() - 1, row), tensor.shape[-1] * Index{sizeof(float)});
+    watch.advance(tensor.shape[-1]);
   }
 }
 
@@ -32,29 +33,21 @@ Json describe(const MutableTensorView& tensor, Index start) {
 
 }  // namespace
 
-std::string checksum(const Metadata& metadata, const Tensors& tensors) {
-  std::uint64_t sum = 0;
-  const auto absorb = [&](const void* data, std::size_t bytes) {
-    const auto step = [&](std::uint64_t word) { sum = std::rotl((sum ^ word) * 0x9e3779b97f4a7c15U, 29); };
-    step(bytes);
-    for (std::size_t at = 0; at < bytes; at += sizeof sum) {
-      std::uint64_t word = 0;
-      std::memcpy(&word, static_cast<const char*>(data) + at, std::min(sizeof word, bytes - at));
-      step(word);
-    }
-  };
+std::string checksum(const Metadata& metadata, const Tensors& tensors, Watch& watch) {
+  Checksum sum;
   for (const auto& [key, value] : metadata) {
-    absorb(key.data(), key.size());
-    absorb(value.data(), value.size());
+    sum.add(key.data(), key.size());
+    sum.add(value.data(), value.size());
   }
   for (const auto& [name, tensor] : tensors) {
-    absorb(name.data(), name.size());
-    for_each_row(tensor, absorb);
+    sum.add(name.data(), name.size());
+    for_each_row(tensor, watch, [&](const void* row, Index bytes) { sum.add(row, bytes); });
   }
-  return std::to_string(sum);
+  return sum.text();
 }
 
-void write_safetensors(const std::filesystem::path& path, const Metadata& metadata, const Tensors& tensors) {
+void write_safetensors(const std::filesystem::path& path, const Metadata& metadata, const Tensors& tensors,
+                       Watch& watch) {
   Json::Object entries{{metadata_key, Json::Object(metadata.begin(), metadata.end())}};
   Index start = 0;
   for (const auto& [name, tensor] : tensors) {
@@ -70,7 +63,7 @@ void write_safetensors(const std::filesystem::path& path, const Metadata& metada
   file.write(&size, length_bytes);
   file.write(header.data(), size);
   for (const auto& [name, tensor] : tensors)
-    for_each_row(tensor, [&](void* row, Index bytes) { file.write(row, bytes); });
+    for_each_row(tensor, watch, [&](void* row, Index bytes) { file.write(row, bytes); });
   file.commit();
 }
 
@@ -92,7 +85,7 @@ SafetensorsReader::SafetensorsReader(const std::filesystem::path& path) : file_(
   }
 }
 
-void SafetensorsReader::read(const Tensors& tensors) {
+void SafetensorsReader::read(const Tensors& tensors, Watch& watch) {
   for (const auto& [name, entry] : entries_) {
     if (!tensors.contains(name)) fail("it has an array ", name, ", which its graph does not");
   }
@@ -106,7 +99,7 @@ void SafetensorsReader::read(const Tensors& tensors) {
     if (found->second.dump() != expected)
       fail("its ", name, " is ", found->second.dump().substr(0, 200), ", not ", expected);
     file_.seek(data_start_ + smaller(start, data_bytes_));
-    for_each_row(tensor, [&](void* row, Index bytes) {
+    for_each_row(tensor, watch, [&](void* row, Index bytes) {
       if (file_.read(row, bytes) != bytes) fail("it is cut short");
       total += bytes;
     });

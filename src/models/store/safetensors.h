@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "engine/core/watch.h"
 #include "headwise/tensor.h"
 #include "models/store/file.h"
 #include "models/store/json.h"
@@ -16,9 +17,10 @@ using Metadata = std::map<std::string, std::string, std::less<>>;
 using Tensors = std::map<std::string, MutableTensorView>;
 
 /// Covers the names and contents, and not their order in a file. Any one changed byte changes it.
-[[nodiscard]] std::string checksum(const Metadata& metadata, const Tensors& tensors);
+[[nodiscard]] std::string checksum(const Metadata& metadata, const Tensors& tensors, Watch& watch);
 
-void write_safetensors(const std::filesystem::path& path, const Metadata& metadata, const Tensors& tensors);
+void write_safetensors(const std::filesystem::path& path, const Metadata& metadata, const Tensors& tensors,
+                       Watch& watch);
 
 /// Whether a file that begins with `start` is meant to be one: text has no zero bytes, and a header's length does.
 [[nodiscard]] bool looks_like_safetensors(std::string_view start);
@@ -32,7 +34,7 @@ class SafetensorsReader {
   [[nodiscard]] Index data_bytes() const { return data_bytes_; }
 
   /// The file must hold just these.
-  void read(const Tensors& tensors);
+  void read(const Tensors& tensors, Watch& watch);
 
  private:
   InputFile file_;

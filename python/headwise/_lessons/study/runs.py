@@ -109,7 +109,7 @@ def _train(
         on_step(setup.length)
 
     validate(0)
-    run.model.train(sets["train"], None, None, False, None, True, after_step, None)
+    run.model.train(sets["train"], "", None, None, False, None, True, after_step, None)
     _measure(run, sets)
     return run
 

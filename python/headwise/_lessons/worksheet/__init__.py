@@ -33,12 +33,12 @@ def _blanks(exercise: bool | str | Iterable[str]) -> set[str]:
     return blanks | {copy for name, copy in _COPIES.items() if name in blanks}
 
 
-def _read_matrix(name: str, given: Any) -> tuple[list[str] | None, Any]:
+def _read_matrix(name: str, given: Any, sheet: str | None) -> tuple[list[str] | None, Any]:
     from ..._models.data.arrays import numeric
     from .matrix_file import read_matrix
 
     if isinstance(given, (str, os.PathLike)):
-        return read_matrix(Path(given), name.title())
+        return read_matrix(Path(given), name.title(), sheet)
     matrix = numeric(name, given).astype(np.float64)
     if matrix.ndim != 2 or not 1 <= len(matrix) <= MOST_TOKENS or not 1 <= matrix.shape[1] <= MOST_WIDTH:
         raise ValueError(f"{name} has shape {list(matrix.shape)}; expected up to [{MOST_TOKENS}, {MOST_WIDTH}]")
@@ -47,10 +47,10 @@ def _read_matrix(name: str, given: Any) -> tuple[list[str] | None, Any]:
     return None, matrix
 
 
-def _side(name: str, count: int | None, text: str | None, given: Any) -> Side | None:
+def _side(name: str, count: int | None, text: str | None, given: Any, sheet: str | None = None) -> Side | None:
     """The input or the context, from whichever of a count, a text and a matrix there are."""
     prefix = "" if name == "input" else "context_"
-    labels, matrix = (None, None) if given is None else _read_matrix(name, given)
+    labels, matrix = (None, None) if given is None else _read_matrix(name, given, sheet)
     counts = {} if matrix is None else {name: len(matrix)}
     if text is not None:
         labels = checked_text(text).split()
@@ -104,6 +104,7 @@ def write_worksheet(
     exercise: bool | str | Iterable[str] = False,
     seed: int = 0,
     on_progress: Callable[[int, int], object] | None = None,
+    sheet: str | None = None,
 ) -> None:
     """Writes an xlsx file in which only the inputs and weights are constants.
 
@@ -114,6 +115,7 @@ def write_worksheet(
             the input is what the model gives that layer.
         exercise: True, or the steps to leave blank.
         on_progress: Gets the cells written so far, and their total.
+        sheet: Of the workbook that is `input` or `data`, or else `context`.
     """
     from .trained import TrainedLayer
     from .workbook import write_workbook
@@ -124,9 +126,11 @@ def write_worksheet(
         raise ValueError(f"{target} does not end in .xlsx, which spreadsheets need to open it")
 
     def sides() -> tuple[Side, Side | None]:
-        x = _side("input", tokens, text, input) or Side(["the", "cat", "sat"])
-        return x, _side("context", context_tokens, context_text, context)
+        x = _side("input", tokens, text, input, sheet) or Side(["the", "cat", "sat"])
+        return x, _side("context", context_tokens, context_text, context, sheet if input is None else None)
 
+    if data is None and input is None and context is None:
+        _refuse("without a workbook", sheet=sheet)
     if data is None:
         _refuse("without data", sample=sample or None)
     if model is None:
@@ -140,7 +144,7 @@ def write_worksheet(
             others = {"context_tokens": context_tokens, "context_text": context_text, "context": context}
             _refuse("with the text or data that a model runs on", tokens=tokens, input=input, **others)
             _refuse("with data", text=None if data is None else text)
-            given = checked_text(text) if data is None else model._reader(False).read(data)
+            given = checked_text(text) if data is None else model._reader(False, sheet=sheet).open(data).inputs()
             example = trained.on_sample(given, bounded_integer("sample", sample, 0, 2**62))
         else:
             x, other = sides()

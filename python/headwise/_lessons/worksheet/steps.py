@@ -71,7 +71,8 @@ def _row_times_column(left: Step, right: Step, row: int, column: int) -> str:
     across = left.across(row, range(0, terms, terms - 1))
     down = [right.cell(end, column, "row") for end in (0, terms - 1)]
     # SUMPRODUCT makes a plain number of MMULT's 1 × 1 array, so that no program treats it as an array formula.
-    return f"SUMPRODUCT(MMULT({_span(across)},{_span(down)}))"
+    # Excel's MMULT refuses a cleared cell, which +0 turns into 0.
+    return f"SUMPRODUCT(MMULT({_span(across)}+0,{_span(down)}+0))"
 
 
 def _features(count: int) -> list[str]:

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from ..._engine.ndarrays import as_array
 
-Arrays = dict[str, NDArray[Any]]
+#: NumPy arrays and, for text, `_core.Texts`.
+Arrays = dict[str, Any]
 
 
 def is_numpy_file(path: Path) -> bool:
@@ -31,7 +32,7 @@ def numeric(name: str, value: Any) -> NDArray[Any]:
     except ValueError:
         raise ValueError(f"{name} has rows of different lengths; pad them with zeros") from None
     if array.dtype.kind not in "biuf":
-        raise ValueError(f"{name} has the type {array.dtype}; expected numbers. Text goes in a CSV file")
+        raise ValueError(f"{name} has the type {array.dtype}; expected numbers. Text goes in a CSV or xlsx file")
     return as_array(name, array.astype(np.float64) if array.itemsize > 8 else array, None)
 
 

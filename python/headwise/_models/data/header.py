@@ -3,9 +3,11 @@
 import logging
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..._io.numbers import is_number
-from ..._io.tables import Table, make_table
+from ..._io.tables import Row, Table
+from ..._io.text import normalized
 
 _log = logging.getLogger("headwise")
 
@@ -77,12 +79,13 @@ _LANGUAGES = frozenset(
         "ru",
     ]
 )
-_INDEX_NAMES = frozenset(("", "id", "index", "#", "no", "row", "unnamed:_0"))
+INDEX_NAMES = frozenset(("", "id", "index", "#", "no", "row", "unnamed:_0"))
 _MOST_TITLE_ROWS = 20
+_SAMPLE_ROWS = 200
 
 
 def column_name(cell: str) -> str:
-    return re.sub(r"[\s-]+", "_", cell.strip().lower())
+    return re.sub(r"[\s-]+", "_", normalized(cell).strip().casefold())
 
 
 def stem(name: str) -> str:
@@ -101,59 +104,70 @@ def holds_numbers(cell: str) -> bool:
     return all(map(is_number, split_numbers(cell)))
 
 
-def _looks_like_header(table: Table, first: int) -> bool:
+def _looks_like_header(head: Row, body: list[Row]) -> bool:
     """For a row with no known name: it is words over numbers, or a label that no other row has."""
-    head, body = table.rows[first], table.rows[first + 1 :]
     if head.cells == ["", *map(str, range(len(head.cells) - 1))]:
         return True  # pandas numbers columns that have no names.
     if not body or any(len(cell) > 40 or (cell and holds_numbers(cell)) for cell in head.cells):
         return False
+    is_wide = len(head.cells) > 1
     for column, name in enumerate(head.cells):
-        values = {row.cells[column] for row in body if row.cells != head.cells}
-        if all(map(holds_numbers, values)) or (name not in values and 3 * len(values) <= len(body)):
+        values = [row.cells[column] for row in body if row.cells != head.cells]
+        # A row of units or a slip must get the blame itself.
+        sample = values[is_wide and len(values) > 1 : _SAMPLE_ROWS]
+        if 10 * sum(map(holds_numbers, sample)) >= 9 * len(sample):
+            return True
+        if is_wide and name not in values and 3 * len(set(values)) <= len(values):
             return True
     return False
 
 
-def take_header(table: Table, own_names: Sequence[str]) -> tuple[Table, list[str] | None]:
-    """The data's rows, and its columns' names if it has any."""
-    known = TEXT_NAMES | LABEL_NAMES | _LANGUAGES | {column_name(name) for name in own_names}
+def _find_header(table: Table, array_names: Sequence[str], expected: Sequence[str]) -> tuple[int, bool]:
+    """The first row that is no title, and whether it is a header."""
+    sure = {"text", *(column_name(name) for name in expected if not is_number(name))}
+    known = TEXT_NAMES | LABEL_NAMES | _LANGUAGES | set(map(column_name, array_names))
     top = table.rows[:_MOST_TITLE_ROWS]
     several_columns = 2 * sum(len(row.filled()) > 1 for row in table.rows[-_MOST_TITLE_ROWS:]) > 1
 
-    def count_known(index: int) -> int:
-        return sum(stem(name) in known or name in known for name in map(column_name, top[index].filled()))
+    def has_names(row: Row) -> bool:
+        names = [column_name(cell) for cell in row.filled() if len(cell) < 200]
+        if len(names) > several_columns and not sure.isdisjoint(names):
+            return True
+        return sum(stem(name) in known or name in known for name in names) > several_columns
 
-    def is_title(index: int) -> bool:
-        cells = top[index].filled()
-        return cells[0].startswith("#") or (several_columns and len(cells) == 1 and not holds_numbers(cells[0]))
+    def is_title(row: Row) -> bool:
+        first, *others = row.filled()
+        is_comment = first.startswith(("# ", "##")) or (first.startswith("#") and not others and several_columns)
+        return is_comment or (several_columns and not others and not holds_numbers(first))
 
-    first = next((index for index in range(len(top)) if not is_title(index)), 0)
-    named = next((index for index in range(len(top)) if count_known(index) >= 1 + several_columns), None)
+    first = next((index for index, row in enumerate(top) if not is_title(row)), 0)
+    named = next((index for index, row in enumerate(top) if has_names(row)), None)
     if named is not None and (
         named <= first or (all(len(row.filled()) <= 2 for row in top[:named]) and named - first <= 3)
     ):
-        first, has_header = named, True
-    else:
-        has_header = _looks_like_header(table, first)
+        return named, True
+    has_header = _looks_like_header(top[first], table.rows[first + 1 :])
+    if has_header:
+        _log.info("%s: row %d is taken as the header", table.path, top[first].number)
+    return first, has_header
+
+
+def take_header(table: Table, array_names: Sequence[str], expected: Sequence[str]) -> Table:
+    """Without its title, and with its header apart. `expected` are names that the user gave or the model knows."""
+    first, has_header = _find_header(table, array_names, expected)
     if first > 0:
-        _log.info("%s: the rows above row %d are taken as a title", table.path, top[first].line)
-    if first + has_header == len(table.rows):
-        raise ValueError(f"{table.path} has a header, but no rows")
-    table = make_table(table.path, table.delimiter, table.rows[first:])
+        _log.info("%s: the rows above row %d are taken as a title", table.path, table.rows[first].number)
+        table = table.starting_at(first)
     if not has_header:
-        return table, None
+        return table
 
     head = table.rows[0].cells
-    names = [column_name(cell) for cell in head]
-    rows = [row for row in table.rows[1:] if row.cells != head]
-    width = max(column for column, name in enumerate(names) if name) + 1
+    # Files that were joined repeat their header. In one column it may as well be a text.
+    rows = [row for row in table.rows[1:] if row.cells != head or len(head) == 1]
+    if not rows:
+        raise ValueError(f"{table.path} has a header, but no rows")
+    width = max(column for column, name in enumerate(head) if name) + 1
     for row in rows:
         if any(row.cells[width:]):
-            raise table.error(
-                row, f"it has more cells than the header; a text that holds {table.delimiter!r} needs quotes"
-            )
-    start = int(width > 1 and names[0] in _INDEX_NAMES and names[0] not in own_names)
-    for row in rows:
-        row.cells = row.cells[start:width]
-    return Table(table.path, table.delimiter, rows), names[start:width]
+            raise table.error(row, f"it has more cells than the header{table.quoting_hint}")
+    return replace(table, rows=rows, header=head)

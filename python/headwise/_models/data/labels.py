@@ -31,7 +31,16 @@ def _learn_classes(table: Table, cells: list[str], count: int) -> list[str]:
     return [spellings[key] for key in sorted(spellings, key=int if numeric else str)]
 
 
-def read_labels(table: Table, cells: list[str], spec: DataSpec, may_learn: bool) -> tuple[NDArray[Any], list[str]]:
+def are_labels(cells: set[str], spec: DataSpec) -> bool:
+    """Whether the model could be scored on them."""
+    if spec.loss == "mean_squared_error":
+        return all(map(is_number, cells))
+    return set(map(_key, cells)) <= set(map(_key, spec.classes or map(str, range(max(spec.units, 2)))))
+
+
+def read_labels(
+    table: Table, cells: list[str], numbers: Numbers, spec: DataSpec, may_learn: bool
+) -> tuple[NDArray[Any], list[str]]:
     """The labels as the loss wants them, and the classes' names if they have any."""
     if len(spec.output_shape) > 1:
         raise ValueError(
@@ -41,13 +50,13 @@ def read_labels(table: Table, cells: list[str], spec: DataSpec, may_learn: bool)
     for row, cell in zip(table.rows, cells, strict=True):
         if not cell:
             raise table.error(row, "the label is missing")
-    numbers = Numbers(table)
     if spec.loss == "mean_squared_error":
         return np.array([[numbers.real(row, cell)] for row, cell in zip(table.rows, cells, strict=True)]), []
     is_binary = spec.loss == "binary_crossentropy" and spec.units == 1
     count = 2 if is_binary else spec.units
     classes = spec.classes
-    keys = set(map(_key, set(cells)))
+    key_of = {cell: _key(cell) for cell in set(cells)}
+    keys = set(key_of.values())
     # Numbers are the classes themselves, unless they are as many other numbers, such as 1 to 5 stars.
     are_names = not all(map(is_number, keys)) or (len(keys) == count and keys != set(map(str, range(count))))
     if are_names and not classes and may_learn:
@@ -55,9 +64,9 @@ def read_labels(table: Table, cells: list[str], spec: DataSpec, may_learn: bool)
     indices = {_key(name): index for index, name in enumerate(classes)}
     ids = np.empty(len(cells), np.int64)
     for position, (row, cell) in enumerate(zip(table.rows, cells, strict=True)):
-        if classes and _key(cell) not in indices:
+        if classes and key_of[cell] not in indices:
             raise table.error(row, f"the label {quoted(cell)} is none of the model's: {', '.join(classes[:20])}")
-        ids[position] = indices[_key(cell)] if classes else numbers.identifier(row, cell, count, "a class")
+        ids[position] = indices[key_of[cell]] if classes else numbers.identifier(row, cell, count, "a class")
     if is_binary or spec.labels.ids is not None:
         return ids, classes
     return (ids[:, None] == np.arange(count)).astype(np.float32), classes

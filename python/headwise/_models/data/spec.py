@@ -1,6 +1,7 @@
 """What a model asks of its data."""
 
 import json
+import math
 from dataclasses import dataclass
 
 from ... import _core
@@ -15,6 +16,11 @@ class ArraySpec:
     shape: tuple[int | None, ...]
     #: How many distinct integers it may hold, or None for real numbers.
     ids: int | None
+
+    @property
+    def size(self) -> int | None:
+        """The numbers in one sample, unless its length is free."""
+        return None if None in self.shape else math.prod(size or 1 for size in self.shape)
 
 
 class DataSpec:
@@ -33,6 +39,8 @@ class DataSpec:
         self.is_trained: bool = state["steps"] > 0
         self.has_vocabulary: bool = language["source"] is not None
         self.classes: list[str] = language["classes"]
+        #: For each array, the names of the columns that the model was trained on.
+        self.columns: dict[str, list[str]] = language.get("columns", {})
         self.output_tokens: list[str] = (language["target"] or {}).get("tokens", [])
         self.last_activation: str | None = nodes[-1].get("function")
         self.gives_logits: bool = state["gives_logits"]

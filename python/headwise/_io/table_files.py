@@ -1,0 +1,15 @@
+"""The one reader of users' tables: CSV, TSV and xlsx. The contents decide which, not the name."""
+
+from pathlib import Path
+
+from .delimited import read_delimited
+from .tables import Table, make_table
+from .workbooks import SheetChoice, is_workbook, read_workbook
+
+
+def read_table(path: Path, choice: SheetChoice) -> Table:
+    if is_workbook(path):
+        return make_table(path, "", read_workbook(path, choice))
+    if choice.name is not None:
+        raise ValueError(f"--sheet is {choice.name!r}, but {path} is no xlsx workbook")
+    return make_table(path, *read_delimited(path))

@@ -1,0 +1,133 @@
+"""The rows of one sheet of an xlsx workbook."""
+
+import datetime
+import itertools
+import logging
+import math
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .tables import Row, StoredNumber, tidy
+from .text import normalized
+
+_log = logging.getLogger("headwise")
+#: The first is Excel's own limit.
+_MOST_ROWS, _MOST_CELLS, _MOST_UNPACKED_BYTES = 2**20, 10**8, 2**30
+_SAMPLE_ROWS = 200
+_ROWS_BETWEEN_NOTES = 100_000
+
+
+@dataclass(frozen=True)
+class SheetChoice:
+    #: The user's. Without one, it is the range called `range_name`, or else the sheet that holds a table.
+    name: str | None = None
+    range_name: str = ""
+    #: Which rows can belong to the table.
+    counts: Callable[[Row], bool] = lambda row: True
+    #: Whether several tables get a warning, and not an error.
+    takes_first: bool = False
+    #: Reading stops after so many rows that hold anything.
+    most_rows: int = _MOST_ROWS
+
+
+class _ChoiceError(ValueError):
+    pass
+
+
+def is_workbook(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(4)
+    if start == b"\xd0\xcf\x11\xe0":
+        raise ValueError(f"{path} is an old .xls workbook, or has a password; save it as xlsx or CSV, without one")
+    return start == b"PK\3\4"
+
+
+def _cell_text(value: Any) -> str:
+    if isinstance(value, float) and math.isfinite(value):
+        return StoredNumber(repr(value).removesuffix(".0"))
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00")
+    return "" if value is None else str(value).upper() if isinstance(value, bool) else tidy(normalized(str(value)))
+
+
+def _rows(sheet: Any, most_filled: int, area: tuple[Any, ...] = (1, 1, None, None)) -> Iterator[Row]:
+    left, top, right, bottom = area
+    sheet.reset_dimensions()  # Some programs state them wrongly.
+    cells = filled = 0
+    lines = itertools.islice(sheet.iter_rows(top, bottom, left, right, values_only=True), _MOST_ROWS)
+    for number, line in enumerate(lines, top or 1):
+        cells += len(line)
+        if cells > _MOST_CELLS:
+            raise ValueError(f"it has over {_MOST_CELLS:,} cells")
+        row = Row(number, [""] if line.count(None) == len(line) else list(map(_cell_text, line)))
+        yield row
+        if not any(row.cells):
+            continue
+        filled += 1
+        if filled == most_filled:
+            return
+        if filled % _ROWS_BETWEEN_NOTES == 0:
+            _log.info("%d rows are read", filled)
+
+
+def _likeness_to_a_table(sheet: Any, choice: SheetChoice) -> tuple[bool, bool, bool]:
+    """Whether it has rows of several cells, rows that count, and anything at all."""
+    filled = [row for row in _rows(sheet, _SAMPLE_ROWS) if any(row.cells)]
+    counted = [row for row in filled if choice.counts(row)]
+    return sum(len(row.filled()) > 1 for row in counted) > 1, bool(counted), bool(filled)
+
+
+def _choose_sheet(path: Path, book: Any, choice: SheetChoice) -> Any:
+    if choice.name is not None:
+        for sheet in book.worksheets:
+            if normalized(sheet.title).strip().casefold() == normalized(choice.name).strip().casefold():
+                return sheet
+        raise _ChoiceError(f"{path} has no sheet {choice.name!r}; it has {', '.join(book.sheetnames)}")
+    sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    if len(sheets) == 1:
+        return sheets[0]
+    likeness = [_likeness_to_a_table(sheet, choice) for sheet in sheets]
+    best = max(likeness)
+    first, *others = (sheet for sheet, own in zip(sheets, likeness, strict=True) if own == best)
+    if not others or not any(best):
+        _log.info("%s: reading the sheet %s", path, first.title)
+        return first
+    found = f"{path} has tables in the sheets {', '.join(sheet.title for sheet in (first, *others))}"
+    if not choice.takes_first:
+        raise _ChoiceError(f"{found}; name one with --sheet")
+    _log.warning("%s; the first is read, and --sheet names another", found)
+    return first
+
+
+def _chosen_rows(path: Path, book: Any, choice: SheetChoice) -> list[Row]:
+    from openpyxl.utils import range_boundaries
+
+    if choice.name is not None or choice.range_name not in book.defined_names:
+        return list(_rows(_choose_sheet(path, book, choice), choice.most_rows))
+    title, cells = next(book.defined_names[choice.range_name].destinations)
+    left, top, right, bottom = range_boundaries(cells)
+    header = []
+    if book.properties.creator == "Headwise" and left and right:  # Our labels are on its left.
+        left -= 1
+        header = [Row(0, ["token", *["number"] * (right - left)])]
+    return [*header, *_rows(book[title], choice.most_rows, (left, top, right, bottom))]
+
+
+def read_workbook(path: Path, choice: SheetChoice) -> list[Row]:
+    import openpyxl
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > _MOST_UNPACKED_BYTES:
+                raise ValueError(f"it unpacks to over {_MOST_UNPACKED_BYTES >> 20} MB")
+        with warnings.catch_warnings(), path.open("rb") as file:
+            warnings.simplefilter("ignore")  # About styles and extensions, which are not read.
+            return _chosen_rows(path, openpyxl.load_workbook(file, read_only=True, data_only=True), choice)
+    except (_ChoiceError, MemoryError):
+        raise
+    except Exception as error:  # openpyxl raises whatever its parsers do.
+        raise ValueError(f"{path} cannot be read as an xlsx workbook ({error}); save it as xlsx or CSV") from None

@@ -1,0 +1,123 @@
+"""Chooses a table's columns: as the user names them, as the model remembers them, or by what they look like."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+
+from ..._io.numbers import is_number
+from ..._io.tables import Table
+from . import number_columns, text_columns
+from .header import LABEL_NAMES, holds_numbers, take_header
+from .layout import Layout
+from .spec import DataSpec
+
+_log = logging.getLogger("headwise")
+_SAMPLE_ROWS = 200
+
+
+def _holds_text(table: Table, columns: Sequence[int]) -> bool:
+    """A row of ids may still have a class's name, and a typing error in a few must not turn them all into words."""
+    sample = [[row.cells[column] for column in columns] for row in table.rows[:_SAMPLE_ROWS]]
+    numeric = [[cell for cell in row if holds_numbers(cell)] for row in sample]
+    has_id_lists = 2 * sum(any(" " in cell for cell in row) for row in numeric) > len(sample)
+    is_wide = len(columns) > 3 and 2 * len(numeric[0]) > len(columns)
+    digits, characters = (sum(len(cell) for row in rows for cell in row) for rows in (numeric, sample))
+    return not (has_id_lists or is_wide or 2 * digits > characters)
+
+
+def _remembered_inputs(layout: Layout, spec: DataSpec) -> dict[str, list[int]] | None:
+    if not layout.names or not all(slot.name in spec.columns for slot in spec.inputs):
+        return None
+    found = {name: layout.find(name) for slot in spec.inputs for name in spec.columns[slot.name]}
+    missing = [name for name, column in found.items() if column is None]
+    if missing and len(missing) < len(found):
+        raise ValueError(
+            f"{layout.table.path} has no column {missing[0]}, which the model was trained on; it has "
+            f"{layout.listing(range(layout.table.width))}. Rename one, or name the inputs in order with --columns"
+        )
+    if missing:
+        _log.warning(
+            "%s has none of the columns that the model was trained on: %s", layout.table.path, ", ".join(missing)
+        )
+        return None
+    return {slot.name: [found[name] or 0 for name in spec.columns[slot.name]] for slot in spec.inputs}
+
+
+def _remembered_label(layout: Layout, spec: DataSpec) -> list[int]:
+    found = [layout.find(name) for name in spec.columns.get("y", [])]
+    return [] if None in found else [column or 0 for column in found]
+
+
+def _say_what_was_taken(layout: Layout) -> None:
+    table, roles = layout.table, layout.roles
+    parts = [f"{'the label' if name == 'y' else name} is {layout.titles(own)}" for name, own in roles.items()]
+    if layout.label_ends_row:
+        parts = ["the last number of each row is its label"]
+    taken = {column for own in roles.values() for column in own}
+    if unread := [column for column in range(table.width) if column not in taken]:
+        parts.append(f"not read: {layout.titles(unread)}")
+    if table.header:
+        remedy = "--columns and --label change that"
+    elif layout.is_text:
+        remedy = f"Row {table.rows[0].number} is read as data; if it is a header, give its names to --columns"
+    else:
+        remedy = "A header can say otherwise"
+    _log.info("%s: %s. %s", table.path, "; ".join(parts), remedy)
+
+
+def choose_columns(
+    table: Table, spec: DataSpec, columns: Sequence[str], label: str | None, training: bool, says_text: bool
+) -> Layout:
+    """`says_text` is the user's word that it holds text."""
+    expected = [*columns, *([label] if label else []), *(name for own in spec.columns.values() for name in own)]
+    layout = Layout(take_header(table, spec.names, expected))
+    labels = layout.require(label, "--label") if label else []
+    inputs = None if columns else _remembered_inputs(layout, spec)
+    if columns:
+        usable = [column for name in columns for column in layout.require(name, "--columns")]
+    else:
+        labels = labels or _remembered_label(layout, spec)
+        usable = [column for own in inputs.values() for column in own] if inputs else layout.but_the_index(spec.names)
+    if inputs and set(usable) & set(labels):
+        raise ValueError(f"--label is {label}, which the model reads as an input; name the inputs with --columns")
+    usable = [column for column in usable if column not in labels]
+    if not usable:
+        raise ValueError(f"{table.path} has no column but the label, {layout.titles(labels)}")
+
+    layout.is_text = spec.has_vocabulary or (spec.task != "none" and (says_text or _holds_text(layout.table, usable)))
+    layout.is_packed = not layout.is_text and layout.has_lists([*usable, *labels])
+    if inputs:
+        others = [column for column, name in enumerate(layout.names) if name in LABEL_NAMES and column not in usable]
+        labels = labels or (
+            others if len(others) == 1 and (training or "y" not in spec.columns or layout.is_text) else []
+        )
+        layout.roles = inputs | ({"y": labels} if labels else {})
+    else:
+        chooser = text_columns if layout.is_text else number_columns
+        layout.roles = (chooser.as_named if columns else chooser.guessed)(layout, spec, usable, labels, training)
+    if training and "y" not in layout.roles and not (spec.is_language_model or _needs_no_label(layout, spec)):
+        raise ValueError(
+            f"{table.path} has {layout.listing(range(layout.table.width))}, and no label; --label names it"
+        )
+    if training or not (columns or inputs):
+        _say_what_was_taken(layout)
+    return layout
+
+
+def _needs_no_label(layout: Layout, spec: DataSpec) -> bool:
+    return layout.is_text and spec.task in ("causal", "encoder_decoder")
+
+
+def names_to_remember(layout: Layout, spec: DataSpec) -> dict[str, list[str]]:
+    """Where other files may have more columns for an array, or the names could be data, they are no guide."""
+    header, sizes = layout.table.header, {slot.name: slot.size for slot in spec.inputs}
+    if header is None or layout.label_ends_row:
+        return {}
+    names, counts = {}, Counter(layout.names)
+    for array, columns in layout.roles.items():
+        own = [header[column] for column in columns]
+        is_whole = layout.is_text or layout.is_packed or array == "y" or len(own) >= (sizes[array] or len(own) + 1)
+        is_unique = all(counts[layout.names[column]] == 1 for column in columns)
+        if is_whole and is_unique and all(own) and not all(map(is_number, own)):
+            names[array] = own
+    return names
