@@ -57,11 +57,27 @@ bool signal_handler_raised() {
 
 thread_local PyThreadState* released_state = nullptr;
 
+// PyTorch aborts if the interpreter ends while a daemon thread is inside it, if only to allocate our result. So at
+// exit such threads get a moment to reach our kernels, and stay there. That is not for good: a later exit handler may
+// wait for one.
+using Clock = std::chrono::steady_clock;
+std::atomic<bool> has_other_torch_callers = false;
+std::atomic<Clock::time_point> held_until;
+
+void hold_other_threads() {
+  if (!has_other_torch_callers) return;
+  held_until = Clock::now() + std::chrono::seconds(2);
+  const GilChange released(GilChange::release);
+  std::this_thread::sleep_for(std::chrono::milliseconds(50));
+}
+
 [[gnu::noinline]] void change_gil(bool releases) {
   if (releases) {
     released_state = PyEval_SaveThread();
     return;
   }
+  if (held_until.load() != Clock::time_point() && PyThread_get_thread_ident() != main_thread)
+    std::this_thread::sleep_until(held_until.load());
   StopIfUnwound guard;
   PyEval_RestoreThread(released_state);
   guard.note_return();
@@ -85,7 +101,11 @@ Context make_context(bool for_torch) {
     if (context.threads == 0) context.threads = std::min(torch_executor.threads(), max_threads);
   }
   // Only the main thread runs signal handlers.
-  if (PyThread_get_thread_ident() == main_thread) context.interrupted = signal_handler_raised;
+  if (PyThread_get_thread_ident() == main_thread) {
+    context.interrupted = signal_handler_raised;
+  } else if (for_torch) {
+    has_other_torch_callers = true;
+  }
   return context;
 }
 
@@ -95,6 +115,7 @@ void bind_threads(nb::module_& module) {
     is_forked_child = true;
     main_thread = PyThread_get_thread_ident();
   });
+  nb::module_::import_("atexit").attr("register")(nb::cpp_function(hold_other_threads));
   module.def("use_torch_threads", [](std::uintptr_t parallel_for, std::uintptr_t get_threads) {
     // NOLINTBEGIN(performance-no-int-to-ptr): ctypes gives addresses as integers
     torch_executor.connect(reinterpret_cast<TorchExecutor::ParallelFor>(parallel_for),

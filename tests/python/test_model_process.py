@@ -93,6 +93,7 @@ def test_long_calls_stop_at_ctrl_c(call, tmp_path):
     "work",
     [
         "headwise.attention(x, x, x)",
+        "headwise.attention(*tensors)",
         "layer(x)",
         "model.train([[1, 2]], [3], epochs=10**6, on_step=lambda step: sum(range(1000)))",
     ],
@@ -101,6 +102,9 @@ def test_the_interpreter_exits_while_a_daemon_thread_is_in_a_call(work):
     script = f"""
 import threading, time, numpy as np, headwise
 x, layer, model = np.ones((2, 64, 8), np.float32), headwise.MultiHeadAttention(8, 2), headwise.Model({LINE!r})
+if "tensors" in {work!r}:
+    import torch, headwise.torch
+    tensors = torch.ones(3, 2, 64, 8).unbind()
 def loop():
     while True:
         {work}

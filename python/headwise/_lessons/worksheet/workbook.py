@@ -1,5 +1,6 @@
 """The xlsx file: the worksheet, or an exercise and its solution."""
 
+import io
 from collections.abc import Callable, Collection
 from pathlib import Path
 
@@ -41,15 +42,17 @@ def write_workbook(
 
     title = "Multi-head attention" if example.context is None else "Multi-head cross-attention"
     lines = [_describe(example), "Change any yellow cell, and everything below it follows."]
-    with atomic_path(path) as temporary, temporary.open("wb") as file:
-        book = xlsxwriter.Workbook(file, {"in_memory": True, "default_format_properties": _FONT})
-        book.set_properties({"title": title, "author": "Headwise"})
-        sheet = Sheet(book, "Attention", steps, on_cells)
-        if blanks:
-            task = f"Fill in the empty boxes. A number or formula within {TOLERANCE} turns green."
-            sheet.write(title, [*lines, task], blanks)
-            hint = "It follows the yellow cells of the first sheet."
-            Sheet(book, "Solution", steps, on_cells).write("Solution", [lines[0], hint], constants_from="Attention")
-        else:
-            sheet.write(title, [*lines, "Click any other number to see the formula that makes it."])
-        book.close()
+    content = io.BytesIO()
+    book = xlsxwriter.Workbook(content, {"in_memory": True, "default_format_properties": _FONT})
+    book.set_properties({"title": title, "author": "Headwise"})
+    sheet = Sheet(book, "Attention", steps, on_cells)
+    if blanks:
+        task = f"Fill in the empty boxes. A number or formula within {TOLERANCE} turns green."
+        sheet.write(title, [*lines, task], blanks)
+        hint = "It follows the yellow cells of the first sheet."
+        Sheet(book, "Solution", steps, on_cells).write("Solution", [lines[0], hint], constants_from="Attention")
+    else:
+        sheet.write(title, [*lines, "Click any other number to see the formula that makes it."])
+    book.close()
+    with atomic_path(path) as draft:
+        draft.write_bytes(content.getbuffer())
