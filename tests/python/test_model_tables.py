@@ -79,6 +79,11 @@ def test_columns_are_found_by_name_in_any_order_and_case(train, predict, cli):
         assert message in cli("run", "m.safetensors", "--data", write("x.csv", content), "-o", "o.csv", status=2).err
 
 
+def test_a_column_of_remarks_is_left_out_and_named(train):
+    data = write("t.csv", "size,remark,age,price\n1,new roof,2,3\n4,,5,6\n")
+    assert "x is size, age; the label is price; not read: remark" in train(PRICES, data, "--epochs", 1).err
+
+
 def test_validation_and_further_training_follow_the_names(cli):
     swapped = write("swapped.csv", [row[::-1] for row in prices("size,age,price")])
     model = headwise.Model(PRICES)
@@ -113,6 +118,8 @@ def test_the_label_is_stated_and_can_be_named(train, predict, options):
             ["--label", "cost"],
             "--label names cost, but t.csv has the columns size, age, price",
         ),
+        ("size,age,price\n", [], "has a header, but no rows"),
+        ("size,age,price\n1,2,3\n4,\0,6", [], "line 3 has a zero byte"),
         ("size,age,price\n1,,3\n", [], "row 2: an empty cell is not a number"),
         ("size,age,price\n1,2,3\n", ["--sheet", "Data"], "is no xlsx workbook"),
     ],
@@ -147,12 +154,12 @@ def test_other_cells_come_through_as_text(train, predict):
         ["4", "bad", "-5", ""],
     ]
     assert "accuracy 100.00%" in predict.printed.out
-    assert "1 rows have no label" in predict.printed.err
+    assert "rows with no label are not scored, and it has 1" in predict.printed.err
 
 
 def test_a_blank_row_of_numbers_keeps_its_place(train, predict):
     train(PRICES, write("t.csv", prices("size,age,price")))
-    rows = predict("size,age\n0,1\n,\n1,0\n,\n")
+    rows = predict("size,age\n0,1\n,\n1,0\n \n,\n")
     assert [(row["row"], row["output_0"] and round(float(row["output_0"]))) for row in rows] == [
         ("2", 10),
         ("3", ""),

@@ -75,8 +75,8 @@ def make_table(path: Path, delimiter: str, all_rows: list[Row]) -> Table:
     def is_a_blank_row(row: Row) -> bool:
         """An empty line is a row only in one column. Spreadsheets pad the end, but not with a lone `""`."""
         if row.number > rows[-1].number:
-            return len(used) == 1 and bool(delimiter) and row.cells == [""]
-        return row.number > rows[0].number and (len(used) == 1 or bool(row.cells))
+            return len(used) == 1 and row.cells == [""]
+        return row.number > rows[0].number and (len(used) == 1 or len(row.cells) > 1)
 
     blanks = [row.number for row in all_rows if not any(row.cells) and is_a_blank_row(row)]
     for row in rows:

@@ -63,7 +63,8 @@ def _rows(sheet: Any, most_filled: int, area: tuple[Any, ...] = (1, 1, None, Non
         cells += len(line)
         if cells > _MOST_CELLS:
             raise ValueError(f"it has over {_MOST_CELLS:,} cells")
-        row = Row(number, [""] if line.count(None) == len(line) else list(map(_cell_text, line)))
+        # An empty row is one of the sheet's, as a line of delimiters is of a CSV's.
+        row = Row(number, ["", ""] if line.count(None) == len(line) else list(map(_cell_text, line)))
         yield row
         if not any(row.cells):
             continue

@@ -66,11 +66,11 @@ def _beside_their_rows(
         while name in names:
             name += f"_{number}"
         names[name] = None
-    rows = (
+    rows: Iterator[list[Any]] = (
         [*prediction, row.number, *map(as_text_cell, row.cells)]
         for prediction, row in zip(predictions, table.rows, strict=True)
     )
-    blanks = ([*[""] * len(header), number, *[""] * table.width] for number in table.blanks)
+    blanks: Iterator[list[Any]] = ([*[""] * len(header), number, *[""] * table.width] for number in table.blanks)
     return list(names), heapq.merge(rows, blanks, key=lambda cells: cells[len(header)])
 
 

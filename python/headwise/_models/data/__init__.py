@@ -34,7 +34,7 @@ class Reader:
     def __post_init__(self) -> None:
         if self.tokens not in (None, "words", "characters"):
             raise ValueError(f"tokens is {self.tokens!r}; expected 'words' or 'characters'")
-        if isinstance(self.columns, str) or not all(isinstance(name, str) for name in self.columns):
+        if self.columns and (isinstance(self.columns, str) or not all(isinstance(x, str) for x in self.columns)):
             raise TypeError(f"columns is {self.columns!r}; expected a list of names")
         for name, value in (("label", self.label), ("sheet", self.sheet)):
             if not isinstance(value, str | None):
@@ -82,7 +82,7 @@ class Reader:
         if spec.task == "causal" and not is_table and (spec.has_vocabulary or not spec.is_trained):
             return ArraySource(encode(self.model, spec, [read_text(path)], [], self.training, self.tokens))
         table = read_table(path, SheetChoice(self.sheet))
-        layout = choose_columns(table, spec, self.columns, self.label, self.training, self.tokens is not None)
+        layout = choose_columns(table, spec, self.columns or (), self.label, self.training, self.tokens is not None)
         if self.training and not spec.columns:
             remember(self.model, columns=names_to_remember(layout, spec))
         return TableSource(self.model, spec, layout, self.training, self.tokens)

@@ -81,10 +81,12 @@ def choose_columns(
     if inputs and set(usable) & set(labels):
         raise ValueError(f"--label is {label}, which the model reads as an input; name the inputs with --columns")
     usable = [column for column in usable if column not in labels]
-    if not usable:
-        raise ValueError(f"{table.path} has no column but the label, {layout.titles(labels)}")
+    if not usable or (not (columns or inputs) and layout.names in (["label"], ["y"])):
+        raise ValueError(f"{table.path} has no column but the label")
 
     layout.is_text = spec.has_vocabulary or (spec.task != "none" and (says_text or _holds_text(layout.table, usable)))
+    if not layout.is_text and len(table.rows) == 1 and not any(map(holds_numbers, table.rows[0].filled())):
+        raise ValueError(f"{table.path} has a header, but no rows")
     layout.is_packed = not layout.is_text and layout.has_lists([*usable, *labels])
     if inputs:
         others = [column for column, name in enumerate(layout.names) if name in LABEL_NAMES and column not in usable]

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from .header import LABEL_NAMES, column_name, stem
+from .header import LABEL_NAMES, column_name, holds_numbers, stem
 from .layout import Layout, Roles
 from .spec import DataSpec
 
@@ -107,8 +107,24 @@ def _fits(layout: Layout, spec: DataSpec, roles: Roles) -> bool:
     return len(roles.get("y", [])) <= (spec.labels.size or layout.table.width)
 
 
+def _without_remarks(layout: Layout, spec: DataSpec, columns: list[int], has_label: bool) -> list[int]:
+    """A column with no number in it can only be one of classes."""
+    named = [column for column in columns if layout.names[column] in LABEL_NAMES]
+    if spec.loss != "mean_squared_error" and not (has_label or named):
+        return columns
+
+    def has_numbers(column: int) -> bool:
+        cells = set(layout.table.column(column)) - {""}
+        return not cells or any(map(holds_numbers, cells))
+
+    kept = [column for column in columns if column in named or has_numbers(column)]
+    needed = sum(1 if layout.is_packed else slot.size or 1 for slot in spec.inputs)
+    return kept if len(kept) >= needed + (not has_label) else columns
+
+
 def guessed(layout: Layout, spec: DataSpec, columns: list[int], labels: list[int], training: bool) -> Roles:
     if layout.names:
+        columns = _without_remarks(layout, spec, columns, bool(labels))
         roles = _by_name(layout.names, spec, columns, labels)
         has_all_names = len(columns) == len(spec.inputs) if layout.is_packed else not training
         if _fits(layout, spec, roles) and ("y" in roles or has_all_names):

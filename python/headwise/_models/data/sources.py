@@ -106,7 +106,7 @@ class TableSource:
         if "y" in self._all_inputs:
             return self.inputs()
         if missing := len(layout.table.rows) - len(table.rows):
-            _log.info("%s: %d rows have no label, and are not scored", table.path, missing)
+            _log.info("%s: rows with no label are not scored, and it has %d", table.path, missing)
         inputs = self._all_inputs if len(table.rows) == len(self._all.rows) else self._read_inputs(table)
         may_learn = self._training and not spec.is_trained
         if layout.is_text:
