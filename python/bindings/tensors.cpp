@@ -5,6 +5,7 @@
 #include <array>
 
 #include "engine/core/fail.h"
+#include "engine/core/integer.h"
 
 namespace headwise::python {
 namespace {

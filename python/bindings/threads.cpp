@@ -62,7 +62,7 @@ thread_local PyThreadState* released_state = nullptr;
 // wait for one.
 using Clock = std::chrono::steady_clock;
 std::atomic<bool> has_other_torch_callers = false;
-std::atomic<Clock::time_point> held_until;
+constinit std::atomic<Clock::time_point> held_until{};
 
 void hold_other_threads() {
   if (!has_other_torch_callers) return;

@@ -17,7 +17,8 @@ class Watch {
 
   /// After about so many bytes or elements. Throws Cancelled.
   void advance(Index work) {
-    if ((work_ += work + 1) < 100'000) return;
+    work_ += work + 1;
+    if (work_ < 100'000) return;
     work_ = 0;
     if (context_.cancel != nullptr && *context_.cancel) throw Cancelled();
     if (!context_.interrupted || std::chrono::steady_clock::now() < next_poll_) return;

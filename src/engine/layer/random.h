@@ -1,6 +1,7 @@
 // Random numbers that are the same with every compiler, which <random>'s distributions are not.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 
@@ -29,9 +30,8 @@ class Random {
 /// Fills the rows of a float32 matrix from [−limit, limit).
 inline void fill_uniform(const MutableTensorView& matrix, double limit, Random& random, Watch& watch) {
   for (Index row = 0; row < matrix.shape[0]; ++row) {
-    float* value = static_cast<float*>(matrix.data) + row * matrix.strides[0];
-    for (Index left = matrix.shape[1]; left > 0; --left)
-      *value++ = static_cast<float>((2 * random.uniform() - 1) * limit);
+    std::generate_n(static_cast<float*>(matrix.data) + row * matrix.strides[0], matrix.shape[1],
+                    [&] { return static_cast<float>((2 * random.uniform() - 1) * limit); });
     watch.advance(matrix.shape[1]);
   }
 }

@@ -154,12 +154,9 @@ void plan_run(State& state, const TrainOptions& options, const RunData& data) {
   History& history = state.history;
   const bool goes_on = options.resume && history.run_end > 0;
   if (goes_on && history.run_data && history.run_data->checksum != data.checksum) {
-    const std::string& before = history.run_data->name;
+    const std::string before = history.run_data->name == data.name ? "in a file of that name" : history.run_data->name;
     fail("cannot resume on ", data.name.empty() ? "this data" : data.name, ": the run was on other data",
-         before.empty()        ? ""
-         : before == data.name ? ", in a file of that name"
-                               : ", " + before,
-         ". Give that data, or train without resuming");
+         history.run_data->name.empty() ? "" : ", " + before, ". Give that data, or train without resuming");
   }
   if (!goes_on || !history.run_data) history.run_data = data;
   if (!goes_on) history.run_start = std::ssize(history.epochs);

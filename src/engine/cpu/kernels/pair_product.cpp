@@ -16,8 +16,11 @@ HEADWISE_INLINE void run_with(Instruction instruction, const Product<float>& pro
 }  // namespace
 
 void run_pairs(const ProductKind& kind, const Product<float>& product, Prefetcher& prefetcher) {
-  if (kind.is_amx()) return run_on_amx(product, prefetcher);
-  run_with<false>(kind.instruction, product, prefetcher);
+  if (kind.is_amx()) {
+    run_on_amx(product, prefetcher);
+  } else {
+    run_with<false>(kind.instruction, product, prefetcher);
+  }
 }
 
 void run_pairs_transposed(const ProductKind& kind, const Product<float>& product, Prefetcher& prefetcher) {

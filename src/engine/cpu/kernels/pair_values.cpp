@@ -108,8 +108,7 @@ Floats PairValues::weigh_as(Index row, Range keys, Index lane, float* scores, Fl
   const float* magnitudes = magnitudes_ + (keys.begin - first_key_);
   Floats sum{};
   Floats squares = splat(smallest * smallest);
-  Index key = 0;
-  const auto take = [&]<int Count>(Constant<Count>, Floats* weights) HEADWISE_LAMBDA {
+  const auto take = [&]<int Count>(Constant<Count>, Index key, Floats* weights) HEADWISE_LAMBDA {
     HEADWISE_UNROLL for (int i = 0; i < Count; ++i) weights[i] = load(scores + (key + i) * panel_stride) - shift;
     exponentials_by_scaling<Count>(weights);
     HEADWISE_UNROLL for (int i = 0; i < Count; ++i, ++key) {
@@ -127,19 +126,20 @@ Floats PairValues::weigh_as(Index row, Range keys, Index lane, float* scores, Fl
   };
   const Index count = keys.size();
   Floats weights[4];
-  if (lead % 2 != 0 && count > 0) {
-    take(Constant<1>{}, weights);
+  Index key = smaller(lead % 2, count);
+  if (key > 0) {
+    take(Constant<1>{}, 0, weights);
     put(Floats{}, weights[0]);
   }
-  while (key + 4 <= count) {
-    take(Constant<4>{}, weights);
+  for (; key + 4 <= count; key += 4) {
+    take(Constant<4>{}, key, weights);
     put(weights[0], weights[1]);
     put(weights[2], weights[3]);
   }
-  while (key < count) {
-    take(Constant<1>{}, weights);
+  for (; key < count; key += 2) {
+    take(Constant<1>{}, key, weights);
     weights[1] = Floats{};
-    if (key < count) take(Constant<1>{}, weights + 1);
+    if (key + 1 < count) take(Constant<1>{}, key + 1, weights + 1);
     put(weights[0], weights[1]);
   }
   store(tile_squares_ + lane, squares);
