@@ -147,7 +147,7 @@ clean:
 
 .venv/.all: .venv/.tools
 	@echo "Installing every extra and the test tools; this can take a few minutes."
-	$(EDITABLE) ".[torch,transformers,keras,onnxruntime,bench]" --group test --group lint
+	$(EDITABLE) ".[torch,transformers,audio,keras,onnxruntime,bench]" --group test --group lint
 	touch $@
 
 build/googletest:

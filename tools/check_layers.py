@@ -44,7 +44,7 @@ PYTHON_LAYERS = [
 #: The only parts that may import each host. Beside the adapters, they are those that run a host's own models.
 PYTHON_USERS = {
     "torch": r"(torch|transformers|distributed|flash_attn|_diagnostics)/|_inspect/pretrained",
-    "transformers": r"(transformers|_diagnostics)/|_inspect/pretrained",
+    "transformers": r"(transformers|_diagnostics)/|_inspect/(pretrained|tokens)",
     "keras": r"keras\.py",
     "llama_cpp": "(llama_cpp|_diagnostics)/",
     "onnx": "(_models/export|onnxruntime|_diagnostics)/",

@@ -21,9 +21,16 @@ struct HeadStats {
   /// Both or neither, as [..., heads, queries, count]: each query's largest weights in falling order, and their
   /// keys as int32. Where fewer than `count` are positive, the rest are 0 and −1.
   std::optional<MutableTensorView> top_weights = {}, top_keys = {};
+  /// An input, as [..., heads, queries]: how much each query counts in the means and in `received`. 1 by default.
+  std::optional<TensorView> query_weights = {};
+  /// An input of int32, as [..., heads, queries, count]: keys for each query to look at. A negative one is none.
+  std::optional<TensorView> targets = {};
+  /// With `targets`, as [..., heads, count]: the weight on each, as a mean over the queries that have it.
+  std::optional<MutableTensorView> on_targets = {};
 };
 
 inline constexpr std::int64_t max_top_weights = 256;
+inline constexpr std::int64_t max_targets = 8;
 
 /// The statistics of what attention_weights would give.
 void head_stats(const TensorView& q, const TensorView& k, const HeadStats& results, const Options& options = {},

@@ -118,6 +118,8 @@ struct LayerOutputs {
   /// backward pass does not know of a change.
   std::function<void(const TensorView& q, const TensorView& k, const Options&, const MutableTensorView& heads)>
       on_heads = {};
+  /// Called just before `on_heads`, until which the view holds.
+  std::function<void(const TensorView& v)> on_values = {};
 };
 
 /// Each is overwritten, and an absent one is not computed. An input that stood in for another gets both shares.

@@ -58,7 +58,10 @@ class BoundCall {
   /// `arrays` has an array or None for each field of HeadStats, in order.
   void head_stats(const nb::tuple& arrays) {
     const auto at = [&](std::size_t index) { return arguments_.optional_result(arrays[index], "a statistic"); };
-    const HeadStats results{at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7), at(8), at(9), at(10)};
+    HeadStats results{at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7), at(8), at(9), at(10)};
+    results.query_weights = arguments_.optional_input(arrays[11], "query_weights");
+    results.targets = arguments_.optional_input(arrays[12], "targets");
+    results.on_targets = at(13);
     run_released(arguments_.has_torch_tensors(),
                  [&](const Context& context) { run_head_stats(std::get<Call>(call_), results, context); });
   }

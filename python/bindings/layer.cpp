@@ -1,7 +1,9 @@
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
 #include "arguments.h"
+#include "engine/core/buffer.h"
 #include "engine/core/fail.h"
 #include "engine/core/integer.h"
 #include "engine/core/views.h"
@@ -48,17 +50,23 @@ LayerInputs to_inputs(Arguments& arguments, const nb::tuple& inputs, KVCache* ca
           arguments.optional_input(inputs[2], "value"), cache};
 }
 
-/// `observer(q, k, offset)` returns the heads to silence.
-void show_heads(nb::handle observer, const TensorView& q, const TensorView& k, const Options& options,
-                const MutableTensorView& heads) {
+/// `observer(q, k, v, outputs, offset)` returns the outputs to go on with.
+void show_heads(nb::handle observer, const TensorView& v, const TensorView& q, const TensorView& k,
+                const Options& options, const MutableTensorView& heads) {
   const Context context{.threads = 1};
   Team team(context);
+  const auto copy_of = [&](const TensorView& view) {
+    const auto* tensor = new Tensor(view.dtype, view.shape);
+    const nb::capsule owner(tensor, [](void* held) noexcept { delete static_cast<Tensor*>(held); });
+    cpu::copy_to(tensor->view(), view, team);
+    const std::vector<std::size_t> sizes(view.shape.begin(), view.shape.end());
+    const auto type = view.dtype == DType::float64 ? nb::dtype<double>() : nb::dtype<float>();
+    return nb::ndarray<nb::numpy>(tensor->data(), sizes.size(), sizes.data(), owner, nullptr, type).cast();
+  };
   run_in_python([&] {
-    for (const nb::handle silenced :
-         observer(to_numpy(runtime::to_array(q)), to_numpy(runtime::to_array(k)), options.offset)) {
-      const auto head = nb::cast<Index>(silenced);
-      cpu::fill_with_zeros(sliced(heads, -3, intersect({head, head + 1}, {0, heads.shape[-3]})), team);
-    }
+    const nb::object changed = observer(copy_of(q), copy_of(k), copy_of(v), copy_of(heads), options.offset);
+    Arguments arguments;
+    cpu::copy_to(heads, arguments.input(changed, "the heads"), team);
   });
 }
 
@@ -68,7 +76,11 @@ void forward(const MultiHeadAttention& layer, const nb::tuple& given, KVCache* c
   const LayerInputs inputs = to_inputs(arguments, given, cache);
   const AllOptions checked = arguments.options(options);
   LayerOutputs outputs{arguments.result(output, "output"), arguments.optional_result(weights, "weights"), tape};
-  if (!observer.is_none()) outputs.on_heads = std::bind_front(show_heads, observer);
+  TensorView values;
+  if (!observer.is_none()) {
+    outputs.on_values = [&](const TensorView& v) { values = v; };
+    outputs.on_heads = std::bind_front(show_heads, observer, std::cref(values));
+  }
   run_released(arguments.has_torch_tensors(),
                [&](const Context& context) { layer.forward(inputs, outputs, checked, context); });
   ++call_counts().forward;

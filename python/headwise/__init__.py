@@ -16,6 +16,7 @@ from ._engine.quantized import Quantized, quantize
 from ._engine.runtime import call_counts, get_num_threads, set_num_threads
 from ._inspect.capture import capture
 from ._inspect.head_stats import head_stats
+from ._inspect.patching import patch
 from ._lessons.worksheet import write_worksheet
 from ._models.model import Model
 
@@ -33,6 +34,7 @@ __all__ = [
     "capture",
     "get_num_threads",
     "head_stats",
+    "patch",
     "profile",
     "quantize",
     "set_num_threads",

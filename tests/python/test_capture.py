@@ -1,3 +1,4 @@
+import csv
 import threading
 
 import numpy as np
@@ -5,34 +6,15 @@ import pytest
 import torch
 import transformers
 from networks import EXAMPLES, network, random_data
+from small_models import built, saved
 from torch import nn
 
 import headwise
 import headwise.torch
 import headwise.transformers
 
-CONFIGS = {
-    "llama": lambda: transformers.LlamaConfig(
-        vocab_size=50,
-        hidden_size=32,
-        intermediate_size=16,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-    ),
-    "albert": lambda: transformers.AlbertConfig(
-        vocab_size=50, hidden_size=32, intermediate_size=16, num_hidden_layers=2, num_attention_heads=4
-    ),
-    "t5": lambda: transformers.T5Config(vocab_size=50, d_model=32, d_kv=8, d_ff=16, num_layers=1, num_heads=4),
-}
 
-
-def built(name, implementation="headwise", loader=transformers.AutoModel):
-    torch.manual_seed(0)
-    return loader.from_config(CONFIGS[name](), attn_implementation=implementation).eval()
-
-
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", ["llama", "albert", "t5"])
 def test_maps_are_eagers_for_each_sample(name):
     inputs = {"input_ids": torch.randint(50, (2, 7)), "attention_mask": torch.tensor([[1] * 7, [1] * 5 + [0] * 2])}
     inputs |= {"decoder_input_ids": torch.randint(50, (2, 3))} if name == "t5" else {}
@@ -156,3 +138,131 @@ def test_an_ablation_that_cannot_happen_is_an_error(implementation, silence, mes
         with headwise.capture(model, silence) as seen:
             model(torch.ones(1, 3, dtype=int))
         seen.stats()
+
+
+MEANS = ("entropy", "mean_distance", "max_weight", "previous", "same", "next", "first")
+
+
+def means(table):
+    return np.array([table.grid(name) for name in MEANS])
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "t5"])
+def test_padding_does_not_count(name, side):
+    model, ids = built(name), torch.tensor([[4, 9, 2, 7]])
+    plain = {"input_ids": ids, "attention_mask": ids * 0 + 1}
+    plain |= {"decoder_input_ids": ids, "decoder_attention_mask": ids * 0 + 1} if name == "t5" else {}
+    plain |= {} if name == "t5" else {"position_ids": torch.arange(4)[None]}
+    padded = {key: nn.functional.pad(x, (10, 0) if side == "left" else (0, 10)) for key, x in plain.items()}
+    found = []
+    for inputs in (plain, padded):
+        with headwise.capture(model) as seen:
+            model(**inputs)
+        found.append((seen.stats(), seen.rollout()))
+    real = slice(10, None) if side == "left" else slice(4)
+    np.testing.assert_allclose(means(found[1][0]), means(found[0][0]), atol=1e-5)
+    np.testing.assert_allclose(found[1][0][-1]["received"][real], found[0][0][-1]["received"], atol=1e-5)
+    np.testing.assert_allclose(found[1][1][real], found[0][1], atol=1e-6)
+
+
+def test_first_is_that_of_each_packed_text():
+    q = np.zeros((1, 4, 2))
+    with headwise.capture(None) as seen:
+        headwise.attention(q, q, q, causal=True, segments=[0, 0, 1, 1])
+    assert seen.stats()[0]["first"] == pytest.approx(0.75)
+
+
+@pytest.mark.parametrize("kind", ["transformers", "layer", "model"])
+def test_captures_nest(kind):
+    ids = torch.tensor([[1, 2, 3, 4, 5]])
+    model, run = {
+        "transformers": (built("llama"), lambda: model(ids, output_attentions=True)[0].detach()),
+        "layer": (headwise.MultiHeadAttention(8, 2), lambda: model(np.eye(8))),
+        "model": (
+            headwise.Model(network("Embedding(9, 4) MultiHeadAttention(2)", "(5,)")),
+            lambda: model.predict(ids.numpy()),
+        ),
+    }[kind]
+    with headwise.capture(model, silence=[(0, 0), (0, 1)]):
+        both = run()
+    with headwise.capture(model, silence=[(0, 0)]) as outer, headwise.capture(model, [(0, 1)], values=True) as inner:
+        np.testing.assert_array_equal(run(), both)
+    assert not np.allclose(run(), both)
+    assert outer.layers == inner.layers and not inner.outputs(0)[:2].any()
+
+
+def test_a_new_input_of_one_token_replaces_the_maps():
+    model = built("gpt2")
+    with headwise.capture(model) as seen:
+        for ids in ([1, 2, 3], [4]):
+            model(torch.tensor([ids]))
+    assert seen.weights(2).tolist() == [[[1]]] * 4
+
+
+@pytest.mark.parametrize(
+    ("name", "cache"), [("t5", None), ("gpt2", None), ("llama", "static"), ("mistral", None), ("gpt_oss", None)]
+)
+def test_joined_steps_are_the_maps_of_the_whole_text(name, cache):
+    model = built(
+        name, loader=transformers.AutoModelForSeq2SeqLM if name == "t5" else transformers.AutoModelForCausalLM
+    )
+    prompt = torch.randint(3, 50, (2, 6))
+    mask = (torch.arange(6) >= torch.tensor([[0], [2]])).long()
+    options = {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": True, "cache_implementation": cache}
+    with headwise.capture(model, steps=True, values=True) as joined:
+        model.generate(prompt.flip(0), max_new_tokens=3)
+        text = model.generate(prompt, attention_mask=mask, **options)[:, :-1]
+    with headwise.capture(model, values=True) as whole:
+        if name == "t5":
+            model(prompt, mask, decoder_input_ids=text)
+        else:
+            mask = nn.functional.pad(mask, (0, 4), value=1)
+            model(text, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(0))
+    for layer in range(len(whole.layers)):
+        for part in ("weights", "queries", "keys", "values", "outputs"):
+            np.testing.assert_allclose(
+                getattr(joined, part)(layer), getattr(whole, part)(layer), atol=2e-5, err_msg=part
+            )
+    for sample in (0, 1):
+        np.testing.assert_allclose(means(joined.stats(sample=sample)), means(whole.stats(sample=sample)), atol=2e-5)
+        np.testing.assert_allclose(joined.rollout(sample=sample), whole.rollout(sample=sample), atol=1e-6)
+
+
+def test_statistics_are_averaged_over_inputs_and_written(tmp_path):
+    model, batches, each = built("bert"), [torch.randint(50, shape) for shape in ((2, 5), (1, 9), (3, 1))], []
+    with headwise.capture(model, average=True) as seen:
+        for batch in batches:
+            model(batch)
+            each += [means(seen.stats(sample=sample)) for sample in range(len(batch))]
+            seen.stats()
+    table = seen.stats()
+    np.testing.assert_allclose(means(table), np.mean(each, 0), atol=1e-6)
+    table[0]["name"] = "=1+1"
+    table.to_csv(tmp_path / "stats.csv")
+    rows = list(csv.DictReader((tmp_path / "stats.csv").read_text().splitlines()))
+    assert (list(rows[0]), rows[0]["name"], table[0]["inputs"]) == (["layer", "head", "name", *MEANS], "'=1+1", 6)
+    assert [float(row["entropy"]) for row in rows] == [row["entropy"] for row in table]
+
+
+def test_our_models_statistics_are_averaged():
+    model, x = (
+        headwise.Model(network("Embedding(9, 4, true) MultiHeadAttention(2)", "(4,)")),
+        np.array([[1, 2, 3, 4], [5, 6, 0, 0]]),
+    )
+    with headwise.capture(model, average=True) as seen:
+        model.predict(x[:1])
+        model.predict(x)
+    each = [means(seen.stats(sample=sample)) for sample in (0, 0, 1)]
+    np.testing.assert_allclose(means(seen.stats()), np.mean(each, 0), atol=1e-6)
+
+
+@pytest.mark.usefixtures("cli")
+def test_a_notebook_shows_tokens():
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(
+        saved("t5", transformers.AutoModelForSeq2SeqLM), attn_implementation="headwise"
+    )
+    with headwise.capture(model, steps=True) as seen:
+        made = model.generate(torch.tensor([[7, 8, 9]]), max_new_tokens=3, min_new_tokens=3)[0, :-1]
+    texts = [["w7", "w8", "w9"], [f"w{token}" for token in made]]
+    assert f'"texts": {texts}'.replace("'", '"').replace('"', "&quot;") in seen._repr_html_()

@@ -52,7 +52,16 @@ def test_blind_rows_do_not_count_and_nan_stays_in_its_head():
 
 @pytest.mark.parametrize(
     ("option", "message"),
-    [({"pooled": 0}, "pooled is 0"), ({"top": 999}, "top is 999"), ({"rows": 1}, "not an option")],
+    [
+        ({"pooled": 0}, "pooled is 0"),
+        ({"top": 999}, "top is 999"),
+        ({"rows": 1}, "not an option"),
+        ({"targets": [[2]]}, "there are 2 keys"),
+        ({"targets": [[0.5]]}, "expected integers"),
+        ({"targets": [[0] * 9]}, "1 to 8"),
+        ({"query_weights": [1, -1]}, "negative"),
+        ({"query_weights": [1, 1, 1]}, "does not broadcast"),
+    ],
 )
 def test_bad_options(option, message):
     with pytest.raises((ValueError, TypeError), match=message):
@@ -66,3 +75,20 @@ def test_memory_is_linear():
         print(peak_mb(lambda: headwise.head_stats(q, q, window=(512, 512), pooled=256)))
     """
     assert float(run_script(script)) < 50
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_query_weights_and_targets(dtype):
+    generator = np.random.default_rng(0)
+    q, k = (generator.normal(size=(2, 3, length, 8)).astype(dtype) for length in (301, 333))
+    counts = generator.random((2, 1, 301)) * (generator.random((2, 1, 301)) > 0.3)
+    targets = generator.integers(-100, 333, (301, 3))
+    w = headwise.attention_weights(q, k).astype(np.float64)
+    q[np.broadcast_to(counts == 0, q.shape[:-1])] = np.nan
+    stats = headwise.head_stats(q, k, query_weights=counts, targets=targets)
+    having = counts[..., None] * (targets >= 0)
+    on_targets = (np.take_along_axis(w, targets.clip(0)[None, None], -1) * having).sum(-2) / having.sum(-2)
+    np.testing.assert_allclose(stats["on_targets"], on_targets, rtol=2e-5)
+    np.testing.assert_allclose(stats["received"], (w * counts[..., None]).sum(-2), rtol=2e-5)
+    for name, rows in {"first": w[..., 0], "entropy": -(w * np.log(w)).sum(-1), "max_weight": w.max(-1)}.items():
+        np.testing.assert_allclose(stats[name], (rows * counts).sum(-1) / counts.sum(-1), rtol=2e-5)

@@ -1,19 +1,23 @@
 """The inspector's page and the study's report, in a real browser."""
 
 import json
+import re
 import shlex
 from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 import transformers
 from networks import EXAMPLE_FOLDER
 from playwright.sync_api import expect, sync_playwright
+from small_models import save_tokenizer
 from support import require_program
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import headwise
-from headwise._lessons.study.findings import _is_lower
+from headwise._lessons.study import reasons
+from headwise._lessons.study.findings import _is_lower, findings
 
 HOSTILE = [
     "</script><script>document.title='x'</script>",
@@ -42,15 +46,23 @@ def visit(browser):
         "request", lambda r: r.url not in opened and not r.url.startswith(("data:", "blob:")) and faults.append(r.url)
     )
 
-    def go(path, ready="body[data-ready]"):
+    def go(path, ready="body[data-ready]", width=1500, link=""):
         opened.append(Path(path).resolve().as_uri())
-        page.goto(opened[-1])
+        page.set_viewport_size({"width": width, "height": 950})
+        page.goto(opened[-1] + link)
         page.wait_for_selector(ready)
         return page
 
     yield go
     page.close()
     assert faults == []
+
+
+WIDTHS = pytest.mark.parametrize("width", [1500, 360], ids=["desktop", "phone"])
+
+
+def fits(page):
+    return page.evaluate("document.documentElement.scrollWidth <= window.innerWidth")
 
 
 def shifted(length, *shifts):
@@ -71,7 +83,7 @@ def test_tokens_stay_text_and_the_page_works_by_mouse_and_keyboard(visit, tmp_pa
     page.keyboard.press("Tab")
     page.keyboard.type("prev")
     expect(page.locator("#head-title")).to_contain_text("Layer 0, head 2")
-    for key in ("Tab", "Tab", "End", "Home", "Tab", "ArrowUp"):
+    for key in ("Tab", "Tab", "Tab", "Tab", "End", "Home", "Tab", "Tab", "ArrowUp"):
         page.keyboard.press(key)
     expect(page.locator("#map")).to_be_focused()
     expect(page.locator("#readout")).to_contain_text(f"“{HOSTILE[2]}” (2) → ")
@@ -103,7 +115,95 @@ def test_it_shows_in_a_notebook_with_a_picture(visit, tmp_path):
         f'<!doctype html><meta charset="utf-8"><link rel="icon" href="data:,">{frame}'
     )
     inner = visit(tmp_path / "notebook.html", "iframe").frame_locator("iframe")
-    expect(inner.locator("body[data-ready] .patches span")).to_have_count(16)
+    expect(inner.locator("body[data-ready] #key-text .patches span")).to_have_count(16)
+
+
+@WIDTHS
+def test_the_grid_the_mean_the_link_and_the_switch(visit, tmp_path, width):
+    shifted(6, 0, 2, 1).report(tmp_path / "a.html", tokens=list("abcdef"))
+    page = visit(tmp_path / "a.html", width=width, link="#0.1")
+    expect(page.locator("#readout")).to_have_text("“d” (3) → “b” (1): 0.900")
+    assert page.locator("#legend-ticks span").all_text_contents() == ["0", "0.25", "0.5", "0.75", "1"]
+    page.select_option("#sort", "previous")
+    cells = page.locator("#grid button")
+    assert cells.evaluate_all("all => all.map(cell => cell.title)")[2:] == ["0.2: 0.750", "0.mean: 0.261"]
+    assert cells.nth(2).evaluate("cell => cell.style.backgroundColor") == "rgb(253, 231, 36)"
+    cells.nth(2).click()
+    page.keyboard.press("ArrowRight")
+    expect(page.locator("#head-title")).to_contain_text("Layer 0, mean over heads")
+    expect(page.locator("#readout")).to_contain_text("0.313")
+    assert page.url.endswith("#0.mean") and page.get_attribute("#link", "href") == "#0.mean"
+
+    page.evaluate("location.hash = '#0.2'")
+    expect(page.locator("#head-title")).to_contain_text("head 2")
+    page.locator("#key-text span").nth(1).click()
+    expect(page.locator("#readout")).to_have_text("“b” (1) → “a” (0): 0.900")
+    expect(page.locator("#rollout-title")).to_have_text("What reaches “a” (0)")
+    expect(page.locator("#rollout-text span").first).to_have_attribute("title", "0.657")
+    page.check("#hide-first")
+    expect(page.locator("#readout")).to_have_text("“b” (1) → “b” (1): 0.0200")
+    expect(page.locator("#rollout-text span").last).to_have_css("background-color", "rgb(0, 114, 178)")
+    assert fits(page)
+
+
+def test_the_mean_of_long_maps_says_that_it_is_a_bound(visit, tmp_path):
+    shifted(300, 7, 1).report(tmp_path / "a.html")
+    expect(visit(tmp_path / "a.html", link="#0.mean").locator("#readout")).to_contain_text("at least 0.450")
+
+
+@WIDTHS
+def test_rollout_over_a_picture(visit, tmp_path, width):
+    shifted(17, 1).report(tmp_path / "a.html", image=np.zeros((8, 8, 3)), position=6)
+    page = visit(tmp_path / "a.html", width=width)
+    shares = page.locator("#rollout .patches span").evaluate_all("all => all.map(patch => +patch.title)")
+    assert shares[3:7] == [0.00313, 0.45, 0.503, 0.00313] and fits(page)
+
+
+@pytest.fixture
+def _whisper(cli):
+    sizes = {
+        f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
+    }
+    ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+    config = transformers.WhisperConfig(vocab_size=50, d_model=8, max_source_positions=100, **sizes, **ids)
+    transformers.WhisperForConditionalGeneration(config).save_pretrained("whisper")
+    transformers.WhisperFeatureExtractor(chunk_length=2).save_pretrained("whisper")
+    save_tokenizer("whisper")
+    soundfile.write("a.wav", np.sin(np.arange(44100)[:, None] * [0.05, 0.07]) / 2, 44100)
+
+
+@WIDTHS
+@pytest.mark.usefixtures("_whisper")
+def test_rollout_along_a_sound(visit, cli, width):
+    command = ["inspect", "whisper", "--audio", "a.wav", "--target", "w1 w5 w6"]
+    shares = np.array(json.loads(cli(*command, "--rollout", "--json", "-o", "a.html").out)["rollout"])
+    assert (len(shares), shares.sum()) == (100, pytest.approx(0.75))
+    page = visit("a.html", width=width)
+    expect(page.locator("#rollout-title")).to_have_text("What reaches “w6” (2)")
+    expect(page.locator("#rollout-note")).to_contain_text(f"{shares[50:].sum() / 0.75:.0%} falls on the silence")
+    assert page.locator("#rollout-sound span").all_text_contents()[::5] == ["0 s", "1 s"]
+    assert page.locator("#key-text span").nth(50).text_content() == "1.00 s" and fits(page)
+
+
+@pytest.mark.usefixtures("_whisper")
+def test_a_speech_model_says_what_it_takes(cli):
+    assert "whisper takes audio; give it --audio" in cli("inspect", "whisper", "--text", "hello", status=2).err
+    assert "reads text, and whisper takes audio" in cli("heads", "whisper", status=2).err
+    Path("b.wav").write_text("no sound")
+    assert "b.wav cannot be read as WAV" in cli("inspect", "whisper", "--audio", "b.wav", status=2).err
+
+
+@pytest.mark.parametrize(("suffix", "start"), [("png", b"\x89PNG"), ("SVG", b"<?xml"), ("pdf", b"%PDF")])
+def test_figures(tmp_path, suffix, start):
+    seen, path, tokens = shifted(5, 1, 2), tmp_path / f"a.{suffix}", ["$a^$", "\n", "b", "c", "d"]
+    (axes, _) = seen.report(path, heads=[(0, 1)], tokens=tokens).axes
+    assert path.read_bytes().startswith(start) and b"/Type3" not in path.read_bytes()
+    np.testing.assert_allclose(axes.images[0].get_array(), seen.weights(0)[1], atol=1e-6)
+    assert [label.get_text() for label in axes.get_xticklabels()] == ["$a^$", "↵", "b", "c", "d"]
+    for options in ({}, {"tokens": tokens}, {"image": np.ones((4, 4, 3))}, {"audio": (np.ones(80), 1000)}):
+        path.unlink()
+        seen.report(path, rollout=bool(options), **options)
+        assert path.read_bytes().startswith(start)
 
 
 def test_inspect_an_encoder_decoder_of_ours(visit, cli):
@@ -137,10 +237,15 @@ def test_inspect_a_transformers_folder(cli):
         (1, 1, 0),
     ]
     assert Path("page.html").exists()
+    for name, start in (("fig.png", b"\x89PNG"), ("stats.csv", b"layer,head,name,entropy")):
+        cli("inspect", "tiny", "--text", "a b", "-o", name)
+        assert Path(name).read_bytes().startswith(start)
     assert "cannot load it" in cli("inspect", "./absent/folder", "--text", "a", status=2).err
 
 
-def test_the_study(visit, cli):
+def test_the_study(visit, cli, monkeypatch):
+    grids = []
+    monkeypatch.setattr("headwise._lessons.study.findings", lambda grid: grids.append(grid) or findings(grid))
     cli("study", "--out", "my study", "--heads", "4,8", "--lengths", 10, "--lengths", 20, "--epochs", 2, "--seeds", 1)
     results = json.loads(Path("my study/results.json").read_text())
     runs = {(run["heads"], run["length"], run["positions"]): run for run in results["runs"]}
@@ -150,6 +255,13 @@ def test_the_study(visit, cli):
     assert runs[4, 20, False]["steps_to_99"] is None and len(runs[4, 20, True]["curve"]) > 20
     page = visit("my study/report.html", "#findings")
     assert page.locator(".verdict").all_text_contents() == [finding["verdict"] for finding in results["findings"]]
+    failed = [finding["why"] for finding in results["findings"] if finding["verdict"] == "not held"]
+    assert failed and page.locator(".why").all_text_contents() == [f"Why: {why}" for why in failed]
+    assert any("4 of size 16, 16,384; 8 of size 8, 16,384" in why for why in failed)
+    for name, reason in vars(reasons).items():  # Those of the claims that held, too.
+        if name[0] != "_" and getattr(reason, "__module__", "") == reasons.__name__:
+            assert re.search(r"\d", text := reason(grids[0])) and not re.search(r"\b(nan|inf)\b", text), name
+    assert fits(page) and fits(visit("my study/report.html", "#findings", width=360))
     assert page.locator("img").evaluate_all("all => all.map(image => image.naturalWidth > 0)") == [True] * 5
     for command in page.text_content("#commands").splitlines():
         cli(*shlex.split(command)[1:])

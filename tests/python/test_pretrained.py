@@ -193,3 +193,23 @@ def test_smollm2_on_our_caches():
     assert abs(rounded / exact - 1) < 0.01
     sizes = [sum(x.keys.untyped_storage().nbytes() for x in cache.layers) for cache in caches]
     assert sizes[1] / sizes[0] < 0.27
+
+
+@pytest.mark.pretrained
+def test_gpt2_has_the_published_heads(cli):
+    """docs/inspecting.md gives the sources."""
+
+    def leaders(rows, column, count, sign=1):
+        return [f"{row['layer']}.{row['head']}" for row in sorted(rows, key=lambda row: -sign * row[column])[:count]]
+
+    roles = json.loads(cli("heads", "openai-community/gpt2", "--json").out)
+    assert leaders(roles, "previous", 1) == ["4.11"]
+    assert {"5.5", "6.9"} < set(leaders(roles, "induction", 5))
+    assert {"0.1", "3.0"} < set(leaders(roles, "duplicate", 3))
+    sentence = "When {} and {} went to the store, {} gave a drink to"
+    texts = ["--clean", sentence.format("Mary", "John", "John"), "--corrupt", sentence.format("Tom", "Paul", "Anne")]
+    for method in ("exact", "attribution"):
+        options = [*texts, "--answer", "Mary", "--against", "John", "--method", method, "--position", -1, "--json"]
+        effects = json.loads(cli("patch", "openai-community/gpt2", *options).out)
+        assert {"9.6", "9.9", "10.0"} < set(leaders(effects, "effect", 5))
+        assert leaders(effects, "effect", 1, -1) == ["10.7"] and "11.10" in leaders(effects, "effect", 3, -1)

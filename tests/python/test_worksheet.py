@@ -177,6 +177,30 @@ def test_a_right_answer_turns_green(cli, tmp_path):
         assert float(shown) == pytest.approx(answer.value)
 
 
+@pytest.mark.parametrize("blanks", ["scores weights heads", "q", "scaled"])
+def test_an_exercise_without_its_solution_holds_no_answer(cli, tmp_path, blanks):
+    cli("worksheet", "--causal", "-o", "whole.xlsx")
+    cli("worksheet", "--causal", "--no-solution", "--exercise", *blanks.split())
+    whole = openpyxl.load_workbook("whole.xlsx", data_only=True).active
+    book = openpyxl.load_workbook("attention.xlsx")
+    assert book.sheetnames == ["Attention"] and book.active.max_column == whole.max_column
+    stored = steps(openpyxl.load_workbook("attention.xlsx", data_only=True).active)
+    assert not any(
+        cell.value for title in ("Head 2: softmax, the sum", "Output") for row in stored[title] for cell in row
+    )
+    assert np.array_equal(numbers(stored["Keys"]), numbers(steps(whole)["Keys"]))
+    for cell in (cell for step in steps(book.active).values() for row in step for cell in row if cell.value is None):
+        cell.value = whole[cell.coordinate].value
+    book.save("answered.xlsx")
+    folder = convert(tmp_path, "xlsx", ["attention.xlsx", "answered.xlsx"])
+    empty, answered = (
+        steps(openpyxl.load_workbook(folder / name, data_only=True).active)["Output"]
+        for name in ("attention.xlsx", "answered.xlsx")
+    )
+    assert not any(cell.value for row in empty for cell in row)
+    np.testing.assert_allclose(numbers(answered), numbers(steps(whole)["Output"]), atol=1e-9)
+
+
 def test_a_models_layer_gives_what_the_model_does(cli):
     model = headwise.Model(NETWORK)
     generator = np.random.default_rng(0)

@@ -41,17 +41,25 @@ class Framework(Protocol):
 class Observer(Protocol):
     """`capture`, as the calls under it see it."""
 
-    silences: set[tuple[int, int]]
+    def changes_heads(self, by_replacing: bool = False) -> bool: ...
 
     def attend(
         self, attend: Callable[..., Any], q: Any, k: Any, v: Any, options: Any, want_lse: bool
     ) -> tuple[Any, Any]:
-        """Runs `attend`, records it, and silences heads."""
+        """Runs `attend`, records it, and changes heads."""
 
     def record_layer(
-        self, layer: Hashable, options: Any, has_gradients: bool, q: Any, k: Any, offset: int | None
-    ) -> list[int]:
-        """Returns the heads to silence."""
+        self,
+        layer: Hashable,
+        options: Any,
+        has_gradients: bool,
+        q: Any,
+        k: Any,
+        v: Any,
+        output: Any,
+        offset: int | None,
+    ) -> Any:
+        """Returns the heads' output, changed or not."""
 
     def record_model(self, model: _core.Model, given: Any) -> _core.Model:
         """Returns the model to run in its place."""

@@ -1,20 +1,28 @@
 """headwise.capture: the maps and statistics of any model that runs through Headwise."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from .._engine.attention import attention_weights
-from .._engine.scalars import as_integer
-from .._io.files import StrPath, check_writable, write_text
-from .head_stats import MEANS, head_stats
+from .._engine.scalars import as_flag, as_integer
+from .._io.files import FIGURE_SUFFIXES, StrPath, check_writable, write_text
+from .head_stats import MEANS
+from .interventions import MEAN, Head, Interventions, as_heads, as_positions
 from .recorder import Recorder
 from .records import AttentionRecord
+from .rollout import rollout as roll_out
+from .rollout import why_no_rollout
+from .table import HeadTable, head_rows
+from .tokens import saved_tokenizer, token_labels
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from .page import Page
 
 _NOTHING_RAN = (
@@ -23,13 +31,27 @@ _NOTHING_RAN = (
 )
 
 
-def _pairs(name: str, pairs: Iterable[Any]) -> set[tuple[int, int]]:
-    result = set()
-    for pair in pairs:
-        if not hasattr(pair, "__len__") or len(pair) != 2 or min(as_integer(name, number) for number in pair) < 0:
-            raise ValueError(f"{name} holds {pair!r}; expected pairs (layer, head), each counted from 0")
-        result.add((int(pair[0]), int(pair[1])))
-    return result
+class _Averages:
+    """Each input counts once, whatever its length."""
+
+    def __init__(self) -> None:
+        self.sums: dict[int, tuple[str, Any, int]] = {}
+
+    def add(self, number: int, record: AttentionRecord) -> None:
+        if record.real_queries().any():
+            stats, (_, total, count) = record.stats(), self.sums.get(number, ("", 0, 0))
+            self.sums[number] = record.name, total + np.array([stats[name] for name in MEANS], np.float64), count + 1
+
+    def table(self, latest: Iterable[tuple[int, AttentionRecord]]) -> HeadTable:
+        whole = _Averages()
+        whole.sums = dict(self.sums)
+        for number, record in latest:
+            whole.add(number, record)
+        return HeadTable(
+            row | {"inputs": count}
+            for number, (name, total, count) in sorted(whole.sums.items())
+            for row in head_rows(number, name, dict(zip(MEANS, total / count, strict=True)))
+        )
 
 
 class Capture:
@@ -38,14 +60,21 @@ class Capture:
     `sample` picks an entry of the batch. Maps are those before dropout.
     """
 
-    def __init__(self, recorder: Recorder, title: str) -> None:
-        self._recorder = recorder
-        self._title = title
+    def __init__(self, recorder: Recorder, model: Any, averages: _Averages | None = None) -> None:
+        self._recorder, self._averages = recorder, averages
+        self._name_or_path = getattr(model, "name_or_path", "")
+        self._title = (model.summary()["network"] if hasattr(model, "_core") else self._name_or_path) or type(
+            model
+        ).__name__
 
-    def _layers(self, sample: int) -> list[AttentionRecord]:
-        if self._recorder.layer_count() == 0:
+    def _layers(self, sample: int, numbers: Iterable[int] | None = None) -> list[AttentionRecord]:
+        count = self._recorder.layer_count()
+        if count == 0:
             raise ValueError(_NOTHING_RAN)
-        return self._recorder.layers(as_integer("sample", sample))
+        chosen = None if numbers is None else [as_integer("layer", number) for number in numbers]
+        if beyond := [number for number in chosen or () if not -count <= number < count]:
+            raise IndexError(f"layer is {beyond[0]}, and {count} ran, from 0")
+        return self._recorder.layers(as_integer("sample", sample), chosen and [number % count for number in chosen])
 
     @property
     def layers(self) -> list[str]:
@@ -54,21 +83,81 @@ class Capture:
 
     def weights(self, layer: int, *, sample: int = 0) -> NDArray[Any]:
         """One layer's full maps: `[heads, queries, keys]`."""
-        record = self._layers(sample)[layer]
+        (record,) = self._layers(sample, [layer])
         weights: NDArray[Any] = attention_weights(record.q, record.k, **record.options)
         return weights
 
-    def stats(self, *, sample: int = 0) -> list[dict[str, Any]]:
-        """For each head: its `layer`, `head` and `name`, and what `headwise.head_stats` gives."""
-        rows = []
-        for number, record in enumerate(self._layers(sample)):
-            stats = head_stats(record.q, record.k, **record.options)
-            for head in range(record.heads):
-                means = {name: float(stats[name][head]) for name in MEANS}
-                rows.append(
-                    {"layer": number, "head": head, "name": record.name, **means, "received": stats["received"][head]}
+    def _by_head(self, name: str, layer: int, sample: int) -> NDArray[Any]:
+        (record,) = self._layers(sample, [layer])
+        array: NDArray[Any] | None = getattr(record, name)
+        if array is None:
+            raise ValueError("values and outputs are kept only by capture(model, values=True)")
+        array = array.repeat(record.heads // len(array), 0)
+        if name == "output":
+            array[record.silenced] = 0
+        return array
+
+    def queries(self, layer: int, *, sample: int = 0) -> NDArray[Any]:
+        """`[heads, queries, size]`, as attention got them: after any rotation."""
+        return self._by_head("q", layer, sample)
+
+    def keys(self, layer: int, *, sample: int = 0) -> NDArray[Any]:
+        """`[heads, keys, size]`. Grouped heads each get a copy of their own."""
+        return self._by_head("k", layer, sample)
+
+    def values(self, layer: int, *, sample: int = 0) -> NDArray[Any]:
+        """Like `keys`."""
+        return self._by_head("v", layer, sample)
+
+    def outputs(self, layer: int, *, sample: int = 0) -> NDArray[Any]:
+        """`[heads, queries, size]`: after any change, and before the output projection."""
+        return self._by_head("output", layer, sample)
+
+    def stats(self, *, sample: int | None = None) -> HeadTable:
+        """For each head: its `layer`, `head` and `name`, and what `headwise.head_stats` gives, without padding.
+
+        By default they are of the first sample, or with `average` the means over every input.
+        """
+        layers = self._layers(sample or 0)
+        if sample is None and self._averages is not None:
+            return self._averages.table(self._recorder.every_sample())
+        table = HeadTable()
+        for number, record in enumerate(layers):
+            stats = record.stats()
+            table += head_rows(number, record.name, {name: stats[name] for name in (*MEANS, "received")})
+        return table
+
+    def rollout(
+        self,
+        position: int | None = None,
+        *,
+        layers: Iterable[int] | None = None,
+        sample: int = 0,
+        on_progress: Callable[[int, int], object] | None = None,
+    ) -> NDArray[Any]:
+        """How much each token of the input reaches `position` through all layers, or through `layers`.
+
+        The default is a decoder's last real token, and an encoder's first.
+        """
+        records = self._layers(sample, None if layers is None else list(layers) or None)
+        return roll_out(records, None if position is None else as_integer("position", position), on_progress).shares
+
+    def _labelled(
+        self, sample: int, tokens: Sequence[str] | None, target_tokens: Sequence[str] | None, tokenizer: Any = None
+    ) -> list[AttentionRecord]:
+        from .page import label
+
+        layers = self._layers(sample)
+        texts = {tuple(ids.tolist()) for x in layers for ids in (x.query_ids, x.key_ids) if ids is not None}
+        if texts and (tokenizer is not None or tokens is None):
+            tokenizer = saved_tokenizer(self._name_or_path) if tokenizer is None else tokenizer
+            known = {} if tokenizer is None else {ids: token_labels(tokenizer, list(ids)) for ids in texts}
+            for layer in layers:
+                sides = (
+                    None if ids is None else known.get(tuple(ids.tolist())) for ids in (layer.query_ids, layer.key_ids)
                 )
-        return rows
+                layer.query_tokens, layer.key_tokens = sides
+        return label(layers, tokens, target_tokens)
 
     def report(
         self,
@@ -77,40 +166,111 @@ class Capture:
         tokens: Sequence[str] | None = None,
         target_tokens: Sequence[str] | None = None,
         image: Any = None,
-        heads: Iterable[tuple[int, int]] = (),
+        heads: Iterable[Head] = (),
         sample: int = 0,
         title: str | None = None,
-    ) -> "Page":
+        tokenizer: Any = None,
+        audio: Any = None,
+        position: int | None = None,
+        rollout: bool = False,
+    ) -> "Page | Figure":
         """Writes one offline page to `path`, and returns what a notebook shows.
 
-        `tokens` label the sequence, and `target_tokens` a decoder's. `image`, a path, array or PIL image, goes under a
-        vision model's patches. Past 256 tokens only `heads`, as (layer, head) pairs, keep every weight.
+        `tokens` label the sequence, and `target_tokens` a decoder's. A transformers model needs neither if its
+        `tokenizer` is given or saved beside it. `image`, a path, array or PIL image, goes under a vision model's
+        patches, and `audio`, a path or (samples, rate), under a speech model's frames. Past 256 tokens only `heads`,
+        as (layer, head) pairs, keep every weight. `position` is the token of the page's rollout.
+
+        A .png, .svg or .pdf gets a figure, which is returned: of `heads`, of every head, or of the `rollout`.
         """
-        from .page import label, render
+        from .media import Media, frame_labels
+        from .page import render
 
         if path is not None:
             check_writable(Path(path))
-        layers = label(self._layers(sample), tokens, target_tokens)
-        page = render(self._title if title is None else title, layers, _pairs("heads", heads), image)
+        layers, chosen = self._labelled(sample, tokens, target_tokens, tokenizer), as_heads("heads", heads)
+        for number, head in chosen:
+            if number >= len(layers) or head >= layers[number].heads:
+                raise ValueError(
+                    f"the model has no head {head} in layer {number}; both count from 0, in {len(layers)} layers"
+                )
+        if any(0 in (layer.queries, layer.keys) for layer in layers):
+            raise ValueError("a layer had no tokens, so there is nothing to show")
+        media = Media.of(image, audio)
+        if audio is not None:
+            frame_labels(layers)
+        is_figure = path is not None and Path(path).suffix.lower() in FIGURE_SUFFIXES
+        position = None if position is None else as_integer("position", position)
+        is_asked = as_flag("rollout", rollout) or position is not None
+        rolled = roll_out(layers, position) if is_asked or not (is_figure or why_no_rollout(layers)) else None
+        if path is not None and is_figure:
+            from .._io.plots import save_figure
+            from . import figures
+
+            figure = figures.of_maps(layers, chosen) if rolled is None else figures.of_rollout(rolled, media)
+            if title is not None:
+                figure.suptitle(title, parse_math=False)
+            save_figure(figure, Path(path), figures.DOTS_PER_INCH)
+            return figure
+        page = render(self._title if title is None else title, layers, chosen, media, rolled)
         if path is not None:
             write_text(Path(path), page.html)
         return page
 
-    def _repr_html_(self) -> str:
+    def _repr_html_(self) -> str | None:
         return self.report()._repr_html_()
 
 
+def _source(source: Any) -> Any:
+    if isinstance(source, Capture):
+        return source._recorder.outputs
+    if isinstance(source, str) and source == MEAN:
+        return MEAN
+    if not hasattr(source, "detach") and (source := np.asarray(source)).dtype.kind not in "biuf":
+        raise ValueError(f'replace holds {str(source)[:40]!r}; expected "mean", another capture, or numbers')
+    return source
+
+
 @contextmanager
-def capture(model: Any, silence: Iterable[tuple[int, int]] = ()) -> Iterator[Capture]:
+def capture(
+    model: Any,
+    silence: Iterable[Head] = (),
+    *,
+    replace: Mapping[Head, Any] | None = None,
+    positions: int | Iterable[int] | None = None,
+    values: bool = False,
+    steps: bool = False,
+    average: bool = False,
+) -> Iterator[Capture]:
     """Records the attention that this thread runs through Headwise inside the block.
 
-    `model` is a PyTorch, transformers or Keras model that has been switched to Headwise, a `headwise.Model`, or
-    anything else that calls Headwise. `silence` zeroes the output of some heads, as (layer, head) pairs.
+    Args:
+        model: A PyTorch, transformers or Keras model that has been switched to Headwise, a `headwise.Model`, or
+            anything else that calls Headwise.
+        silence: Heads whose output is zeroed, as (layer, head) pairs.
+        replace: For such pairs, what takes the output's place: "mean", another capture, or numbers.
+        positions: The tokens at which `replace` acts. Negative ones count from the prompt's end.
+        values: Keep each head's values and output too.
+        steps: Join the steps of generation into one map.
+        average: Make `stats` the mean over every input that runs in the block.
     """
-    recorder = Recorder(_pairs("silence", silence))
-    name = model.summary()["network"] if hasattr(model, "_core") else getattr(model, "name_or_path", "")
+    if not isinstance(replace, (Mapping, type(None))):
+        raise TypeError(f'replace is a {type(replace).__name__}; expected a dict such as {{(9, 9): "mean"}}')
+    sources = {as_heads("replace", [head]).pop(): _source(source) for head, source in (replace or {}).items()}
+    if positions is not None and replace is None:
+        raise ValueError("positions are where `replace` acts; to silence a head there, replace it by 0")
+    interventions = Interventions(as_heads("silence", silence), sources, as_positions(positions))
+    averages = _Averages() if as_flag("average", average) else None
+    recorder = Recorder(
+        interventions,
+        keeps_values=as_flag("values", values),
+        joins_steps=as_flag("steps", steps),
+        on_finished=None if averages is None else averages.add,
+    )
     with recorder.recording(model):
-        yield Capture(recorder, name or type(model).__name__)
+        yield Capture(recorder, model, averages)
     count = recorder.layer_count()
-    if missed := sorted(layer for layer, _ in recorder.silences if layer >= count):
-        raise ValueError(f"silence names layer {missed[0]}, but only {count} ran, from 0" if count else _NOTHING_RAN)
+    for name, heads in (("silence", interventions.silences), ("replace", sources)):
+        if missed := sorted(layer for layer, _ in heads if layer >= count):
+            raise ValueError(f"{name} names layer {missed[0]}, but only {count} ran, from 0" if count else _NOTHING_RAN)
+    interventions.check_positions()

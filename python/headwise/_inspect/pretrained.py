@@ -1,6 +1,8 @@
-"""Runs a transformers model, by name or folder, under `capture`."""
+"""Loads a transformers model, by name or folder, and runs it for the commands."""
 
+import inspect
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,83 +11,199 @@ import transformers
 
 from .. import transformers as _registers_headwise  # noqa: F401
 from .capture import Capture, capture
+from .media import open_picture, open_sound
+from .patching import Effects, patch
+from .roles import repeated_tokens, role_scores
+from .table import HeadTable
+from .tokens import token_labels
 
 _log = logging.getLogger("headwise")
 _MOST_GENERATED = 64
+#: What a model takes, by the name of its main input.
+_KINDS = {"input_ids": "text", "pixel_values": "image", "input_features": "audio", "input_values": "audio"}
 
 
-def _load(loader: Any, name: str, **arguments: Any) -> Any:
-    try:
-        return loader.from_pretrained(name, **arguments)
-    except OSError as error:
-        reason = str(error).splitlines()[0]
-        raise ValueError(
-            f"{name} is no model of ours, and transformers cannot load it by name or folder: {reason}"
-        ) from None
+class Pretrained:
+    def __init__(self, name: str, kind: str, loaders: tuple[str, ...] = ("",)) -> None:
+        """`kind` is text, image or audio. `loaders` are the tasks to try, as in the names of the Auto classes."""
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        self.name = name
+        self.config = config = self._load(transformers.AutoConfig)
+        self.decodes = config.is_encoder_decoder and kind != "image"
+        if self.decodes:
+            loaders = ("ForSeq2SeqLM", "ForSpeechSeq2Seq", "")
+        classes = [getattr(transformers, f"AutoModel{task}") for task in loaders]
+        loader = next((x for x in classes if type(config) in x._model_mapping), transformers.AutoModel)
+        self.model = self._load(loader, attn_implementation="headwise", dtype=torch.float32).eval()
+        self.takes: str = _KINDS.get(self.model.main_input_name, self.model.main_input_name)
+        self.tokenizer: Any = self._load(transformers.AutoTokenizer) if self.takes == "text" or self.decodes else None
 
+    def _load(self, loader: Any, **arguments: Any) -> Any:
+        try:
+            return loader.from_pretrained(self.name, **arguments)
+        except OSError as error:
+            reason = str(error).splitlines()[0]
+            raise ValueError(
+                f"{self.name} is no model of ours, and transformers cannot load it by name or folder: {reason}"
+            ) from None
 
-def _labels(tokenizer: Any, ids: torch.Tensor) -> list[str]:
-    """A piece of a character decodes to nothing readable, and then shows as the tokenizer spells it."""
-    pieces = tokenizer.convert_ids_to_tokens(ids[0].tolist())
-    decoded = [tokenizer.decode([token]) for token in ids[0].tolist()]
-    return [
-        piece.replace("▁", " ") if not text or "\ufffd" in text or "▁" in piece else text
-        for piece, text in zip(pieces, decoded, strict=True)
-    ]
+    def require_text(self, command: str) -> None:
+        if self.takes != "text":
+            raise ValueError(f"{command} takes a model that reads text, and {self.name} takes {self.takes}")
 
+    def most_tokens(self) -> int | None:
+        positions = getattr(self.config, "max_position_embeddings", None) or getattr(
+            self.config, "max_target_positions", None
+        )
+        return None if positions is None else int(min(positions, self.tokenizer.model_max_length))
 
-def _encode(tokenizer: Any, text: str, limit: int | None) -> torch.Tensor:
-    ids: torch.Tensor = tokenizer(text, return_tensors="pt", verbose=False).input_ids
-    if ids.shape[1] == 0:
-        raise ValueError("the text has no tokens")
-    if limit is not None and ids.shape[1] > limit:
-        _log.warning("the text has %d tokens, and is cut to the model's %d", ids.shape[1], limit)
-        ids = tokenizer(text, return_tensors="pt", truncation=True, max_length=limit).input_ids
-    return ids
+    def encode(self, text: str) -> torch.Tensor:
+        ids: torch.Tensor = self.tokenizer(text, return_tensors="pt", verbose=False).input_ids
+        if ids.shape[1] == 0:
+            raise ValueError("the text has no tokens")
+        if (limit := self.most_tokens()) is not None and ids.shape[1] > limit:
+            _log.warning("the text has %d tokens, and is cut to the model's %d", ids.shape[1], limit)
+            ids = self.tokenizer(text, return_tensors="pt", truncation=True, max_length=limit).input_ids
+        return ids
+
+    def see(self, picture: Any) -> dict[str, Any]:
+        # Without a crop, the patches lie on the whole picture as the page shows it.
+        processor = self._load(transformers.AutoImageProcessor)
+        side = self.config.image_size if getattr(processor, "do_center_crop", False) else None
+        whole = {"do_center_crop": False, "size": {"height": side, "width": side}} if side else {}
+        return dict(processor(picture, return_tensors="pt", **whole))
+
+    def hear(self, samples: Any, rate: int) -> dict[str, Any]:
+        import soxr
+
+        extractor = self._load(transformers.AutoFeatureExtractor)
+        if len(samples) > (limit := getattr(extractor, "chunk_length", None) or len(samples)) * rate:
+            _log.warning("the sound lasts %.1f s, and is cut to the model's %d", len(samples) / rate, limit)
+        if len(samples) < rate / 10:
+            raise ValueError(f"the sound lasts {len(samples) / rate:.3f} s; expected 0.1 or more")
+        own = extractor.sampling_rate
+        return dict(extractor(soxr.resample(samples, rate, own), sampling_rate=own, return_tensors="pt"))
+
+    def decoder_ids(self, inputs: dict[str, Any], target: str | None) -> Any:
+        if target is None:
+            options = {"max_new_tokens": _MOST_GENERATED, "do_sample": False, "return_dict_in_generate": True}
+            return self.model.generate(**inputs, **options)["sequences"]
+        ids = self.encode(target)
+        # Whisper's tokenizer puts the decoder's first tokens there itself.
+        return ids if self.takes == "audio" else self.model.prepare_decoder_input_ids_from_labels(ids)
 
 
 @torch.no_grad()
 def run_pretrained(
-    name: str, text: str | None, target: str | None, image: Path | None
+    name: str, text: str | None, target: str | None, image: Path | None, audio: Path | None
 ) -> tuple[Capture, dict[str, Any]]:
     """What was captured, and the arguments that label its report."""
-    transformers.logging.set_verbosity_error()
-    config = _load(transformers.AutoConfig, name)
-    decodes = config.is_encoder_decoder and image is None
-    loader = transformers.AutoModelForSeq2SeqLM if decodes else transformers.AutoModel
-    model = _load(loader, name, attn_implementation="headwise", dtype=torch.float32).eval()
-    takes, given = model.main_input_name, "input_ids" if image is None else "pixel_values"
-    if takes != given:
-        option = {"input_ids": "give it --text", "pixel_values": "give it --image"}.get(
-            takes, "use headwise.capture in Python"
-        )
-        raise ValueError(f"{name} takes {takes}; {option}")
-    if target is not None and not decodes:
-        raise ValueError(f"--target is for an encoder-decoder, which {name} is not")
-    labels: dict[str, Any]
+    kind = "image" if image is not None else "audio" if audio is not None else "text"
+    labels: dict[str, Any] = {}
     if image is not None:
-        from .page import open_picture
-
-        labels = {"image": open_picture(image)}
-        # Without a crop, the patches lie on the whole picture as the page shows it.
-        processor = _load(transformers.AutoImageProcessor, name)
-        side = config.image_size if getattr(processor, "do_center_crop", False) else None
-        whole = {"do_center_crop": False, "size": {"height": side, "width": side}} if side else {}
-        inputs = dict(processor(labels["image"], return_tensors="pt", **whole))
+        labels["image"] = open_picture(image)
+    if audio is not None:
+        labels["audio"] = open_sound(audio)
+    loaded = Pretrained(name, kind)
+    if loaded.takes != kind:
+        advice = f"give it --{loaded.takes}" if loaded.takes in _KINDS.values() else "use headwise.capture in Python"
+        raise ValueError(f"{name} takes {loaded.takes}; {advice}")
+    if target is not None and not loaded.decodes:
+        raise ValueError(f"--target is for an encoder-decoder, which {name} is not")
+    if image is not None:
+        inputs = loaded.see(labels["image"])
+    elif audio is not None:
+        inputs = loaded.hear(*labels["audio"])
     else:
-        tokenizer = _load(transformers.AutoTokenizer, name)
-        positions = getattr(config, "max_position_embeddings", None)
-        limit = None if positions is None else min(positions, tokenizer.model_max_length)
-        inputs = {"input_ids": _encode(tokenizer, text or "", limit)}
-        labels = {"tokens": _labels(tokenizer, inputs["input_ids"])}
-        if decodes:
-            if target is None:
-                inputs["decoder_input_ids"] = model.generate(**inputs, max_new_tokens=_MOST_GENERATED, do_sample=False)
-            else:
-                inputs["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(
-                    _encode(tokenizer, target, limit)
-                )
-            labels["target_tokens"] = _labels(tokenizer, inputs["decoder_input_ids"])
-    with capture(model) as captured:
-        model(**inputs)
+        inputs = {"input_ids": loaded.encode(text or "")}
+        labels["tokens"] = token_labels(loaded.tokenizer, inputs["input_ids"][0].tolist())
+    if loaded.decodes:
+        inputs["decoder_input_ids"] = loaded.decoder_ids(inputs, target)
+        labels["target_tokens"] = token_labels(loaded.tokenizer, inputs["decoder_input_ids"][0].tolist())
+    with capture(loaded.model) as captured:
+        loaded.model(**inputs)
     return captured, labels
+
+
+@torch.no_grad()
+def score_pretrained(name: str, length: int | None, usual_length: int, samples: int, seed: int) -> HeadTable:
+    loaded = Pretrained(name, "text")
+    loaded.require_text("heads")
+    tokenizer = loaded.tokenizer
+    # Whatever the tokenizer puts around a text. Without that, heads rest on a first token of the model's own.
+    marked = tokenizer("a", return_special_tokens_mask=True)
+    inner = [place for place, is_special in enumerate(marked.special_tokens_mask) if not is_special]
+    before, after = marked.input_ids[: inner[0]], marked.input_ids[inner[-1] + 1 :]
+    if not before and not after and tokenizer.bos_token_id is not None:
+        before = [tokenizer.bos_token_id]
+    room = ((loaded.most_tokens() or 2**31) - len(before) - len(after)) // 2
+    length = min(usual_length, room) if length is None else length
+    if length > room or room < 2:
+        raise ValueError(f"--length is {length}, and {name} has room for two copies of {room} tokens")
+    words = min(len(tokenizer), loaded.model.get_input_embeddings().num_embeddings)
+    vocabulary = sorted(set(range(words)) - set(tokenizer.all_special_ids))
+    ids = torch.tensor([[*before, *row, *after] for row in repeated_tokens(vocabulary, length, samples, seed).tolist()])
+    model = loaded.model.base_model
+    with capture(model) as captured:
+        model(input_ids=ids, **{"decoder_input_ids": ids} if loaded.decodes else {})
+    return role_scores(captured, samples, len(before), length)
+
+
+def _one_token(loaded: Pretrained, option: str, text: str, follows_a_word: bool) -> int:
+    """A shell drops the space that most tokenizers count as part of a word, so it is put back where one is due."""
+    spelled = " " + text if follows_a_word and text[:1].isalnum() else text
+    ids = loaded.tokenizer(spelled, add_special_tokens=False).input_ids
+    if len(ids) != 1 or ids[0] == loaded.tokenizer.unk_token_id:
+        pieces = token_labels(loaded.tokenizer, ids)
+        raise ValueError(f"{option} must be one token of the model's, and {spelled!r} becomes {pieces}")
+    if spelled != text and token_labels(loaded.tokenizer, ids) == [spelled]:
+        _log.info("%s is taken as the token %r", option, spelled)
+    return int(ids[0])
+
+
+def patch_pretrained(
+    name: str,
+    texts: tuple[str, str],
+    answers: tuple[str, str],
+    on_progress: Callable[[int, int], object],
+    **options: Any,
+) -> Effects:
+    """On the logit of the first answer less that of the second: after the text, or at its mask token."""
+    loaded = Pretrained(name, "text", ("ForMaskedLM", "ForCausalLM"))
+    loaded.require_text("patch")
+    model, (clean, corrupt) = loaded.model, map(loaded.encode, texts)
+    if model.get_output_embeddings() is None:
+        raise ValueError(f"patch takes a language model, and {name} predicts no tokens; use headwise.patch in Python")
+    if clean.shape != corrupt.shape:
+        shown = [token_labels(loaded.tokenizer, ids[0].tolist())[:60] for ids in (clean, corrupt)]
+        raise ValueError(
+            f"--clean has {clean.shape[1]} tokens and --corrupt {corrupt.shape[1]}, and they must line up: "
+            f"{shown[0]} and {shown[1]}"
+        )
+    place, extra = -1, {}
+    if loaded.decodes:
+        extra = {"decoder_input_ids": torch.tensor([[model.generation_config.decoder_start_token_id]])}
+    elif type(loaded.config) in transformers.AutoModelForMaskedLM._model_mapping:
+        masks = [(ids[0] == loaded.tokenizer.mask_token_id).nonzero().flatten().tolist() for ids in (clean, corrupt)]
+        if len(masks[0]) != 1 or masks[0] != masks[1]:
+            raise ValueError(
+                f"{name} fills in a gap; put one {loaded.tokenizer.mask_token} at the same place in both texts"
+            )
+        place = masks[0][0]
+    elif "logits_to_keep" in inspect.signature(model.forward).parameters:
+        extra = {"logits_to_keep": 1}  # type: ignore[dict-item]
+    follows_a_word = not texts[0][-1:].isspace()
+    answer, against = (
+        _one_token(loaded, option, text, follows_a_word)
+        for option, text in zip(("--answer", "--against"), answers, strict=True)
+    )
+    if answer == against or torch.equal(clean, corrupt):
+        raise ValueError(f"{'--answer and --against' if answer == against else '--clean and --corrupt'} are the same")
+
+    def difference(output: Any) -> Any:
+        return output.logits[0, place, answer] - output.logits[0, place, against]
+
+    model.requires_grad_(False)
+    inputs = ({"input_ids": ids, **extra} for ids in (clean, corrupt))
+    return patch(model, difference, *inputs, on_progress=on_progress, **options)

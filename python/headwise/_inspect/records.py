@@ -11,15 +11,24 @@ from numpy.typing import NDArray
 from .. import _core
 from .._engine.frameworks import framework_of
 from .._engine.options import ARRAYS, TABLE, Options, as_keywords
+from .head_stats import head_stats
 
 #: For each option that is an array, by its keyword: its axes after the batch.
 _AXES = {TABLE[name].keyword: TABLE[name].axes for name in ARRAYS}
+#: Models hide padding with a bias of −10,000, which bfloat16 rounds up, or with a lower one.
+_HIDING_BIAS = -9_000
 
 
-def _to_numpy(array: Any) -> Any:
+def to_numpy(array: Any) -> Any:
     if not hasattr(array, "detach"):
         return array.view("bfloat16") if getattr(array, "dtype", None) == np.uint16 else array
     return (array.detach().float() if "16" in str(array.dtype) else array.detach()).cpu().numpy()
+
+
+def copy_of(array: Any, kind: str | None = None) -> NDArray[Any]:
+    """In float32 or float64, with an axis for the heads."""
+    array = array if kind is None else framework_of("k", array).dequantize(array, kind)
+    return np.array(to_numpy(array), np.float64 if "64" in str(array.dtype) else np.float32, ndmin=3)
 
 
 @dataclass
@@ -36,15 +45,22 @@ class AttentionRecord:
     silenced: list[int] = field(default_factory=list)
     #: For our own models: the matrices that the queries and the keys were projected from.
     inputs: tuple[NDArray[Any], ...] = ()
+    #: Like q, where they are kept. The output is what the model went on with.
+    v: NDArray[Any] | None = None
+    output: NDArray[Any] | None = None
+    #: [..., length]: token ids, where they are known.
+    query_ids: NDArray[Any] | None = None
+    key_ids: NDArray[Any] | None = None
+    #: [..., queries]: False for padding. Self-attention finds that out from its keys.
+    given_real_queries: NDArray[Any] | None = None
 
     @classmethod
     def of_call(cls, name: str, q: Any, k: Any, options: Options) -> "AttentionRecord":
         """q and k are copied, since a cache changes in place. Masks and biases, which can be large, are not."""
-        k = k if options.key_kind is None else framework_of("k", k).dequantize(k, options.key_kind)
-        q, k = (np.array(_to_numpy(x), np.float64 if "64" in str(x.dtype) else np.float32, ndmin=3) for x in (q, k))
+        q, k = copy_of(q), copy_of(k, options.key_kind)
         given = as_keywords(options._replace(dropout=0.0, seed=None, key_kind=None, value_kind=None))
-        keywords = {name: _to_numpy(value) for name, value in given.items()}
-        is_cross = q.shape[-2] != k.shape[-2] or any(
+        keywords = {name: to_numpy(value) for name, value in given.items()}
+        is_cross = (q.shape[-2] != k.shape[-2] and not options.causal) or any(
             word in name.lower() for word in ("cross", "encdec", "encoder_attn", "multihead_attn")
         )
         return cls(name, q, k, keywords, is_cross=is_cross)
@@ -53,9 +69,63 @@ class AttentionRecord:
     def heads(self) -> int:
         return int(max(self.q.shape[-3], self.k.shape[-3]))
 
+    @property
+    def queries(self) -> int:
+        return int(self.q.shape[-2])
+
+    @property
+    def keys(self) -> int:
+        return int(self.k.shape[-2])
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return np.broadcast_shapes(self.q.shape[:-3], self.k.shape[:-3])
+
+    def positions(self) -> NDArray[Any]:
+        """[..., queries]: where each query stands among the keys."""
+        offset = self.options.get("offset")
+        first = np.asarray(0 if offset is None else offset)[..., None]
+        return np.broadcast_to(first + np.arange(self.queries), (*self.batch, self.queries))
+
+    def real_keys(self) -> NDArray[Any]:
+        """[..., keys]: False for a key that is hidden from every query, as padding and a cache's spare room are."""
+        real, options = np.ones((*self.batch, self.keys), bool), self.options
+        for name in ("mask", "bias"):
+            if (array := options.get(name)) is not None:
+                seen = array if name == "mask" else ~(array < _HIDING_BIAS)
+                seen = seen[(None,) * (3 - seen.ndim)].any(axis=(-3, -2))
+                real &= seen.reshape(seen.shape[max(seen.ndim - real.ndim, 0) :])
+        if options.get("key_lengths") is not None:
+            real &= np.arange(self.keys) < np.asarray(options["key_lengths"])[..., None]
+        if options.get("causal"):
+            real &= np.arange(self.keys) <= self.positions().max(-1, keepdims=True, initial=-1)
+        return real
+
+    def real_queries(self) -> NDArray[Any]:
+        """[..., queries]: False for padding."""
+        if self.given_real_queries is not None:
+            return self.given_real_queries
+        if self.is_cross or self.keys == 0:
+            return np.ones((*self.batch, self.queries), bool)
+        return np.take_along_axis(self.real_keys(), self.positions().clip(0, self.keys - 1), -1)
+
+    def first_keys(self) -> NDArray[Any]:
+        """[queries], for one sample: the first real token, which in a packed batch is that of the query's own text."""
+        real = np.append(np.flatnonzero(self.real_keys()), -1)
+        starts = np.zeros(self.queries, int)
+        if (segments := self.options.get("segments")) is not None:
+            starts = np.searchsorted(segments, segments[self.positions().clip(0, self.keys - 1)])
+        return real[np.searchsorted(real[:-1], starts)]
+
+    def stats(self, **wanted: Any) -> dict[str, Any]:
+        """`head_stats` of one sample, in which padding does not count."""
+        targets = self.first_keys()[:, None]
+        stats = head_stats(self.q, self.k, query_weights=self.real_queries(), targets=targets, **wanted, **self.options)
+        return stats | {"first": stats["on_targets"][..., 0]}
+
     def sample(self, index: int) -> "AttentionRecord":
         """One entry of the batch, with no batch axes."""
-        batch = np.broadcast_shapes(self.q.shape[:-3], self.k.shape[:-3])
+        batch = self.batch
         if not 0 <= index < math.prod(batch):
             raise ValueError(f"sample is {index}, and the batch has {math.prod(batch)}")
 
@@ -68,7 +138,8 @@ class AttentionRecord:
             return whole[place]
 
         options = {name: pick(value, len(_AXES.get(name, ()))) for name, value in self.options.items()}
-        return replace(self, q=pick(self.q, 3), k=pick(self.k, 3), options=options)
+        axes = {"q": 3, "k": 3, "v": 3, "output": 3, "query_ids": 1, "key_ids": 1, "given_real_queries": 1}
+        return replace(self, options=options, **{name: pick(getattr(self, name), n) for name, n in axes.items()})
 
     def head(self, index: int) -> "AttentionRecord":
         """One head of one sample."""
@@ -87,31 +158,41 @@ def attention_nodes(model: _core.Model) -> dict[int, dict[str, Any]]:
     return {index: node for index, node in enumerate(json.loads(model.graph())["nodes"]) if node["op"] == "attention"}
 
 
-def record_model(model: _core.Model, given: str | dict[str, Any], sample: int) -> list[AttentionRecord]:
-    """The attention layers of one of our models, on a text or on one sample of some arrays."""
-    if isinstance(given, str) and sample != 0:
-        raise ValueError(f"sample is {sample}, and a text is only one")
-    calls, ids = model.observe_text(given) if isinstance(given, str) else model.observe_data(given, sample)
-    nodes, language = json.loads(model.graph())["nodes"], json.loads(model.language())
+class ModelRun:
+    """One of our models on a text or some arrays. A sample runs again when its layers are wanted."""
 
-    def tokens(stream: int, length: int) -> list[str] | None:
-        names = (language["target" if stream else "source"] or {}).get("tokens", [])
-        return [names[token] if token < len(names) else str(token) for token in ids[stream][:length]] or None
+    def __init__(self, model: _core.Model, given: str | dict[str, Any]) -> None:
+        self.model, self._given = model, given
+        self._nodes, self._language = json.loads(model.graph())["nodes"], json.loads(model.language())
 
-    layers = []
-    for index, q, k, queries, keys, x, context in calls:
-        node = nodes[index]
-        is_masked = nodes[node["inputs"][-1]]["padding"] is not None
-        options = {
-            "causal": node["causal"],
-            "offset": 0,
-            "window": node["window"] and (node["window"] - 1,) * 2,
-            "mask": np.array(ids[keys][: k.shape[1]]) != 0 if is_masked else None,
-        }
-        labels = tokens(queries, q.shape[1]), tokens(keys, k.shape[1])
-        layers.append(
-            AttentionRecord(
-                node["name"], q, k, options, *labels, is_cross=len(node["inputs"]) > 1, inputs=(x[0], context[0])
-            )
-        )
-    return layers
+    def sample_count(self) -> int:
+        return 1 if isinstance(self._given, str) else self.model.observe_data(self._given, 0)[2]
+
+    def layers(self, sample: int) -> list[AttentionRecord]:
+        model, given, nodes = self.model, self._given, self._nodes
+        if isinstance(given, str) and sample != 0:
+            raise ValueError(f"sample is {sample}, and a text is only one")
+        calls, ids, _ = model.observe_text(given) if isinstance(given, str) else model.observe_data(given, sample)
+
+        def tokens(stream: int, length: int) -> list[str] | None:
+            names = (self._language["target" if stream else "source"] or {}).get("tokens", [])
+            return [names[token] if token < len(names) else str(token) for token in ids[stream][:length]] or None
+
+        def real(node: dict[str, Any], stream: int, length: int) -> NDArray[Any] | None:
+            return None if node["padding"] is None else np.array(ids[stream][:length]) != 0
+
+        layers = []
+        for index, q, k, v, output, queries, keys, x, context in calls:
+            node = nodes[index]
+            options = {
+                "causal": node["causal"],
+                "offset": 0,
+                "window": node["window"] and (node["window"] - 1,) * 2,
+                "mask": real(nodes[node["inputs"][-1]], keys, k.shape[1]),
+            }
+            labels = tokens(queries, q.shape[1]), tokens(keys, k.shape[1])
+            record = AttentionRecord(node["name"], q, k, options, *labels, is_cross=len(node["inputs"]) > 1)
+            record.inputs, record.v, record.output = (x[0], context[0]), v, output
+            record.given_real_queries = real(nodes[node["inputs"][0]], queries, q.shape[1])
+            layers.append(record)
+        return layers

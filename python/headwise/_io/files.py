@@ -10,6 +10,7 @@ from pathlib import Path
 from .. import _core
 
 StrPath = str | os.PathLike[str]
+FIGURE_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def check_writable(path: Path, *inputs: Path | None) -> None:

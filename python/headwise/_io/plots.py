@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from matplotlib import colormaps
+from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
@@ -15,9 +15,10 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#0
 MAP_COLOURS = "viridis"
 
 
-def save_figure(figure: Figure, path: Path) -> None:
-    with atomic_path(path) as temporary:
-        figure.savefig(temporary, dpi=150)
+def save_figure(figure: Figure, path: Path, dots_per_inch: int = 150) -> None:
+    # Publishers refuse the Type 3 fonts that a PDF would get.
+    with atomic_path(path) as temporary, rc_context({"pdf.fonttype": 42}):
+        figure.savefig(temporary, dpi=dots_per_inch)
 
 
 def plot_history(history: list[dict[str, Any]], title: str, path: Path) -> None:

@@ -101,7 +101,7 @@ class Model:
         return Reader(self._core, training, tokens, columns, label, sheet)
 
     def _core_for(self, given: str | dict[str, NDArray[Any]]) -> _core.Model:
-        """What runs: under `capture`, a copy that is recorded and may have heads silenced."""
+        """What runs: under `capture`, a copy that is recorded and may have heads changed."""
         observer = hooks.observer.get()
         return self._core if observer is None else observer.record_model(self._core, given)
 
@@ -157,8 +157,8 @@ class Model:
         one. `validation` takes the place of the network's validation_split. `tokens` is "words" or "characters".
         If it fails before its first step, the model is as it was.
         """
-        if (observer := hooks.observer.get()) and observer.silences:
-            raise ValueError("a model cannot be trained with heads silenced; prune them instead")
+        if (observer := hooks.observer.get()) and observer.changes_heads():
+            raise ValueError("a model cannot be trained with heads silenced or replaced; prune them instead")
         path = None if checkpoint is None else Path(checkpoint)
         if path is not None:
             check_writable(path, Path(data) if isinstance(data, (str, os.PathLike)) else None)
@@ -222,6 +222,8 @@ class Model:
         """
         count = bounded_integer("max_tokens", max_tokens, 0, _core.MAX_GENERATED_TOKENS)
         text = checked_text(text)
+        if (observer := hooks.observer.get()) and observer.changes_heads(by_replacing=True):
+            raise ValueError("a headwise.Model cannot generate with heads replaced; use predict_text, or silence them")
         return self._core_for(text).generate(text, count, float(temperature), checked_seed(seed), on_text)
 
     def prune(

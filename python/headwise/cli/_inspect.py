@@ -1,4 +1,3 @@
-import math
 import re
 import sys
 from pathlib import Path
@@ -8,11 +7,11 @@ import typer
 from rich import filesize
 
 from .._inspect.capture import Capture, capture
-from .._inspect.records import attention_nodes
+from .._inspect.table import for_json
 from .._io.files import check_writable
 from .._models.model import Model, checked_text
-from ._models import Columns, Network, Seed, Sheet, split_columns
-from ._output import print_json, require
+from ._models import Columns, Network, Seed, Sheet, is_ours, load_with_heads, split_columns
+from ._output import print_json, progress_bar, require
 
 
 def _parse_heads(texts: list[str]) -> list[tuple[int, int]]:
@@ -32,17 +31,9 @@ def _run_ours(model: Model, text: str | None, data: Path | None, columns: list[s
     return captured
 
 
-def _finite(value: Any) -> Any:
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
 def _as_json(name: str, captured: Capture, labels: dict[str, Any], sample: int) -> dict[str, Any]:
-    heads = [
-        {key: _finite(value) for key, value in head.items()}
-        | {"received": [_finite(round(x, 5)) for x in head["received"].tolist()]}
-        for head in captured.stats(sample=sample)
-    ]
-    tokens = labels.get("tokens") or captured._layers(sample)[0].key_tokens
+    tokens = labels.get("tokens") or captured._layers(sample, [0])[0].key_tokens
+    heads = for_json(captured.stats(sample=sample))
     return {"model": name, "tokens": tokens, "target_tokens": labels.get("target_tokens"), "heads": heads}
 
 
@@ -52,14 +43,25 @@ def inspect(
     text_file: Annotated[Path | None, typer.Option(help="A file that holds the text.")] = None,
     data: Annotated[Path | None, typer.Option(help="For a model of ours: a data file.")] = None,
     image: Annotated[Path | None, typer.Option(help="For a vision model: a picture.")] = None,
+    audio: Annotated[Path | None, typer.Option(help="For a speech model: a WAV, FLAC, Ogg or MP3 file.")] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The page. report.html, unless --json is given.")
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            help="The page, a .png, .svg or .pdf figure, or a .csv of the statistics.",
+            show_default="report.html, unless --json is given",
+        ),
     ] = None,
     heads: Annotated[
-        list[str] | None, typer.Option(help="Heads to embed in full past 256 tokens, such as 4.11,5.0.")
+        list[str] | None, typer.Option(help="Heads to draw, or to embed in full past 256 tokens, such as 4.11,5.0.")
     ] = None,
     target: Annotated[
         str | None, typer.Option(help="A transformers decoder's text, in place of what it generates.")
+    ] = None,
+    rollout: Annotated[bool, typer.Option("--rollout", help="Give the figure, or --json, the rollout.")] = False,
+    position: Annotated[
+        int | None, typer.Option(help="The token of the rollout.", show_default="a decoder's last, an encoder's first")
     ] = None,
     sample: Annotated[int, typer.Option(min=0, help="Which sample of --data.")] = 0,
     as_json: Annotated[bool, typer.Option("--json", help="Print each head's statistics.")] = False,
@@ -71,32 +73,43 @@ def inspect(
     """Write one offline page that shows every attention head of a model."""
     from .._io.text import read_text
 
-    if sum(source is not None for source in (text, text_file, data, image)) != 1:
-        raise ValueError("give one of --text, --text-file, --data and --image")
+    if sum(source is not None for source in (text, text_file, data, image, audio)) != 1:
+        raise ValueError("give one of --text, --text-file, --data, --image and --audio")
     output = output or (None if as_json else Path("report.html"))
     if output is not None:
-        check_writable(output, Path(model), text_file, data, image)
+        check_writable(output, Path(model), text_file, data, image, audio)
     chosen = _parse_heads(heads or [])
     text = text if text_file is None else read_text(text_file)
     labels: dict[str, Any] = {}
-    if Path(model).is_file() or Path(model).suffix in (".neural", ".safetensors"):
-        if image is not None or target is not None:
-            raise ValueError("--image and --target are for transformers models; give a model of ours --text or --data")
-        ours = Model.load(model, network=network, seed=seed)
-        if not attention_nodes(ours._core):
-            raise ValueError(f"{model} has no attention layers")
-        captured = _run_ours(ours, text, data, split_columns(columns), sheet)
+    if is_ours(model):
+        if image is not None or target is not None or audio is not None:
+            raise ValueError(
+                "--image, --audio and --target are for transformers models; give a model of ours --text or --data"
+            )
+        captured = _run_ours(load_with_heads(model, network, seed), text, data, split_columns(columns), sheet)
     elif data is not None:
         raise ValueError(f"--data is for a model of ours, and there is no file {model}")
     else:
         require("transformers", "torch", "transformers")
+        if audio is not None:
+            require("audio", "soundfile", "soxr")
         print(f"Running {model}.", file=sys.stderr)
         from .._inspect.pretrained import run_pretrained
 
-        captured, labels = run_pretrained(model, text, target, image)
+        captured, labels = run_pretrained(model, text, target, image, audio)
     if output is not None:
-        captured.report(output, heads=chosen, sample=sample, **labels)
+        if output.suffix.lower() == ".csv":
+            captured.stats(sample=sample).to_csv(output)
+        else:
+            captured.report(output, heads=chosen, sample=sample, position=position, rollout=rollout, **labels)
         size = filesize.decimal(output.stat().st_size)
         print(f"Wrote {output} ({size}).", file=sys.stderr if as_json else sys.stdout)
     if as_json:
-        print_json(_as_json(model, captured, labels, sample))
+        result = _as_json(model, captured, labels, sample)
+        if rollout or position is not None:
+            with progress_bar() as advance:
+                shares = captured.rollout(
+                    position, sample=sample, on_progress=lambda done, total: advance(done, total, "rolling out")
+                )
+            result["rollout"] = for_json(shares.tolist())
+        print_json(result)

@@ -5,6 +5,9 @@ from typing import Annotated
 
 import typer
 
+from .._inspect.records import attention_nodes
+from .._models.model import Model
+
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A saved model, or a .neural file.")]
 Network = Annotated[str, typer.Option(help="Which network, if the file has several.", show_default=False)]
 Seed = Annotated[int, typer.Option(min=0, help="Draws the weights of a .neural file.")]
@@ -14,6 +17,25 @@ Columns = Annotated[
 Label = Annotated[str | None, typer.Option(help="The table's column that holds the label.")]
 Sheet = Annotated[str | None, typer.Option(help="The workbook's sheet, if several hold a table.")]
 DATA_FILES = "An .npz, .npy, .csv, .tsv, .xlsx or text file."
+
+
+def is_ours(model: str | Path) -> bool:
+    """Anything else is taken for a transformers model's name or folder."""
+    return Path(model).is_file() or Path(model).suffix in (".neural", ".safetensors")
+
+
+def require_ours(taker: str, model: Path, advice: str) -> None:
+    if not is_ours(model):
+        raise ValueError(
+            f"{taker} takes a model of ours, as a saved model or a .neural file, and {model} is no such file. {advice}"
+        )
+
+
+def load_with_heads(path: str, network: str, seed: int) -> Model:
+    model = Model.load(path, network=network, seed=seed)
+    if not attention_nodes(model._core):
+        raise ValueError(f"{path} has no attention layers")
+    return model
 
 
 def split_columns(columns: str) -> list[str]:

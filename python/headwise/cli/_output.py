@@ -15,7 +15,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from .._io.files import check_writable
+from .._io.files import FIGURE_SUFFIXES, check_writable
 
 
 def console(stderr: bool = False) -> Console:
@@ -42,7 +42,7 @@ def printable(text: str) -> str:
 
 def check_figure_path(path: Path) -> None:
     check_writable(path)
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+    if path.suffix.lower() not in FIGURE_SUFFIXES:
         raise ValueError(f"--plot is {path}; expected a .png, .svg or .pdf file")
 
 

@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from .._inspect.records import attention_nodes
 from .._io.files import check_writable
 from .._models.model import Model
-from ._models import Columns, Label, ModelPath, Network, Seed, Sheet, split_columns
+from ._models import Columns, Label, ModelPath, Network, Seed, Sheet, require_ours, split_columns
 from ._output import console, progress_bar
 
 _log = logging.getLogger("headwise")
@@ -30,6 +30,7 @@ def prune(
     """Remove the heads that the loss is least sensitive to."""
     from .._diagnostics.bench.timing import median_seconds
 
+    require_ours("prune", model_path, "`headwise patch` ranks the heads of a transformers model.")
     check_writable(output, data, model_path)
     model = Model.load(model_path, network=network, seed=seed)
     arrays = model._reader(False, None, split_columns(columns), label, sheet).open(data).scored()

@@ -6,7 +6,7 @@ import typer
 from .._io.files import check_writable
 from .._lessons.worksheet import write_worksheet
 from .._models.model import Model
-from ._models import Network, Sheet
+from ._models import Network, Sheet, require_ours
 from ._output import progress_bar
 
 
@@ -38,12 +38,15 @@ def worksheet(
     sample: Annotated[int, typer.Option(help="Which sample of --data.")] = 0,
     network: Network = "",
     exercise: Annotated[bool, typer.Option("--exercise", help="Leave steps blank, and add a solution.")] = False,
+    solution: Annotated[bool, typer.Option(help="With --exercise: whether the file holds the answers.")] = True,
     seed: Annotated[int, typer.Option(min=0, help="Draws the numbers.")] = 0,
     sheet: Sheet = None,
 ) -> None:
     """Write a spreadsheet of the whole calculation, in which every step is a live formula."""
     if steps and not exercise:
         raise ValueError(f"{steps[0]!r} is taken as a step to leave blank, which needs --exercise; -o names the file")
+    if model is not None:
+        require_ours("--model", model, "`headwise inspect` shows the heads of a transformers model.")
     check_writable(output, model)
     with progress_bar() as advance:
         write_worksheet(
@@ -65,6 +68,7 @@ def worksheet(
             exercise=steps or exercise,
             seed=seed,
             sheet=sheet,
+            solution=solution,
             on_progress=lambda done, total: advance(done, total, "writing cells"),
         )
     print(f"Wrote {output}.")

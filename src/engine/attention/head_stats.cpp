@@ -34,6 +34,22 @@ void run_head_stats(const Call& call, const HeadStats& results, const Context& c
     keys.dtype = DType::float32;  // For the checks of a result, which it passes in a type of the same size.
     checked.top_keys = operand("top_keys", keys, {problem.queries, checked.top});
   }
+  const auto input = [&](std::string_view name, const TensorView& view, const Dims& inner) {
+    check_view(name, view);
+    check_shape(name, view, joined(leading(call.output_shape(), 2), inner));
+    return make_operand(view, problem.batch_rank, 1 + inner.rank());
+  };
+  if (results.query_weights) {
+    check_floating("query_weights", *results.query_weights);
+    checked.query_weights = input("query_weights", *results.query_weights, {problem.queries});
+  }
+  if (results.targets.has_value() != results.on_targets.has_value()) fail("targets and on_targets go together");
+  if (const auto& targets = results.targets) {
+    if (targets->dtype != DType::int32) fail<InvalidType>("targets has type ", targets->dtype, "; expected int32");
+    checked.target_count = clamped(extent(targets->shape, 1), 1, max_targets);
+    checked.targets = input("targets", *targets, {problem.queries, checked.target_count});
+    checked.on_targets = operand("on_targets", results.on_targets, {checked.target_count});
+  }
   Team team(context);
   cpu::head_stats(problem, checked, team);
 }

@@ -30,6 +30,10 @@ void join_strips(const StatsPlan& plan, Index head, DType type) {
   };
   const double rows = total(seeing_rows);
   for (Index which = 0; which < seeing_rows; ++which) put(results.means[which], rows == 0 ? 0 : total(which) / rows);
+  for (Index target = 0; target < results.target_count; ++target) {
+    const double having = total(total_of_target(target) + 1);
+    put(results.on_targets, having == 0 ? 0 : total(total_of_target(target)) / having, target);
+  }
   for (Index key = 0; key < problem.keys; ++key) {
     const auto term = [&](Index task) {
       return read_number(plan.received + (task * problem.keys + key) * size_of(type), type);

@@ -2,12 +2,15 @@
 #pragma once
 
 #include "engine/cpu/rows.h"
+#include "headwise/head_stats.h"
 
 namespace headwise::cpu {
 
 /// The sums over a head's rows. The last counts the rows that see a key, which the others are divided by.
 enum Total : std::uint8_t { entropy, distance, largest_weight, on_previous, on_same, on_next, on_first, seeing_rows };
-inline constexpr Index total_count = seeing_rows + 1;
+/// After those, for each target: the weight on it, and the rows that have it.
+HEADWISE_INLINE constexpr Index total_of_target(Index target) { return seeing_rows + 1 + 2 * target; }
+inline constexpr Index total_count = total_of_target(max_targets);
 
 /// `count` things cut into `bins` runs that differ in length by at most one.
 struct Bins {
@@ -23,6 +26,8 @@ struct StatsResults {
   Operand received;
   Operand pooled = {}, top_weights = {}, top_keys = {};
   Index pooled_rows = 0, pooled_columns = 0, top = 0;
+  Operand query_weights = {}, targets = {}, on_targets = {};
+  Index target_count = 0;
 };
 
 /// A task is one strip of one head's rows. It has sums of its own, which start as zeros.

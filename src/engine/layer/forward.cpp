@@ -169,6 +169,7 @@ void MultiHeadAttention::forward(const LayerInputs& inputs, const LayerOutputs& 
   }
   run_forward(cpu::backend, call, attended, context);
   if (outputs.weights) attention_weights(q, k, {.output = *outputs.weights}, placed, {}, context);
+  if (outputs.on_values) outputs.on_values(v);
   if (outputs.on_heads) outputs.on_heads(q, k, placed, attended.output);
   pass.projections[Projection::output].forward(pass.attended.view(), outputs.output, team);
 

@@ -19,7 +19,8 @@ class Recorder final : public AttentionHook {
       return array;
     };
     calls.push_back({node, one_sample(inputs.x), one_sample(inputs.context), one_sample(inputs.q), one_sample(inputs.k),
-                     input_of(node), input_of(state_.graph.nodes[node].inputs.back())});
+                     one_sample(inputs.v), one_sample(inputs.heads), input_of(node),
+                     input_of(state_.graph.nodes[node].inputs.back())});
   }
 
   std::vector<AttentionCall> calls;

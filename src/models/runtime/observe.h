@@ -10,7 +10,7 @@ struct AttentionCall {
   /// [1, length, width].
   Array x, context;
   /// [heads, length, size], after any rotation.
-  Array q, k;
+  Array q, k, v, heads;
   /// The inputs that the queries and the keys come from.
   std::size_t query_input, key_input;
 };

@@ -43,7 +43,7 @@ class AttentionHook {
 
   /// The layer's own inputs count as one head.
   struct Inputs {
-    TensorView x, context, q, k;
+    TensorView x, context, q, k, v, heads;
   };
 
   virtual void attended(NodeId /*node*/, const Inputs& /*inputs*/) {}
@@ -117,6 +117,7 @@ class Pass {
     PooledMatrix q, k, v, heads, statistics;
   };
 
+  void replace_heads(NodeId id, const MutableTensorView& heads) const;
   void load_tokens(std::size_t input);
   void load_numbers(const Column& column, const Matrix& destination);
 

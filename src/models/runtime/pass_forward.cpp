@@ -1,4 +1,7 @@
 // Each operation's forward pass.
+#include <algorithm>
+#include <cmath>
+
 #include "models/runtime/pass.h"
 
 namespace headwise::runtime {
@@ -53,10 +56,29 @@ void Pass::compute(NodeId id, const op::Attention& layer) {
   TensorView v = by_heads(saved.v, keys, layer.kv_heads);
   k.shape[-2] = v.shape[-2] = first_position(keys) + length_of(keys);
   attention(q, k, v, outputs, attention_options(id, layer), team_->context());
+  replace_heads(id, outputs.output);
   if (micro_batch_.hook != nullptr) {
-    micro_batch_.hook->attended(id, {by_heads(values_[input_of(id)], id, 1), by_heads(values_[keys], keys, 1), q, k});
+    micro_batch_.hook->attended(
+        id, {by_heads(values_[input_of(id)], id, 1), by_heads(values_[keys], keys, 1), q, k, v, outputs.output});
   }
   layers::multiply(projection(id, 3, layer.use_bias, saved.heads, values_[id] = acquire(id)), *team_);
+}
+
+void Pass::replace_heads(NodeId id, const MutableTensorView& heads) const {
+  const auto& replaced = workload_.state.replaced_heads;
+  for (Index sample = 0; sample < count(); ++sample) {
+    const auto found = replaced.find({id, micro_batch_.samples[sample]});
+    if (found == replaced.end()) continue;
+    const auto& [shape, values] = found->second;
+    for (Index head = 0; head < shape[0]; ++head) {
+      for (Index row = 0; row < smaller(shape[1], heads.shape[2]); ++row) {
+        const float* from = values.data() + (head * shape[1] + row) * shape[2];
+        float* to = static_cast<float*>(heads.data) + sample * heads.strides[0] + head * heads.strides[1] +
+                    row * heads.strides[2];
+        std::transform(from, from + shape[2], to, to, [](float x, float own) { return std::isnan(x) ? own : x; });
+      }
+    }
+  }
 }
 
 void Pass::normalize(NodeId id, const Matrix& first_term, const Matrix& second_term) {

@@ -52,6 +52,9 @@ struct State {
   Language language;
   History history;
   bool is_training = false;
+  /// For experiments, and never saved: by attention layer and sample, outputs as [heads, length, size] that take the
+  /// place of the heads' own. NaN leaves a number as it is.
+  std::map<std::pair<NodeId, Index>, Array> replaced_heads;
 
   [[nodiscard]] layers::Matrix weight(std::size_t index) const { return layout.matrix(weights.data(), index); }
 };

@@ -4,7 +4,6 @@ import base64
 import html
 import io
 import math
-import os
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -13,12 +12,14 @@ from typing import Any
 import jinja2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 
 from ..._engine.attention import attention_weights
 from ..._io.plots import colour_scale
-from ..head_stats import MEANS, head_stats
+from ..head_stats import MEANS
+from ..media import FRAMES_PER_SECOND, Media
 from ..records import AttentionRecord
+from ..rollout import Rollout
 
 #: A head of up to this many tokens squared keeps every weight.
 _FULL_SIDE = 256
@@ -89,7 +90,7 @@ def _is_short(layer: AttentionRecord) -> bool:
 
 def _describe(number: int, layer: AttentionRecord, top: int, chosen: set[tuple[int, int]]) -> dict[str, Any]:
     is_short = _is_short(layer)
-    stats = head_stats(layer.q, layer.k, pooled=64 if is_short else 128, top=None if is_short else top, **layer.options)
+    stats = layer.stats(pooled=64 if is_short else 128, top=None if is_short else top)
     heads = []
     for index in range(layer.heads):
         head: dict[str, Any] = {
@@ -106,38 +107,18 @@ def _describe(number: int, layer: AttentionRecord, top: int, chosen: set[tuple[i
             head["topKeys"] = _packed(stats["top_keys"][index], "<i4")
         heads.append(head)
     sizes = {"queries": layer.q.shape[-2], "keys": layer.k.shape[-2], "pooledShape": stats["pooled"].shape[-2:]}
-    return {"name": layer.name, "cross": layer.is_cross, "heads": heads, **sizes}
+    return {"name": layer.name, "cross": layer.is_cross, "first": int(layer.first_keys()[0]), "heads": heads, **sizes}
 
 
-def open_picture(image: Any) -> Image.Image:
-    """From a path, an array or a PIL image."""
-    if isinstance(image, (str, os.PathLike)):
-        try:
-            with Image.open(image) as opened:
-                return ImageOps.exif_transpose(opened).convert("RGB")
-        except (UnidentifiedImageError, Image.DecompressionBombError) as error:
-            raise ValueError(f"{image} cannot be read as a picture: {error}") from None
-    if not isinstance(image, Image.Image):
-        pixels = np.asarray(image)
-        image = Image.fromarray(pixels if pixels.dtype == np.uint8 else (pixels.clip(0, 1) * 255).astype(np.uint8))
-    picture: Image.Image = image.convert("RGB")
-    return picture
-
-
-def _picture(image: Any) -> str:
+def _picture(picture: Image.Image) -> str:
     content = io.BytesIO()
-    open_picture(image).resize((448, 448)).save(content, "png")
+    picture.resize((448, 448)).save(content, "png")
     return png_address(content.getvalue())
 
 
-def render(title: str, layers: list[AttentionRecord], chosen: set[tuple[int, int]], image: Any) -> Page:
-    for number, head in chosen:
-        if number >= len(layers) or head >= layers[number].heads:
-            raise ValueError(
-                f"the model has no head {head} in layer {number}; both count from 0, and it has {len(layers)} layers"
-            )
-    if any(0 in (layer.q.shape[-2], layer.k.shape[-2]) for layer in layers):
-        raise ValueError("a layer had no tokens, so there is nothing to show")
+def render(
+    title: str, layers: list[AttentionRecord], chosen: set[tuple[int, int]], media: Media, rolled: Rollout | None
+) -> Page:
     weights = sum(math.prod(x.shape[-2] for x in (layers[number].q, layers[number].k)) for number, _ in chosen)
     if weights > _MOST_CHOSEN_WEIGHTS:
         raise ValueError(f"the chosen heads have {weights:,} weights, and a page's limit is {_MOST_CHOSEN_WEIGHTS:,}")
@@ -152,13 +133,26 @@ def render(title: str, layers: list[AttentionRecord], chosen: set[tuple[int, int
             for side, (tokens, x) in sides.items()
         }
         described.append(_describe(number, layer, top, chosen) | places)
-    data = {
+    data: dict[str, Any] = {
         "layers": described,
         "texts": list(texts),
         "top": top,
         "colours": colour_scale(),
-        "picture": None if image is None else _picture(image),
+        "picture": None if media.picture is None else _picture(media.picture),
+        "sound": None
+        if media.loudness is None
+        else {"rate": FRAMES_PER_SECOND, "loudness": media.loudness.astype(float).round(2).tolist()},
+        "rollout": None,
     }
+    if rolled is not None:
+        source = next((layer for layer in described if layer["cross"]), described[0])
+        data["rollout"] = {
+            "shares": [float(f"{share:.4g}") for share in np.nan_to_num(rolled.shares)],
+            "position": rolled.position,
+            "queryText": described[-1]["queryText"],
+            "keyText": source["keyText"],
+            "first": source["first"],
+        }
     heads = sum(layer.heads for layer in layers)
     is_pooled = any("full" not in head for layer in described for head in layer["heads"])
     return Page(templates.get_template("heads.html").render(title=title, data=data, heads=heads, is_pooled=is_pooled))

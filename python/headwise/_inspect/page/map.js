@@ -16,9 +16,24 @@ function paint(canvas, values, rows, columns, top) {
   return canvas;
 }
 
-async function paintThumbnail(canvas, layer, head) {
+// Twice a row's usual largest weight, rounded up so that its quarters are short numbers.
+function topOfScale(layer, weights) {
+  let maxima = 0;
+  const step = Math.ceil(layer.queries / 256);
+  for (let query = 0; query < layer.queries; query += step) {
+    let largest = 0;
+    weights.forEachInRow(query, (_, weight) => { largest = Math.max(largest, weight); });
+    maxima += largest;
+  }
+  const wanted = (2 * maxima) / Math.ceil(layer.queries / step) || 1;
+  const unit = 10 ** Math.floor(Math.log10(wanted));
+  return Math.min(1, unit * [1, 2, 4, 6, 8, 10].find((factor) => factor * unit >= wanted * 0.999));
+}
+
+async function paintThumbnail(canvas, layer, head, hiddenKey) {
   const pooled = await unpackPooled(head);
   const [rows, columns] = layer.pooledShape;
+  for (let row = 0; row < rows && hiddenKey >= 0; row++) pooled[row * columns + pooledColumn(layer, hiddenKey)] = 0;
   let maxima = 0;
   for (let row = 0; row < rows; row++) maxima += Math.max(...pooled.subarray(row * columns, (row + 1) * columns));
   paint(canvas, pooled, rows, columns, Math.min(1, (1.5 * maxima) / rows) || 1);

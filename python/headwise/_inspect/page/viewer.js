@@ -1,4 +1,4 @@
-// Joins the list of heads, the large map and the text. Users' text only ever goes into textContent.
+// Joins the grid, the list of heads, the large map and the text.
 const STATISTICS = {
   entropy: "entropy (nats)",
   mean_distance: "mean distance",
@@ -10,66 +10,20 @@ const STATISTICS = {
 };
 const ARROWS = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] };
 
-const byId = (id) => document.getElementById(id);
-const clamp = (index, count) => Math.max(0, Math.min(count - 1, index));
-const format = (value) => (value === null ? "NaN" : value >= 100 ? value.toFixed(0) : value.toPrecision(3));
-
-function element(tag, text = "", className = "") {
-  return Object.assign(document.createElement(tag), { textContent: text, className });
-}
-
-// A sequence's tokens, or a picture's patches after the few tokens that a vision model puts first.
-class TextPanel {
-  constructor(box) {
-    Object.assign(this, { box, marked: [] });
-  }
-
-  show(text, count) {
-    if (text === this.text) return;
-    this.text = text;
-    this.spans = Array.from({ length: count }, (_, index) => Object.assign(element("span", tokenOf(text, index)), { index }));
-    const side = Math.floor(Math.sqrt(count));
-    this.firstPatch = data.picture && !Array.isArray(data.texts[text]) && count - side * side <= 5 ? count - side * side : count;
-    const grid = element("div", "", "patches");
-    grid.style.cssText = `grid-template-columns: repeat(${side}, 1fr); background-image: url(${data.picture})`;
-    this.box.replaceChildren();
-    for (const span of this.spans) (span.index < this.firstPatch ? this.box : grid).append(span);
-    if (this.firstPatch < count) this.box.append(grid);
-  }
-
-  shade(row, chosen) {
-    for (const span of this.marked) span.style.cssText = span.className = span.title = "";
-    this.marked = [];
-    let largest = 0;
-    let largestPatch = 0;
-    for (const [index, weight] of row) {
-      largest = Math.max(largest, weight);
-      if (index >= this.firstPatch) largestPatch = Math.max(largestPatch, weight);
-    }
-    for (const span of this.spans.slice(this.firstPatch)) {
-      if (row.size) span.style.background = `rgba(0, 0, 0, ${0.85 * (1 - Math.sqrt((row.get(span.index) ?? 0) / largestPatch || 0))})`;
-    }
-    for (const [index, weight] of row) {
-      const span = this.spans[index];
-      const strength = Math.sqrt(weight / largest) || 0;
-      span.title = format(weight);
-      if (index < this.firstPatch) span.style.cssText = `background: rgba(0, 114, 178, ${strength}); color: ${strength > 0.7 ? "#fff" : "inherit"}`;
-      this.marked.push(span);
-    }
-    if (chosen === null) return;
-    const span = this.spans[chosen];
-    span.className = "chosen";
-    this.marked.push(span);
-    const offset = span.getBoundingClientRect().top - this.box.getBoundingClientRect().top;
-    if (offset < 0 || offset > this.box.clientHeight - 20) this.box.scrollTop += offset - this.box.clientHeight / 2;
-  }
-}
-
 const map = new LargeMap(byId("map"));
 const queryPanel = new TextPanel(byId("query-text"));
 const keyPanel = new TextPanel(byId("key-text"));
 const cursor = { query: 0, key: 0 };
 const entries = data.layers.flatMap((layer, number) => layer.heads.map((head, index) => ({ layer, head, number, index })));
+const means = data.layers.map((layer, number) => {
+  const meanOf = (name) => layer.heads.reduce((sum, head) => sum + (head.stats[name] ?? NaN), 0) / layer.heads.length;
+  const stats = Object.fromEntries(Object.keys(STATISTICS).map((name) => [name, meanOf(name)]));
+  return { layer, head: { stats }, number, index: "mean" };
+});
+const grid = new HeadGrid(byId("grid"), entries, means, pick);
+const isFramed = window.top !== window;
+const nameOf = (entry) => `${entry.number}.${entry.index}`;
+const hiddenKey = (layer) => (byId("hide-first").checked ? layer.first : -1);
 let order = entries;
 let wanted = null;
 let shown = null;
@@ -83,8 +37,10 @@ function rowOf(query) {
 function describe({ query, key }) {
   const { layer, weights } = map;
   const row = rowOf(query);
-  const bound = weights.isFull || row.size < data.top ? "0" : `at most ${format(Math.min(...row.values()))}`;
-  const value = row.has(key) ? format(row.get(key)) : bound;
+  let value = format(row.get(key) ?? 0);
+  if (key === hiddenKey(layer)) value = "hidden";
+  else if (weights.isLowerBound) value = `at least ${value}`;
+  else if (!row.has(key)) value = weights.isFull || row.size < data.top - (hiddenKey(layer) >= 0) ? "0" : `at most ${format(Math.min(...row.values()))}`;
   byId("readout").textContent = `“${tokenOf(layer.queryText, query)}” (${query}) → “${tokenOf(layer.keyText, key)}” (${key}): ${value}`;
   map.draw({ query, key });
 }
@@ -107,26 +63,44 @@ async function choose(entry) {
   const { layer, head, number, index } = (wanted = entry);
   for (const other of entries) {
     other.node.setAttribute("aria-selected", other === entry);
-    other.node.tabIndex = other === entry ? 0 : -1;
+    other.node.tabIndex = other === (entry.node ? entry : order[0]) ? 0 : -1;
   }
-  const weights = await loadWeights(layer, head);
+  grid.mark(entry);
+  const all = await (index === "mean" ? loadMean(layer) : loadWeights(layer, head));
   if (entry !== wanted) return;
+  const weights = without(hiddenKey(layer), layer, all);
   const notes = [layer.name, layer.cross && "cross-attention", head.silenced && "silenced", !weights.isFull && `${data.top} largest weights a row`];
-  byId("head-title").replaceChildren(`Layer ${number}, head ${index} `, element("span", notes.filter(Boolean).join(" · "), "quiet"));
+  byId("head-title").replaceChildren(`Layer ${number}, ${index === "mean" ? "mean over heads" : `head ${index}`} `, element("span", notes.filter(Boolean).join(" · "), "quiet"));
   byId("stats").replaceChildren(...Object.entries(STATISTICS).map(([name, label]) => {
     const pair = element("div");
     pair.append(element("dt", label), element("dd", head.stats[name] === null ? "NaN" : head.stats[name].toFixed(3)));
     return pair;
   }));
-  const top = Math.min(1, 2 * head.stats.max_weight) || 1;
-  byId("legend-top").textContent = top < 1 ? `${top.toPrecision(2)} or more` : "1";
+  const top = topOfScale(layer, weights);
+  setTicks(byId("legend-ticks"), [0, 0.25, 0.5, 0.75, 1].map((share) => [share, `${share === 1 && top < 1 ? "≥" : ""}${+(share * top).toPrecision(3)}`]));
+  byId("link").href = `#${nameOf(entry)}`;
   byId("query-panel").hidden = !layer.cross;
   if (layer.cross) queryPanel.show(layer.queryText, layer.queries);
   keyPanel.show(layer.keyText, layer.keys);
   map.show(layer, weights, top);
   moveTo(shown ? cursor.query : layer.queries >> 1);
   shown = entry;
-  document.body.dataset.shown = `${number}.${index}`;
+  document.body.dataset.shown = nameOf(entry);
+}
+
+// What the reader chooses goes into the address. A notebook's frame has none.
+function pick(entry) {
+  if (!isFramed) history.replaceState(null, "", `#${nameOf(entry)}`);
+  return choose(entry);
+}
+
+function linked() {
+  return [...entries, ...means].find((entry) => location.hash === `#${nameOf(entry)}`);
+}
+
+function paintOverviews() {
+  if (data.rollout) showRollout(hiddenKey(data.rollout));
+  return Promise.all(entries.map(({ canvas, layer, head }) => paintThumbnail(canvas, layer, head, hiddenKey(layer))));
 }
 
 function sortHeads() {
@@ -139,7 +113,7 @@ function sortHeads() {
     byId("heads").append(entry.node);
   }
   byId("heads").scrollTop = 0;
-  return choose(order[0]);
+  grid.colour(name || "entropy", STATISTICS[name || "entropy"]);
 }
 
 function zoom(factor) {
@@ -161,20 +135,30 @@ for (const entry of entries) {
   const node = (entry.node = element("div", "", entry.head.silenced ? "silenced" : ""));
   entry.canvas = element("canvas");
   entry.value = element("span", "", "quiet");
-  node.append(entry.canvas, `${entry.number}.${entry.index}`, entry.value);
+  node.append(entry.canvas, nameOf(entry), entry.value);
   node.setAttribute("role", "option");
   node.title = `Layer ${entry.number}, head ${entry.index}`;
-  node.addEventListener("click", () => choose(entry));
+  node.addEventListener("click", () => pick(entry));
 }
 byId("sort").append(new Option("layer and head", ""), ...Object.entries(STATISTICS).map(([name, label]) => new Option(label, name)));
 paint(byId("legend"), Float32Array.from({ length: 256 }, (_, i) => i / 255), 1, 256, 1);
-await sortHeads();
+byId("link").hidden = isFramed;
+sortHeads();
+await choose(linked() ?? order[0]);
 
-for (const id of ["sort", "reverse"]) byId(id).addEventListener("change", sortHeads);
+for (const id of ["sort", "reverse"]) {
+  byId(id).addEventListener("change", () => {
+    sortHeads();
+    pick(order[0]);
+  });
+}
+byId("hide-first").addEventListener("change", () => Promise.all([choose(wanted), paintOverviews()]));
+window.addEventListener("hashchange", () => choose(linked() ?? wanted));
+onArrows(byId("grid"), (down, right) => grid.move(wanted, down, right));
 onArrows(byId("heads"), (down, right) => {
   const across = getComputedStyle(byId("heads")).gridTemplateColumns.split(" ").length;
   const entry = order[clamp(order.indexOf(wanted) + down * across + right, order.length)];
-  choose(entry);
+  pick(entry);
   entry.node.focus();
 });
 onArrows(byId("map"), (down, right) => moveTo(cursor.query + down, cursor.key + right));
@@ -197,5 +181,5 @@ for (const panel of [queryPanel, keyPanel]) {
   panel.box.addEventListener("click", (event) => event.target.index !== undefined && go(event.target.index));
 }
 
-await Promise.all(entries.map((entry) => paintThumbnail(entry.canvas, entry.layer, entry.head)));
+await paintOverviews();
 document.body.dataset.ready = "true";

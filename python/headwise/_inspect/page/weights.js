@@ -30,6 +30,8 @@ async function unpackPooled(head) {
   return values;
 }
 
+const pooledColumn = (layer, key) => Math.floor((key * layer.pooledShape[1]) / layer.keys);
+
 // Gives forEachInRow(query, visit(key, weight)) over the weights that the page holds, and their pooled mean elsewhere.
 async function loadWeights(layer, head) {
   if (head.full) {
@@ -49,12 +51,42 @@ async function loadWeights(layer, head) {
   return {
     isFull: false,
     mean(query, key) {
-      const cell = Math.floor((query * rows) / layer.queries) * columns + Math.floor((key * columns) / layer.keys);
+      const cell = Math.floor((query * rows) / layer.queries) * columns + pooledColumn(layer, key);
       return (pooled[cell] * columns) / layer.keys;
     },
     forEachInRow(query, visit) {
       for (let i = query * data.top; i < (query + 1) * data.top && keys[i] >= 0; i++) visit(keys[i], HALVES[weights[i]]);
     },
+  };
+}
+
+// Where a head keeps only its largest weights, the others are missing from the sum.
+async function loadMean(layer) {
+  const heads = await Promise.all(layer.heads.map((head) => loadWeights(layer, head)));
+  const isFull = heads.every((head) => head.isFull);
+  const sums = new Float32Array(layer.keys);
+  return {
+    isFull,
+    isLowerBound: !isFull,
+    mean: (query, key) => heads.reduce((sum, head) => sum + head.mean(query, key), 0) / heads.length,
+    forEachInRow(query, visit) {
+      const keys = new Set();
+      for (const head of heads) head.forEachInRow(query, (key, weight) => { keys.add(key); sums[key] += weight; });
+      for (const key of keys) {
+        visit(key, sums[key] / heads.length);
+        sums[key] = 0;
+      }
+    },
+  };
+}
+
+// The other weights keep their values.
+function without(hiddenKey, layer, weights) {
+  if (hiddenKey < 0) return weights;
+  return {
+    ...weights,
+    mean: (query, key) => (pooledColumn(layer, key) === pooledColumn(layer, hiddenKey) ? 0 : weights.mean(query, key)),
+    forEachInRow: (query, visit) => weights.forEachInRow(query, (key, weight) => key === hiddenKey || visit(key, weight)),
   };
 }
 

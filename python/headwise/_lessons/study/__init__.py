@@ -12,8 +12,19 @@ from ..._io.files import atomic_path, write_text
 from ..._io.plots import save_figure
 from ..._models import shifted_copy
 from .figures import figures
-from .findings import Finding, accuracy, findings, spread, steps
-from .runs import BASELINE, EARLY_EPOCHS, EARLY_INTERVAL, LATE_INTERVAL, SAMPLES, Grid, make_sets, train_all
+from .findings import Finding, accuracy, findings, spread
+from .runs import (
+    BASELINE,
+    EARLY_EPOCHS,
+    EARLY_INTERVAL,
+    LATE_INTERVAL,
+    SAMPLES,
+    WIDTH,
+    Grid,
+    make_sets,
+    steps,
+    train_all,
+)
 
 MOST_LENGTH = 1024
 
@@ -45,8 +56,8 @@ def run_study(
     seeds: int,
     progress: Callable[[int, int, str], None],
 ) -> list[Finding]:
-    if any(count < 1 or 64 % count for count in heads):
-        raise ValueError(f"--heads has {heads}; expected counts that divide the model's width, 64")
+    if any(count < 1 or WIDTH % count for count in heads):
+        raise ValueError(f"--heads has {heads}; expected counts that divide the model's width, {WIDTH}")
     if not all(2 <= length <= MOST_LENGTH for length in lengths):
         raise ValueError(f"--lengths has {lengths}; expected 2 to {MOST_LENGTH}")
     if folder.exists() and not folder.is_dir():

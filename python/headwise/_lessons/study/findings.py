@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from .runs import EARLY_INTERVAL, Grid, Run
+from . import reasons
+from .runs import EARLY_INTERVAL, Grid, Run, steps
 
 HELD, NOT_HELD, UNCLEAR = "held", "not held", "unclear"
 #: Accuracies closer than this count as equal.
@@ -21,10 +22,12 @@ class Finding(NamedTuple):
     #: What would make it hold.
     test: str
     evidence: str
+    #: Of one that did not hold.
+    why: str = ""
 
 
-def steps(run: Run) -> float:
-    return math.inf if run.steps_to_99 is None else run.steps_to_99
+def _finding(grid: Grid, reason: Callable[[Grid], str], claim: str, verdict: str, test: str, evidence: str) -> Finding:
+    return Finding(claim, verdict, test, evidence, reason(grid) if verdict == NOT_HELD else "")
 
 
 def accuracy(run: Run) -> float:
@@ -69,14 +72,18 @@ def _each(groups: dict[int, list[Run]], label: str, measure: Measure, style: str
 def _about_heads(grid: Grid) -> Iterable[Finding]:
     groups = grid.by_heads
     pairs = [(groups[a], groups[b]) for a in (2, 4) if a in groups for b in groups if b not in (2, 4)]
-    yield Finding(
+    yield _finding(
+        grid,
+        reasons.fastest,
         "2 and 4 heads learn fastest",
         _is_lower(pairs, steps, EARLY_INTERVAL / 2),
         "Both reach 99% validation accuracy in fewer steps than every other count.",
         "Steps, by heads. " + _each(groups, "With {}", steps, ".0f"),
     )
     counts = list(groups.values())
-    yield Finding(
+    yield _finding(
+        grid,
+        reasons.parameters,
         "More heads add parameters",
         _is_lower(pairwise(counts), lambda run: run.parameters, 0),
         "The count rises with each step in heads.",
@@ -84,7 +91,9 @@ def _about_heads(grid: Grid) -> Iterable[Finding]:
     )
     specialised = [2 * max(run.previous) > max(sum(run.previous), 1) for run in grid.baseline]
     weights = "; ".join(f"seed {run.seed}: {', '.join(f'{w:.2f}' for w in run.previous)}" for run in grid.baseline)
-    yield Finding(
+    yield _finding(
+        grid,
+        reasons.specialisation,
         "One head specialises on the previous token",
         _by_seeds(specialised),
         "Of 4 heads, one puts over half its weight there, and more than the other three together.",
@@ -108,7 +117,14 @@ def _redundancy(grid: Grid) -> Finding:
         f"{spread(grid.baseline, accuracy, '.2%')} with 4, "
         f"and {spread(eight, lambda run: run.pruned[4], '.2%')} with 8 pruned to 4 and not trained again."
     )
-    return Finding(claim, _by_seeds([a and b for a, b in zip(no_gain, prunable, strict=True)]), test, evidence)
+    return _finding(
+        grid,
+        reasons.redundancy,
+        claim,
+        _by_seeds([a and b for a, b in zip(no_gain, prunable, strict=True)]),
+        test,
+        evidence,
+    )
 
 
 def _structure(run: Run) -> float:
@@ -122,13 +138,17 @@ def _about_positions(grid: Grid) -> Iterable[Finding]:
         verdict = UNCLEAR
     else:
         verdict = _by_seeds([run.test_accuracy < 0.3 for run in lacking])
-    yield Finding(
+    yield _finding(
+        grid,
+        reasons.order_without_positions,
         "Without positions, order cannot be learned",
         verdict,
         "Test accuracy stays under 30%, where the same model with positions passes 90%.",
         f"It is {spread(lacking, accuracy, '.1%')} without, and {spread(having, accuracy, '.1%')} with. Chance is 5%.",
     )
-    yield Finding(
+    yield _finding(
+        grid,
+        reasons.maps_without_positions,
         "Without positions, the maps are disorganised",
         _is_lower([(lacking, having)], _structure, 0.1),
         "In maps averaged over samples, a row's largest weight is lower by 0.1 or more.",
@@ -140,9 +160,18 @@ def _about_positions(grid: Grid) -> Iterable[Finding]:
 def _about_lengths(grid: Grid) -> Iterable[Finding]:
     groups = list(grid.by_length.values())
     rising = list(pairwise(groups))
-    for claim, test, measure, margin, style, pairs in (
-        ("learn more slowly", "Steps to 99% rise with each length.", steps, EARLY_INTERVAL / 2, ".0f", rising),
+    for reason, claim, test, measure, margin, style, pairs in (
         (
+            reasons.speed_by_length,
+            "learn more slowly",
+            "Steps to 99% rise with each length.",
+            steps,
+            EARLY_INTERVAL / 2,
+            ".0f",
+            rising,
+        ),
+        (
+            reasons.spread_by_length,
             "spread attention",
             "The heads' mean entropy, in nats, rises with each length.",
             lambda run: run.entropy,
@@ -151,6 +180,7 @@ def _about_lengths(grid: Grid) -> Iterable[Finding]:
             rising,
         ),
         (
+            reasons.plateau,
             "plateau lower",
             "Test accuracy is half a point lower at the longest than at the shortest.",
             accuracy,
@@ -160,7 +190,7 @@ def _about_lengths(grid: Grid) -> Iterable[Finding]:
         ),
     ):
         evidence = _each(grid.by_length, "At length {}", measure, style)
-        yield Finding(f"Longer sequences {claim}", _is_lower(pairs, measure, margin), test, evidence)
+        yield _finding(grid, reason, f"Longer sequences {claim}", _is_lower(pairs, measure, margin), test, evidence)
 
 
 def findings(grid: Grid) -> list[Finding]:

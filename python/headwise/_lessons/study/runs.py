@@ -1,5 +1,6 @@
 """Trains and measures the study's models."""
 
+import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,13 +14,14 @@ from ... import _core
 from ..._engine.attention import attention_weights
 from ..._engine.runtime import get_num_threads
 from ..._inspect.head_stats import head_stats
-from ..._inspect.records import record_model
+from ..._inspect.records import ModelRun
 from ..._models import shifted_copy
 
 SAMPLES = {"train": 10_000, "validation": 500, "test": 2_000}
 STEPS_IN_EPOCH = -(-SAMPLES["train"] // 64)
 #: The task is learned early, so validation is frequent at first.
 EARLY_EPOCHS, EARLY_INTERVAL, LATE_INTERVAL = 2, 8, 52
+WIDTH = 64
 _MAP_SAMPLES = 64
 
 
@@ -67,6 +69,10 @@ class Run:
         }
 
 
+def steps(run: Run) -> float:
+    return math.inf if run.steps_to_99 is None else run.steps_to_99
+
+
 def make_sets(length: int) -> dict[str, dict[str, NDArray[Any]]]:
     """The same for every run of one length."""
     return {name: shifted_copy.make_data(count, length, seed) for seed, (name, count) in enumerate(SAMPLES.items())}
@@ -78,8 +84,8 @@ def _accuracy(model: _core.Model, data: dict[str, Any]) -> float:
 
 def _measure(run: Run, sets: dict[str, dict[str, Any]]) -> None:
     run.test_accuracy = _accuracy(run.model, sets["test"])
-    some = {"x": sets["test"]["x"][:_MAP_SAMPLES]}
-    records = [record_model(run.model, some, sample)[0] for sample in range(_MAP_SAMPLES)]
+    some = ModelRun(run.model, {"x": sets["test"]["x"][:_MAP_SAMPLES]})
+    records = [some.layers(sample)[0] for sample in range(_MAP_SAMPLES)]
     q, k = np.stack([layer.q for layer in records]), np.stack([layer.k for layer in records])
     stats = head_stats(q, k)
     run.maps = attention_weights(q, k).mean(axis=0)

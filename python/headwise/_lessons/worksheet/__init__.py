@@ -105,6 +105,7 @@ def write_worksheet(
     seed: int = 0,
     on_progress: Callable[[int, int], object] | None = None,
     sheet: str | None = None,
+    solution: bool = True,
 ) -> None:
     """Writes an xlsx file in which only the inputs and weights are constants.
 
@@ -116,6 +117,7 @@ def write_worksheet(
         exercise: True, or the steps to leave blank.
         on_progress: Gets the cells written so far, and their total.
         sheet: Of the workbook that is `input` or `data`, or else `context`.
+        solution: False leaves an exercise's answers out of the file, and with them the marking.
     """
     from .trained import TrainedLayer
     from .workbook import write_workbook
@@ -124,6 +126,9 @@ def write_worksheet(
     check_writable(target, *(Path(x) for x in (input, context, model, data) if isinstance(x, (str, os.PathLike))))
     if target.suffix.lower() != ".xlsx":
         raise ValueError(f"{target} does not end in .xlsx, which spreadsheets need to open it")
+
+    if not as_flag("solution", solution) and not blanks:
+        raise ValueError("only an exercise has a solution to leave out")
 
     def sides() -> tuple[Side, Side | None]:
         x = _side("input", tokens, text, input, sheet) or Side(["the", "cat", "sat"])
@@ -151,4 +156,4 @@ def write_worksheet(
             example = trained.on_matrices(
                 x, other or _side("context", 4 if trained.is_cross else None, None, None), seed
             )
-    write_workbook(target, example, blanks, on_progress or (lambda done, total: None))
+    write_workbook(target, example, blanks, solution, on_progress or (lambda done, total: None))

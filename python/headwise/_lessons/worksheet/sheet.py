@@ -44,6 +44,8 @@ class Sheet:
         self._book, self._steps, self._on_cells = book, steps, on_cells
         self._sheet = book.add_worksheet(name)
         self._formats: dict[tuple[tuple[str, Any], ...], Any] = {}
+        #: Without a solution: the rows, from 1, that stay empty until someone has answered.
+        self._awaited: set[int] = set()
         self._columns = max(len(step.columns) for step in steps)
         self._is_whole = all((step.values % 1 == 0).all() for step in steps if step.formula is None) and not any(
             step.kind == "rotation" for step in steps
@@ -65,22 +67,32 @@ class Sheet:
         else:
             self._sheet.write_string(row, column, text, cell_format)
 
-    def write(self, title: str, lines: list[str], blanks: Collection[str] = (), constants_from: str = "") -> None:
+    def write(
+        self,
+        title: str,
+        lines: list[str],
+        blanks: Collection[str] = (),
+        constants_from: str = "",
+        has_solution: bool = True,
+    ) -> None:
         """`blanks` are the kinds of step to leave empty. `constants_from` is the sheet whose constants this repeats."""
         self._text(0, 0, title, bold=True, font_size=16)
         self._sheet.set_row(0, 22)
         for row, line in enumerate(lines, 1):
             self._text(row, 0, line, font_color=_GREY)
+        is_marked = bool(blanks) and has_solution
         for number, step in enumerate(self._steps, 1):
             self._write_words(number, step)
-            self._write_numbers(step, bool(blanks), step.kind in blanks, constants_from)
-            if step.kind in blanks:
+            self._write_numbers(step, is_marked, step.kind in blanks, constants_from)
+            if step.kind in blanks and has_solution:
                 self._mark_answers(step)
+            elif step.kind in blanks:
+                self._await(step)
             elif step.kind == "weights":
                 self._shade(step)
             if step.name and not constants_from:
                 self._book.define_name(step.name, f"={self._sheet.name}!{xl_range_abs(*self._area(step))}")
-        self._set_up_page(title, bool(blanks))
+        self._set_up_page(title, is_marked)
 
     def _area(self, step: Step) -> tuple[int, int, int, int]:
         return step.top, FIRST_COLUMN, step.top + len(step.rows) - 1, FIRST_COLUMN + len(step.columns) - 1
@@ -102,7 +114,7 @@ class Sheet:
                 step.top - 1, FIRST_COLUMN + column, label, font_color=_GREY, align="center", shrink=True, **tint
             )
 
-    def _write_numbers(self, step: Step, is_exercise: bool, is_blank: bool, constants_from: str) -> None:
+    def _write_numbers(self, step: Step, is_marked: bool, is_blank: bool, constants_from: str) -> None:
         style: dict[str, Any] = {"num_format": _number_format(step, self._is_whole), "align": "center"}
         style |= {"border": 1, "border_color": _INK if is_blank else _RULE}
         is_editable = step.formula is None and not constants_from
@@ -110,6 +122,7 @@ class Sheet:
         if step.formula is not None and not is_blank:
             heads = step.column_heads or ([] if step.head is None else [step.head] * len(step.columns))
             formats = [self._format(**style, bg_color=_head_colour(head, 0.08)) for head in heads] or formats
+        waits = False
         # A spreadsheet has no subnormal numbers.
         for row, values in enumerate(np.where(np.abs(step.values) < 1e-307, 0, step.values).tolist()):
             for column, number in enumerate(values):
@@ -121,13 +134,26 @@ class Sheet:
                     self._sheet.write_formula(*at, f"={constants_from}!{cell}", formats[column], value)
                 elif is_blank and value != HIDDEN:
                     self._sheet.write_blank(*at, None, formats[column])
-                    self._sheet.write_formula(at[0], at[1] + self._columns + 1, f"=Solution!{cell}", None, value)
+                    if is_marked:
+                        self._sheet.write_formula(at[0], at[1] + self._columns + 1, f"=Solution!{cell}", None, value)
                 else:
                     formula = step.formula(row, column)
-                    if is_exercise:  # A given step stays right, whatever has been filled in above it.
+                    if is_marked:  # A given step stays right, whatever has been filled in above it.
                         formula = re.sub(r"(?<![:$\w])(\$?[A-Z]+\$?\d+)", r"Solution!\1", formula)
+                    elif missing := self._awaited_by(formula):
+                        formula, value = f'IF({"+".join(f"COUNTBLANK({x})" for x in missing)}>0,"",{formula})', ""
+                        waits = True
                     self._sheet.write_formula(*at, f"={formula}", formats[column], value)
             self._on_cells(len(values))
+        if waits:
+            self._await(step)
+
+    def _await(self, step: Step) -> None:
+        self._awaited.update(range(step.top + 1, step.top + 1 + len(step.rows)))
+
+    def _awaited_by(self, formula: str) -> list[str]:
+        ranges = re.findall(r"(?<![:$\w])(\$?[A-Z]+\$?(\d+)(?::[$\w]+)?)", formula) if self._awaited else []
+        return list(dict.fromkeys(cells for cells, row in ranges if int(row) in self._awaited))
 
     def _shade(self, step: Step) -> None:
         scale = {"type": "2_color_scale", "min_type": "num", "max_type": "num", "min_value": 0, "min_color": "#FFFFFF"}

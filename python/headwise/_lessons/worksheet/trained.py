@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._inspect.records import record_model
+from ..._inspect.records import ModelRun
 from ..._models.export.graph import Graph, Node
 from ..._models.model import Model
 from .drawn import Side, causal_mask, draw_tokens, numbered
@@ -29,7 +29,7 @@ class TrainedLayer:
 
     def on_sample(self, given: str | dict[str, Any], sample: int) -> Example:
         """With what the layers before it make of a text, or of one sample of some arrays."""
-        record = record_model(self._model._core, given, sample)[self._index]
+        record = ModelRun(self._model._core, given).layers(sample)[self._index]
         x, context = (
             Tokens(labels or numbered(len(matrix), "token"), matrix.astype(np.float64))
             for labels, matrix in zip((record.query_tokens, record.key_tokens), record.inputs, strict=True)

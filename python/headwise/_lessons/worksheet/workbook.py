@@ -28,12 +28,12 @@ def _describe(example: Example) -> str:
 
 
 def write_workbook(
-    path: Path, example: Example, blanks: Collection[str], on_progress: Callable[[int, int], object]
+    path: Path, example: Example, blanks: Collection[str], solution: bool, on_progress: Callable[[int, int], object]
 ) -> None:
     steps = Calculation(example).steps
     if blanks and not any(step.kind in blanks for step in steps):
         raise ValueError(f"this worksheet has no step {', '.join(sorted(blanks))} to leave blank")
-    done, total = 0, sum(step.values.size for step in steps) * (2 if blanks else 1)
+    done, total = 0, sum(step.values.size for step in steps) * (2 if blanks and solution else 1)
 
     def on_cells(count: int) -> None:
         nonlocal done
@@ -46,7 +46,10 @@ def write_workbook(
     book = xlsxwriter.Workbook(content, {"in_memory": True, "default_format_properties": _FONT})
     book.set_properties({"title": title, "author": "Headwise"})
     sheet = Sheet(book, "Attention", steps, on_cells)
-    if blanks:
+    if not solution:
+        task = "Fill in the empty boxes. The steps after them follow from your answers."
+        sheet.write(title, [lines[0], task], blanks, has_solution=False)
+    elif blanks:
         task = f"Fill in the empty boxes. A number or formula within {TOLERANCE} turns green."
         sheet.write(title, [*lines, task], blanks)
         hint = "It follows the yellow cells of the first sheet."

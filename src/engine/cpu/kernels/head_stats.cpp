@@ -2,6 +2,7 @@
 // tile is P = e^(S − m) / l, as in weights.cpp. Entropy, distance and maxima run along rows, and `received` along keys.
 //
 // Memory traffic: q is read once, and k once for each block of rows. No weight leaves the level-1 cache.
+#include "engine/core/element.h"
 #include "engine/cpu/kernels/elementary.h"
 #include "engine/cpu/kernels/kernels.h"
 #include "engine/cpu/kernels/query_block.h"
@@ -16,6 +17,7 @@ class Summary {
       : plan_(plan),
         problem_(plan.problem),
         top_(plan.results.top),
+        target_count_(plan.results.target_count),
         worker_(worker),
         block_(problem_, plan.block_rows, forward_tile_keys, worker),
         spare_keys_(take_padded<T>(worker, forward_tile_keys, problem_.head_size)),
@@ -23,6 +25,8 @@ class Summary {
         columns_(worker.take<Vec<T>>(forward_tile_keys)),
         shifts_(worker.take<T>(plan.block_rows)),
         factors_(worker.take<T>(plan.block_rows)),
+        query_weights_(worker.take<T>(plan.block_rows)),
+        targets_(worker.take<std::int32_t>(plan.block_rows * target_count_)),
         sums_(worker.take<Sums>(plan.block_rows / lanes<T>)),
         pooled_rows_(worker.take<double*>(plan.block_rows)),
         ranked_(worker.take<Ranked>(plan.block_rows * top_)) {}
@@ -72,10 +76,24 @@ class Summary {
       factors_[row] *= row < rows.size() ? static_cast<T>(problem_.dropout.kept_scale) : 0;
     for (Index row = 0; row < padded; row += lanes<T>) sums_[row / lanes<T>] = Sums{};
     for (Index index = 0; index < rows.size() * top_; ++index) ranked_[index] = {0, -1};
+    load_inputs(unit, rows);
     const Index first_bin = plan_.row_bins.of(plan_.rows_of(task_).begin);
     for (Index row = 0; row < rows.size(); ++row) {
       const Index bin = plan_.row_bins.of(rows.begin + row) - first_bin;
       pooled_rows_[row] = plan_.pooled + (task_ * plan_.strip_bins + bin) * plan_.key_bins.bins;
+    }
+  }
+
+  void load_inputs(Unit unit, Range rows) {
+    const StatsResults& results = plan_.results;
+    for (Index row = 0; row < round_up(rows.size(), lanes<T>); ++row) {
+      const auto at = [&](const Operand& input, Index column) {
+        return problem_.address(input, unit.entry, unit.first_head, smaller(rows.begin + row, rows.end - 1), column);
+      };
+      const Operand& weights = results.query_weights;
+      query_weights_[row] = weights ? static_cast<T>(read_number(at(weights, 0), weights.dtype)) : 1;
+      for (Index target = 0; target < target_count_; ++target)
+        targets_[row * target_count_ + target] = read<std::int32_t>(at(results.targets, target));
     }
   }
 
@@ -133,6 +151,7 @@ class Summary {
     const Bins bins = plan_.key_bins;
     const T* weight = weights_.data + lane;
     Vec<T> behind = lane_numbers<T>() + static_cast<T>(panel.rows[lane].position - keys.begin);
+    const Vec<T> query_weight = load(query_weights_ + panel.first + lane);
     Vec<T> distance{};
     Vec<T> largest{};
     for (Index key = keys.begin; key < keys.end;) {
@@ -142,7 +161,7 @@ class Summary {
       for (; key < end; ++key, weight += width, behind -= T{1}) {
         const Vec<T> value = load(weight);
         mass += value;
-        *columns++ += value;
+        *columns++ += query_weight == T{0} ? Vec<T>{} : value * query_weight;
         distance = multiply_add(value, absolute(behind), distance);
         largest = maximum(largest, value);
       }
@@ -157,16 +176,20 @@ class Summary {
 
   void add_neighbours(const Panel<T>& panel, Range keys) {
     const Range near{panel.rows[0].position - 1, panel.rows[panel.count - 1].position + 2};
-    if (keys.begin > 0 && intersect(near, keys).empty()) return;
+    if (target_count_ == 0 && keys.begin > 0 && intersect(near, keys).empty()) return;
     for (Index lane = 0; lane < panel.count; ++lane) {
-      const auto add = [&](Total total, Index key) HEADWISE_LAMBDA {
-        if (keys.contains(key)) totals_[total] += weights_.row(key - keys.begin)[lane];
+      const Index row = panel.first + lane;
+      if (query_weights_[row] == 0) continue;
+      const auto add = [&](Index total, Index key) HEADWISE_LAMBDA {
+        if (keys.contains(key)) totals_[total] += query_weights_[row] * weights_.row(key - keys.begin)[lane];
       };
       const Index position = panel.rows[lane].position;
       add(on_previous, position - 1);
       add(on_same, position);
       add(on_next, position + 1);
       add(on_first, 0);
+      for (Index target = 0; target < target_count_; ++target)
+        add(total_of_target(target), targets_[row * target_count_ + target]);
     }
   }
 
@@ -198,26 +221,31 @@ class Summary {
       const Sums& sums = sums_[row / lanes<T>];
       const Index lane = row % lanes<T>;
       const double mass = sums.mass[lane];
-      if (mass == 0 && sums.largest_score[lane] == minus_infinity<T>) continue;
-      totals_[seeing_rows] += 1;
+      const double share = query_weights_[row];
+      if (share == 0 || (mass == 0 && sums.largest_score[lane] == minus_infinity<T>)) continue;
+      totals_[seeing_rows] += share;
+      for (Index target = 0; target < target_count_; ++target) {
+        if (targets_[row * target_count_ + target] >= 0) totals_[total_of_target(target) + 1] += share;
+      }
       if (mass == 0) continue;
       // log w = x + log(factor)
-      totals_[entropy] -= sums.weighted_scores[lane] + mass * __builtin_log(factors_[row]);
-      totals_[distance] += sums.distance[lane];
-      totals_[largest_weight] += __builtin_isnan(mass) != 0 ? mass : sums.largest[lane];
+      totals_[entropy] -= share * (sums.weighted_scores[lane] + mass * __builtin_log(factors_[row]));
+      totals_[distance] += share * sums.distance[lane];
+      totals_[largest_weight] += __builtin_isnan(mass) != 0 ? mass : share * sums.largest[lane];
     }
   }
 
   const StatsPlan& plan_;
   const ScannedProblem& problem_;
-  Index top_;
+  Index top_, target_count_;
   Worker& worker_;
   QueryBlock<T> block_;
   Prefetcher prefetcher_;
   Tile<T> spare_keys_, weights_;
   /// For each key of the tile, its weights summed over the block's vectors.
   Vec<T>* columns_;
-  T *shifts_, *factors_;
+  T *shifts_, *factors_, *query_weights_;
+  std::int32_t* targets_;
   Sums* sums_;
   double** pooled_rows_;
   Ranked* ranked_;

@@ -1,0 +1,209 @@
+"""Figures for a paper: maps, a rollout, and a value for each head."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize, PowerNorm
+from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.textpath import TextToPath
+from matplotlib.ticker import MaxNLocator
+
+from .._io.plots import COLOURS, MAP_COLOURS
+from .head_stats import head_stats
+from .media import FRAMES_PER_SECOND, Media, patch_side
+from .records import AttentionRecord
+from .rollout import Rollout
+from .table import HeadTable
+
+DOTS_PER_INCH = 300
+#: In inches: a page's text.
+_WIDTH = 6.5
+#: Past these, tokens give way to positions.
+_MOST_TICKS, _MOST_WORDS = 40, 600
+_MOST_PANELS, _MOST_THUMBNAILS = 36, 4096
+
+
+def _shown(token: str, most: int = 14) -> str:
+    text = "".join(c if c.isprintable() else "↵" if c == "\n" else "·" for c in token).strip() or "·"
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def _weights_scale(top: float) -> ScalarMappable:
+    """Colour follows the square root, so that small weights show."""
+    return ScalarMappable(PowerNorm(0.5, 0, top or 1), MAP_COLOURS)
+
+
+def _colours(scale: ScalarMappable) -> dict[str, Any]:
+    return {"cmap": scale.cmap, "norm": scale.norm}
+
+
+def _pooled(layer: AttentionRecord, side: int) -> Any:
+    return head_stats(layer.q, layer.k, pooled=side, **layer.options)["pooled"]
+
+
+def _draw_map(axes: Axes, layer: AttentionRecord, weights: Any, scale: ScalarMappable) -> None:
+    extent = (-0.5, layer.keys - 0.5, layer.queries - 0.5, -0.5)
+    axes.imshow(weights, **_colours(scale), aspect="auto", interpolation="nearest", extent=extent)
+    axes.set_box_aspect(1)
+    for axis, tokens, name in ((axes.xaxis, layer.key_tokens, "key"), (axes.yaxis, layer.query_tokens, "query")):
+        axis.set_label_text(name, fontsize=8)
+        axis.set_tick_params(labelsize=7, length=2)
+        if tokens and len(tokens) <= _MOST_TICKS:
+            style: dict[str, Any] = {
+                "rotation": 90 * (name == "key"),
+                "fontsize": min(7, 150 / len(tokens)),
+                "parse_math": False,
+            }
+            axis.set_ticks(range(len(tokens)), list(map(_shown, tokens)), **style)
+        else:
+            axis.set_major_locator(MaxNLocator(5, integer=True))
+
+
+def _chosen_maps(layers: list[AttentionRecord], chosen: list[tuple[int, int]]) -> Figure:
+    if len(chosen) > _MOST_PANELS:
+        raise ValueError(f"{len(chosen)} heads are chosen, and a figure holds {_MOST_PANELS}; choose none to get all")
+    columns = min(len(chosen), 2)
+    rows = math.ceil(len(chosen) / columns)
+    figure = Figure(figsize=(_WIDTH if columns > 1 else 4, 3 * rows + 0.3 * (columns == 1)), layout="compressed")
+    maps = [_pooled(layers[number].head(head), 512)[0] for number, head in chosen]
+    scale = _weights_scale(max(float(np.nan_to_num(weights).max()) for weights in maps))
+    for place, ((number, head), weights) in enumerate(zip(chosen, maps, strict=True), 1):
+        axes = figure.add_subplot(rows, columns, place)
+        _draw_map(axes, layers[number], weights, scale)
+        axes.set_title(f"Layer {number}, head {head}", fontsize=9)
+    _colour_bar(figure, scale, "attention weight")
+    return figure
+
+
+def _colour_bar(figure: Figure, scale: ScalarMappable, label: str, axes: Any = None) -> None:
+    bar = figure.colorbar(scale, ax=axes or figure.axes, aspect=30)
+    bar.set_label(label, fontsize=8, parse_math=False)
+    bar.ax.tick_params(labelsize=7)
+
+
+def _label_grid(axes: Axes, layers: int, heads: int) -> None:
+    for axis, count, name in ((axes.xaxis, heads, "head"), (axes.yaxis, layers, "layer")):
+        axis.set_ticks(range(0, count, math.ceil(count / 16)))
+        axis.set_label_text(name, fontsize=8)
+        axis.set_tick_params(labelsize=7, length=0)
+
+
+def of_maps(layers: list[AttentionRecord], chosen: set[tuple[int, int]]) -> Figure:
+    """The chosen heads with their tokens, or else every head in a layer × head grid."""
+    if chosen:
+        return _chosen_maps(layers, sorted(chosen))
+    heads, side, gap = max(layer.heads for layer in layers), 96, 6
+    if len(layers) * heads > _MOST_THUMBNAILS:
+        raise ValueError(f"a figure holds {_MOST_THUMBNAILS} heads, and there are {len(layers) * heads}; choose some")
+    mosaic = np.full((len(layers), side + gap, heads, side + gap), np.nan, np.float32)
+    for number, layer in enumerate(layers):
+        pooled = _pooled(layer, side)
+        rows, columns = (np.arange(side) * count // side for count in pooled.shape[1:])
+        inside = slice(gap // 2, gap // 2 + side)
+        mosaic[number, inside, : layer.heads, inside] = pooled[:, rows][:, :, columns].swapaxes(0, 1)
+    cell = min((_WIDTH - 1.2) / heads, 8 / len(layers), 1.5)
+    figure = Figure(figsize=(cell * heads + 1.2, max(cell * len(layers) + 0.6, 1.5)), layout="compressed")
+    axes, scale = figure.add_subplot(), _weights_scale(float(np.nan_to_num(mosaic).max()))
+    extent = (-0.5, heads - 0.5, len(layers) - 0.5, -0.5)
+    axes.imshow(mosaic.reshape(-1, heads * (side + gap)), **_colours(scale), interpolation="none", extent=extent)
+    axes.set_frame_on(False)
+    _label_grid(axes, len(layers), heads)
+    _colour_bar(figure, scale, "attention weight")
+    return figure
+
+
+def of_heads(table: HeadTable, columns: Sequence[str], label: str, is_signed: bool) -> Figure:
+    """A layer × head grid for each column."""
+    across = min(len(columns), 2)
+    down = math.ceil(len(columns) / across)
+    figure = Figure(figsize=(_WIDTH if across > 1 else 4.2, 3 * down + 0.3), layout="compressed")
+    top = max(float(np.nan_to_num(np.abs(table.grid(column))).max()) for column in columns) or 1
+    scale = ScalarMappable(Normalize(-top, top), "RdBu") if is_signed else ScalarMappable(Normalize(0, 1), MAP_COLOURS)
+    for place, column in enumerate(columns, 1):
+        axes, grid = figure.add_subplot(down, across, place), table.grid(column)
+        axes.imshow(grid, **_colours(scale), aspect="auto", interpolation="nearest")
+        axes.set_box_aspect(1)
+        axes.set_title(column * (len(columns) > 1), fontsize=9)
+        _label_grid(axes, *grid.shape)
+    _colour_bar(figure, scale, label)
+    return figure
+
+
+def _over_text(rolled: Rollout, tokens: list[str], label: str) -> Figure:
+    """The scale leaves out the first token, which in a causal model takes nearly all."""
+    points, line, width = 8, 14, 72 * (_WIDTH - 0.2)
+    font, places, x, y = FontProperties(size=points), [], 0.0, 0.0
+    for token in tokens:
+        length = TextToPath().get_text_width_height_descent(_shown(token, 40), font, ismath=False)[0] + 4
+        x, y = (0, y + line) if x + length > width else (x, y)
+        places.append((x, y, length))
+        x += length + 1
+    height = y + line + 60
+    figure = Figure(figsize=(_WIDTH, (height + 22) / 72))
+    axes = figure.add_axes(
+        (0.1 / _WIDTH, 0, 1 - 0.2 / _WIDTH, height / (height + 22)), xlim=(0, width), ylim=(height, 0)
+    )
+    axes.set_axis_off()
+    top = float(np.nan_to_num(rolled.shares)[min(1, len(tokens) - 1) :].max()) or 1
+    scale = ScalarMappable(PowerNorm(0.5, 0, top), colormaps["Blues"])
+    for token, share, (x, y, length) in zip(tokens, rolled.shares, places, strict=True):
+        axes.bar(x, line - 2, length, y, align="edge", color=scale.cmap(scale.norm(share)))
+        colour = "white" if share > 0.4 * top else "black"
+        axes.text(x + 2, y + line - 5, _shown(token, 40), fontsize=points, color=colour, parse_math=False)
+    bar = figure.colorbar(
+        scale,
+        cax=axes.inset_axes((0.2, 36 / height, 0.6, 7 / height)),
+        orientation="horizontal",
+        extend="max" if rolled.shares[0] > top else "neither",
+    )
+    first = f"; the first token has {rolled.shares[0]:.3g}" if rolled.shares[0] > top else ""
+    bar.set_label(label + first, fontsize=8, parse_math=False)
+    bar.ax.tick_params(labelsize=7)
+    bar.ax.xaxis.set_major_locator(MaxNLocator(4))
+    return figure
+
+
+def of_rollout(rolled: Rollout, media: Media) -> Figure:
+    shares = rolled.shares
+    label = "share that reaches " + (f"“{_shown(rolled.token)}”" if rolled.token else f"position {rolled.position}")
+    if media.picture is not None:
+        side = patch_side(len(shares))
+        patches = shares[-side * side :].reshape(side, side)
+        figure = Figure(figsize=(_WIDTH, 3), layout="compressed")
+        scale, (plain, shaded) = (
+            ScalarMappable(Normalize(np.nanmin(patches), np.nanmax(patches)), MAP_COLOURS),
+            figure.subplots(1, 2),
+        )
+        picture = media.picture.resize((672, 672))
+        for axes, shown in ((plain, picture), (shaded, picture.convert("L").convert("RGB"))):
+            axes.imshow(shown, extent=(0, 1, 1, 0))
+            axes.set_axis_off()
+        shaded.imshow(patches, **_colours(scale), alpha=0.7, interpolation="nearest", extent=(0, 1, 1, 0))
+        _colour_bar(figure, scale, label)
+        return figure
+    if media.loudness is None and rolled.tokens and len(shares) <= _MOST_WORDS:
+        return _over_text(rolled, rolled.tokens, label)
+    figure = Figure(figsize=(_WIDTH, 2.4), layout="constrained")
+    axes = figure.add_subplot()
+    if media.loudness is None:
+        axes.plot(shares, color=COLOURS[0], linewidth=0.7)
+        axes.set_yscale("log", nonpositive="mask")
+        axes.set_xlabel("position", fontsize=8)
+    else:
+        heard = shares[: len(media.loudness)]
+        times = np.arange(len(heard)) / FRAMES_PER_SECOND
+        axes.fill_between(times, media.loudness[: len(heard)] * heard.max(), color="0.85", label="loudness")
+        axes.plot(times, heard, color=COLOURS[0], linewidth=0.9, label="rollout")
+        after = shares[len(heard) :].sum() / shares.sum()
+        axes.set_xlabel("seconds" + f"; {after:.0%} falls on the silence that pads them" * bool(after), fontsize=8)
+        axes.legend(fontsize=7, frameon=False)
+    axes.set_ylabel(label, fontsize=8, parse_math=False)
+    axes.tick_params(labelsize=7)
+    axes.margins(x=0)
+    return figure

@@ -1,0 +1,173 @@
+"""The commands that say what heads are for: `heads` and `patch`."""
+
+import sys
+from collections.abc import Sequence
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from rich.table import Table
+from rich.text import Text
+
+from .._inspect.capture import capture
+from .._inspect.roles import SCORES, repeated_tokens, role_scores
+from .._inspect.table import HeadTable, for_json
+from .._io.files import FIGURE_SUFFIXES, check_writable
+from ._models import Network, is_ours, load_with_heads
+from ._output import console, print_json, progress_bar, require
+
+_USUAL_LENGTH, _LEADERS = 50, 8
+Output = Annotated[Path | None, typer.Option("--output", "-o", help="A .png, .svg or .pdf figure, or a .csv file.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print a list, with an entry for each head.")]
+
+
+class Method(str, Enum):
+    exact = "exact"
+    attribution = "attribution"
+
+
+def _check_output(output: Path | None) -> None:
+    if output is not None:
+        check_writable(output)
+        if output.suffix.lower() not in (*FIGURE_SUFFIXES, ".csv"):
+            raise ValueError(f"--output is {output}; expected a .png, .svg, .pdf or .csv file")
+
+
+def _write(output: Path | None, table: HeadTable, columns: Sequence[str], label: str, is_signed: bool) -> None:
+    if output is None:
+        return
+    if output.suffix.lower() == ".csv":
+        table.to_csv(output)
+    else:
+        from .._inspect import figures
+        from .._io.plots import save_figure
+
+        save_figure(figures.of_heads(table, columns, label, is_signed), output, figures.DOTS_PER_INCH)
+    print(f"Wrote {output}.", file=sys.stderr)
+
+
+def _print_leaders(title: str, table: HeadTable, column: str, sign: int = 1) -> None:
+    rows = sorted((row for row in table if sign * row[column] > 0), key=lambda row: -sign * row[column])[:_LEADERS]
+    print(f"{title:<10}", "  ".join(f"{row['layer']}.{row['head']} ({row[column]:.2f})" for row in rows) or "none")
+
+
+def _print_grid(legend: str, cells: list[list[Text]]) -> None:
+    grid = Table("layer", *map(str, range(len(cells[0]))), box=None, padding=(0, 0, 0, 1))
+    for column in grid.columns:
+        column.justify = "right"
+    for number, row in enumerate(cells):
+        grid.add_row(str(number), *row)
+    print(f"\n{legend}")
+    console().print(grid)
+
+
+def _role(scores: Any) -> Text:
+    """Nearly every head rests on the first token, so that shows only where nothing else does."""
+    if np.isnan(scores).any():
+        return Text("")
+    best = int(scores[:-1].argmax()) if scores[:-1].max() >= 0.2 else len(scores) - 1
+    if scores[best] < 0.2:
+        return Text("·", "dim")
+    style = ("bold blue", "bold green", "bold magenta", "dim")[best]
+    return Text(f"{SCORES[best][0].upper() if best < 3 else 'f'}{min(int(scores[best] * 10), 9)}", style)
+
+
+def _score_ours(path: str, network: str, length: int | None, samples: int, seed: int) -> HeadTable:
+    from .._models.data.spec import DataSpec
+
+    model = load_with_heads(path, network, seed)
+    inputs = DataSpec(model._core).inputs
+    if any(spec.ids is None or len(spec.shape) != 1 for spec in inputs):
+        raise ValueError(f"heads takes a model that reads a sequence of tokens, and {path} does not")
+    room = min(spec.shape[0] or 2**31 for spec in inputs) // 2
+    length = min(_USUAL_LENGTH, room) if length is None else length
+    if length > room or room < 2:
+        raise ValueError(f"--length is {length}, and {path} has room for two copies of {room} tokens")
+    words = min(spec.ids or 0 for spec in inputs)
+    ids = repeated_tokens(range(min(1, words - 1), words), length, samples, seed)  # 0 may be padding.
+    arrays = {spec.name: np.pad(ids, [(0, 0), (0, (spec.shape[0] or 2 * length) - 2 * length)]) for spec in inputs}
+    with capture(model) as captured:
+        model._core_for(arrays)
+    return role_scores(captured, samples, 0, length)
+
+
+def heads(
+    model: Annotated[str, typer.Argument(help="A transformers model's name or folder, or a model of ours.")],
+    length: Annotated[
+        int | None, typer.Option(min=2, max=65536, help="The tokens in each of the two copies.", show_default="50")
+    ] = None,
+    samples: Annotated[int, typer.Option(min=1, max=256, help="How many random sequences.")] = 4,
+    seed: Annotated[int, typer.Option(min=0, help="Draws the tokens.")] = 0,
+    output: Output = None,
+    as_json: AsJson = False,
+    network: Network = "",
+) -> None:
+    """Find previous-token, duplicate-token, induction and first-token heads."""
+    _check_output(output)
+    if is_ours(model):
+        table = _score_ours(model, network, length, samples, seed)
+    else:
+        require("transformers", "torch", "transformers")
+        print(f"Running {model}.", file=sys.stderr)
+        from .._inspect.pretrained import score_pretrained
+
+        table = score_pretrained(model, length, _USUAL_LENGTH, samples, seed)
+    _write(output, table, SCORES, "mean weight", is_signed=False)
+    if as_json:
+        print_json(for_json(table))
+        return
+    for score in SCORES:
+        _print_leaders(score, table, score)
+    legend = "By head: Previous, Duplicate, Induction or else first, with the score in tenths, from 0.2 on."
+    _print_grid(legend, [list(map(_role, row)) for row in np.stack([table.grid(score) for score in SCORES], -1)])
+
+
+def patch(
+    model: Annotated[str, typer.Argument(help="A transformers language model's name or folder.")],
+    clean: Annotated[str, typer.Option(help="A text that --answer should follow.")],
+    corrupt: Annotated[str, typer.Option(help="A text of as many tokens, that it should not.")],
+    answer: Annotated[str, typer.Option(help="The right token.")],
+    against: Annotated[str, typer.Option(help="The wrong token.")],
+    method: Annotated[Method, typer.Option(help="A run for each head, or an estimate from one.")] = Method.exact,
+    position: Annotated[
+        list[int] | None, typer.Option(help="Patch only this token. −1 is the last.", show_default="all")
+    ] = None,
+    output: Output = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure how much of the answer each head carries, by giving the corrupt run that head's clean output."""
+    _check_output(output)
+    if is_ours(model):
+        raise ValueError("patch takes a transformers language model; for a model of ours, use headwise.patch in Python")
+    require("transformers", "torch", "transformers")
+    print(f"Running {model}.", file=sys.stderr)
+    from .._inspect.pretrained import patch_pretrained
+
+    with progress_bar() as advance:
+        effects = patch_pretrained(
+            model,
+            (clean, corrupt),
+            (answer, against),
+            lambda done, total: advance(done, total, "patching heads"),
+            method=method.value,
+            positions=position or None,
+        )
+    _write(output, effects, ["effect"], "change in logit difference", is_signed=True)
+    summary = (
+        f"The logit difference is {effects.clean:.2f} on the clean text, and {effects.corrupt:.2f} on the corrupt one."
+    )
+    print(summary, file=sys.stderr if as_json else sys.stdout)
+    if as_json:
+        print_json(for_json(effects))
+        return
+    _print_leaders("for", effects, "effect")
+    _print_leaders("against", effects, "effect", -1)
+    grid = effects.grid("effect")
+    least = np.nan_to_num(np.abs(grid)).max() / 20
+    cells = [
+        [Text(f"{x:.2f}", "blue" if x > 0 else "red") if abs(x) > least else Text("·", "dim") for x in row]
+        for row in grid
+    ]
+    _print_grid("By head: the effects that are over a twentieth of the largest.", cells)
