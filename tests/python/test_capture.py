@@ -235,8 +235,8 @@ def test_statistics_are_averaged_over_inputs_and_written(tmp_path):
         for batch in batches:
             model(batch)
             each += [means(seen.stats(sample=sample)) for sample in range(len(batch))]
-            seen.stats()
-    table = seen.stats()
+            seen.mean_stats()
+    table = seen.mean_stats()
     np.testing.assert_allclose(means(table), np.mean(each, 0), atol=1e-6)
     table[0]["name"] = "=1+1"
     table.to_csv(tmp_path / "stats.csv")
@@ -254,7 +254,7 @@ def test_our_models_statistics_are_averaged():
         model.predict(x[:1])
         model.predict(x)
     each = [means(seen.stats(sample=sample)) for sample in (0, 0, 1)]
-    np.testing.assert_allclose(means(seen.stats()), np.mean(each, 0), atol=1e-6)
+    np.testing.assert_allclose(means(seen.mean_stats()), np.mean(each, 0), atol=1e-6)
 
 
 @pytest.mark.usefixtures("cli")

@@ -15,7 +15,7 @@ import torch.distributed as dist
 import transformers as hf
 from PIL import Image
 from support import python, qkv, require_program
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 import headwise
 import headwise.torch
@@ -43,8 +43,10 @@ def pages_with(language):
 def _files(cli):
     """What the snippets take for granted. A folder of the same name comes before a model hub."""
     Path("examples").symlink_to(ROOT / "examples")
-    hf.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"?": 0}, "?"))).save_pretrained(GPT2)
-    hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=3, n_embd=384, n_inner=8, n_layer=5, n_head=12)).save_pretrained(GPT2)
+    words = Tokenizer(models.WordLevel({"?": 0, "Mary": 1, "John": 2}, "?"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    hf.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(GPT2)
+    hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=3, n_embd=384, n_inner=8, n_layer=11, n_head=12)).save_pretrained(GPT2)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     hf.ViTModel(hf.ViTConfig(**sizes)).save_pretrained(VIT)
     Path(VIT, "preprocessor_config.json").write_text('{"image_processor_type": "ViTImageProcessor"}')
@@ -117,6 +119,14 @@ def test_python(page, tmp_path):
         headwise.torch.disable()
         for name in [x for x in sys.modules if x.partition(".")[0] == "flash_attn"]:
             del sys.modules[name]
+
+
+@pytest.mark.pretrained
+@pytest.mark.usefixtures("cli")
+def test_the_investigation_prints_what_it_says(capsys):
+    code = "".join(snippets(ROOT / "docs/investigation.md", "python"))
+    exec(code, {})
+    assert capsys.readouterr().out.splitlines() == re.findall(r"\)  # (.*)", code)
 
 
 @pages_with("cpp")

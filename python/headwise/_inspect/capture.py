@@ -113,16 +113,18 @@ class Capture:
         """`[heads, queries, size]`: after any change, and before the output projection."""
         return self._by_head("output", layer, sample)
 
-    def stats(self, *, sample: int | None = None) -> HeadTable:
-        """For each head: its `layer`, `head` and `name`, and what `headwise.head_stats` gives, without padding.
+    def mean_stats(self) -> HeadTable:
+        """The means of `stats` over every input that ran in the block, and the number of those `inputs`."""
+        if self._averages is None:
+            raise ValueError("statistics are added up only by capture(model, average=True)")
+        if self._recorder.layer_count() == 0:
+            raise ValueError(_NOTHING_RAN)
+        return self._averages.table(self._recorder.every_sample())
 
-        By default they are of the first sample, or with `average` the means over every input.
-        """
-        layers = self._layers(sample or 0)
-        if sample is None and self._averages is not None:
-            return self._averages.table(self._recorder.every_sample())
+    def stats(self, *, sample: int = 0) -> HeadTable:
+        """For each head: its `layer`, `head` and `name`, and what `headwise.head_stats` gives, without padding."""
         table = HeadTable()
-        for number, record in enumerate(layers):
+        for number, record in enumerate(self._layers(sample)):
             stats = record.stats()
             table += head_rows(number, record.name, {name: stats[name] for name in (*MEANS, "received")})
         return table
@@ -252,7 +254,7 @@ def capture(
         positions: The tokens at which `replace` acts. Negative ones count from the prompt's end.
         values: Keep each head's values and output too.
         steps: Join the steps of generation into one map.
-        average: Make `stats` the mean over every input that runs in the block.
+        average: Add up the statistics of every input that runs in the block, for `mean_stats`.
     """
     if not isinstance(replace, (Mapping, type(None))):
         raise TypeError(f'replace is a {type(replace).__name__}; expected a dict such as {{(9, 9): "mean"}}')
