@@ -1,5 +1,9 @@
 cmake_minimum_required(VERSION 3.21)
-project(headwise VERSION 0.1.0 DESCRIPTION "Exact multi-head attention" LANGUAGES CXX)
+# The first whose C++ library has to_chars for floating-point numbers.
+if(NOT DEFINED ENV{MACOSX_DEPLOYMENT_TARGET} AND CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
+  set(CMAKE_OSX_DEPLOYMENT_TARGET 13.3 CACHE STRING "The oldest macOS to run on")
+endif()
+project(headwise VERSION 0.2.0 DESCRIPTION "Exact multi-head attention" LANGUAGES CXX)
 
 option(HEADWISE_BUILD_PYTHON "Build the Python extension" OFF)
 option(HEADWISE_BUILD_TESTS "Build the C++ tests; needs GoogleTest" OFF)

@@ -23,9 +23,9 @@ OLDEST_ONNXRUNTIME := $(shell sed -n 's/^onnxruntime = ."onnxruntime>=\([0-9.]*\
 # Runs two commands, and fails if either does.
 at_once = $(1) & $(2); status=$$?; wait $$! && exit $$status
 
-.PHONY: demo test test-sweep test-models test-asan test-tsan test-wide test-neon test-clang test-packages
+.PHONY: demo test test-sweep test-models test-asan test-tsan test-wide test-neon test-clang test-windows test-packages
 .PHONY: test-ggml test-llama test-onnxruntime test-recipes test-cuda-build test-gpu cuda fuzz bench extension
-.PHONY: lint format clean
+.PHONY: wheels test-wheels test-oldest test-newest lint format clean
 .NOTPARALLEL:
 
 demo: .venv/.demo extension
@@ -48,16 +48,25 @@ test-models: .venv/.all extension
 	.venv/bin/pytest -q -m pretrained
 
 test-asan: export HEADWISE_TEST_CASES ?= 200
-test-neon test-clang: export HEADWISE_TEST_CASES ?= 80
+test-neon test-clang test-windows: export HEADWISE_TEST_CASES ?= 80
 test-tsan: export HEADWISE_TEST_CASES ?= 100
 test-tsan: export GTEST_FILTER ?= *Threads*
-test-asan test-tsan test-wide test-neon test-clang: test-%: .venv/.tools build/googletest
+test-windows: build/wine
+test-windows build/wine: export WINEPREFIX := $(CURDIR)/build/wine
+test-windows build/wine: export WINEDEBUG := -all
+# Wine names files in the encoding of the locale.
+test-windows: export LC_ALL := C.UTF-8
+test-asan test-tsan test-wide test-neon test-clang test-windows: test-%: .venv/.tools build/googletest
 	.venv/bin/cmake --preset $* $(CMAKE_FLAGS)
 	.venv/bin/cmake --build build/$*
 	.venv/bin/ctest --test-dir build/$* --output-on-failure --parallel 2
 
 test-packages: .venv/.all extension
 	tools/test_packages.sh
+
+WHEEL_PYTHONS ?= 3.10 3.11 3.12
+wheels: .venv/.wheels
+	tools/build_wheels.sh $(WHEEL_PYTHONS)
 
 test-ggml test-llama: export LLAMA_SOURCE := $(LLAMA)/source
 # ggml alone. It is only the reference here, so it need not be fast.
@@ -140,6 +149,10 @@ clean:
 	$(PIP) --group build
 	touch $@
 
+.venv/.wheels: .venv/.tools
+	$(PIP) --group wheels
+	touch $@
+
 .venv/.demo: .venv/.tools
 	@echo "Installing PyTorch and transformers; this can take a few minutes."
 	$(EDITABLE) ".[transformers]"
@@ -149,6 +162,11 @@ clean:
 	@echo "Installing every extra and the test tools; this can take a few minutes."
 	$(EDITABLE) ".[torch,transformers,audio,keras,onnxruntime,bench]" --group test --group lint
 	touch $@
+
+# Two programs that start at once would both try to make it.
+build/wine:
+	mkdir -p build
+	wineboot --init
 
 build/googletest:
 	tools/fetch_googletest.sh $@

@@ -12,6 +12,8 @@ target_link_libraries(headwise_c PRIVATE headwise_engine)
 set_target_properties(headwise_c PROPERTIES EXPORT_NAME c)
 if(APPLE)
   target_link_options(headwise_c PRIVATE LINKER:-exported_symbol,_headwise_*)
+elseif(WIN32)
+  target_sources(headwise_c PRIVATE src/engine/c/exports.def)
 else()
   # Hidden visibility leaves the standard library's templates exported. And it stays loaded, as its threads stay alive.
   target_link_options(headwise_c PRIVATE
@@ -30,7 +32,7 @@ endfunction()
 
 if(SKBUILD)
   # A wheel holds no symbolic links, so there the library has one name.
-  install(TARGETS headwise_c LIBRARY DESTINATION headwise/lib)
+  install(TARGETS headwise_c DESTINATION headwise/lib)
   install(FILES include/headwise/c_api.h DESTINATION headwise/include/headwise)
   headwise_install_pkg_config(headwise/lib headwise/include)
 else()

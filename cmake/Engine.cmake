@@ -1,6 +1,6 @@
 # headwise::engine: attention, the multi-head layer and their kernels.
 
-foreach(folder IN ITEMS core cpu reference attention layer)
+foreach(folder IN ITEMS platform core cpu reference attention layer)
   headwise_add_folder(engine ${folder})
 endforeach()
 headwise_add_kernels(engine cpu/kernels)

@@ -10,7 +10,7 @@ function(headwise_add_plugin target folder)
   target_link_libraries(${target} PRIVATE headwise_c ${CMAKE_DL_LIBS})
   set_target_properties(${target} PROPERTIES INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>)
   # A host may close it while it still holds pointers into it.
-  target_link_options(${target} PRIVATE $<$<NOT:$<PLATFORM_ID:Darwin>>:LINKER:-z,nodelete>)
+  target_link_options(${target} PRIVATE $<$<NOT:$<PLATFORM_ID:Darwin,Windows>>:LINKER:-z,nodelete>)
 endfunction()
 
 headwise_add_plugin(headwise_onnxruntime onnxruntime)

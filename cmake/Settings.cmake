@@ -2,6 +2,11 @@ if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
   message(FATAL_ERROR "Headwise needs GCC or Clang for their vector extensions; found ${CMAKE_CXX_COMPILER_ID}")
 elseif(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12)
   message(FATAL_ERROR "Headwise needs GCC 12 or later; found ${CMAKE_CXX_COMPILER_VERSION}")
+elseif(WIN32 AND NOT (MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang"))
+  message(FATAL_ERROR "On Windows, Headwise needs Clang with the MinGW-w64 headers. GCC misaligns AVX values on the stack")
+endif()
+if(WIN32 AND PROJECT_IS_TOP_LEVEL AND NOT CMAKE_RUNTIME_OUTPUT_DIRECTORY)
+  set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})  # A program finds its libraries beside it.
 endif()
 
 if(PROJECT_IS_TOP_LEVEL AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
@@ -23,6 +28,8 @@ function(headwise_configure target)
     -Wall -Wextra -Wno-psabi $<$<BOOL:${HEADWISE_WARNINGS_AS_ERRORS}>:-Werror>>)
   # A parent project with no build type would otherwise get no optimisation at all.
   target_compile_options(${target} PRIVATE $<$<AND:$<COMPILE_LANGUAGE:CXX>,$<STREQUAL:$<CONFIG>,>>:-O3>)
+  # Windows has no C++ runtime of MinGW's own.
+  target_link_options(${target} PRIVATE $<$<PLATFORM_ID:Windows>:-static -pthread>)
   if(HEADWISE_SANITIZE)
     target_compile_options(${target} PRIVATE -fsanitize=${HEADWISE_SANITIZE} -fno-sanitize-recover=all -g1)
     target_link_options(${target} PUBLIC -fsanitize=${HEADWISE_SANITIZE})

@@ -19,11 +19,13 @@ CPP_LAYERS = [
     ["src/engine/attention"],
     ["src/engine/cpu", "src/engine/cuda", "src/engine/reference"],
     ["src/engine/core"],
+    ["src/engine/platform"],
     ["include/headwise"],
 ]
 #: The only paths that may include each kind of header.
 CPP_USERS = {
     "kernels/|intrin|arm_neon": r"src/.*/kernels/|src/engine/cuda/|src/engine/core/float_mode\.h",
+    r"^(sys/|(dlfcn|fcntl|io|pthread|sched|unistd|windows)\.h|csignal)": "src/engine/platform/|src/plugins/ggml/",
     "^nanobind/": "python/bindings/",
     r"^headwise/(model|headwise)\.h": r"src/models/|python/bindings/|include/headwise/headwise\.h",
 }

@@ -139,7 +139,7 @@ typedef struct headwise_context {
   void* user;
 } headwise_context;
 
-/* The library's HEADWISE_C_API_VERSION, and its release, such as "0.1.0". */
+/* The library's HEADWISE_C_API_VERSION, and its release, such as "0.2.0". */
 int32_t headwise_api_version(void);
 const char* headwise_version(void);
 

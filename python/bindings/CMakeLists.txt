@@ -1,13 +1,18 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS *.cpp)
-nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
+# The stable ABI is used only where a wheel asks for it, from Python 3.12 on.
+nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
 headwise_configure(_core)
 headwise_unite(_core)
-headwise_unite(nanobind-static)
+foreach(runtime IN ITEMS nanobind-static nanobind-static-abi3)
+  if(TARGET ${runtime})
+    headwise_unite(${runtime})
+  endif()
+endforeach()
 target_link_libraries(_core PRIVATE headwise ${CMAKE_DL_LIBS})
 set(libraries _core)
 if(TARGET headwise_cuda)

@@ -1,5 +1,4 @@
 // The CUDA library is loaded when it is first wanted, so one extension serves with it and without it.
-#include <dlfcn.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -9,6 +8,7 @@
 #include "arguments.h"
 #include "engine/core/fail.h"
 #include "engine/cuda/library.h"
+#include "engine/platform/platform.h"
 #include "threads.h"
 
 namespace headwise::python {
@@ -25,9 +25,7 @@ const cuda::Library& library() {
 
 /// Returns whether it is the host emulation.
 bool load(const std::string& path) {
-  void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  void* entry = handle != nullptr ? dlsym(handle, "headwise_cuda_library") : nullptr;
-  if (entry == nullptr) throw std::runtime_error(dlerror());
+  void* entry = platform::find_in_library(path, "headwise_cuda_library");
   const cuda::Library* found = reinterpret_cast<decltype(&headwise_cuda_library)>(entry)();
   if (found->version != cuda::interface_version)
     throw std::runtime_error(path + " is from another version of Headwise");

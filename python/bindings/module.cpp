@@ -1,3 +1,5 @@
+#include <nanobind/stl/filesystem.h>
+
 #include <filesystem>
 
 #include "bindings.h"
@@ -13,8 +15,9 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   } catch (const headwise::InvalidArgument& error) {
     PyErr_SetObject(PyExc_ValueError, headwise::python::decoded(error.what()).ptr());
   } catch (const std::filesystem::filesystem_error& error) {
-    errno = error.code().value();
-    PyErr_SetFromErrnoWithFilename(PyExc_OSError, error.path1().c_str());
+    const nanobind::str name(nanobind::cast(error.path1()));
+    errno = error.code().default_error_condition().value();
+    PyErr_SetFromErrnoWithFilenameObject(PyExc_OSError, name.ptr());
   } catch (const headwise::Cancelled& error) {
     // The signal handler that stopped the call has already set its own exception.
     if (PyErr_Occurred() == nullptr) PyErr_SetString(PyExc_KeyboardInterrupt, error.what());

@@ -1,11 +1,11 @@
 #include "threads.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <thread>
+
+#include "engine/platform/platform.h"
 
 namespace headwise::python {
 namespace {
@@ -111,7 +111,7 @@ Context make_context(bool for_torch) {
 
 void bind_threads(nb::module_& module) {
   main_thread = nb::cast<unsigned long>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
-  pthread_atfork(nullptr, nullptr, [] {
+  platform::after_fork_in_child([] {
     is_forked_child = true;
     main_thread = PyThread_get_thread_ident();
   });

@@ -1,11 +1,10 @@
 #include "turns.h"
 
-#include <pthread.h>
-
 #include <memory>
 #include <stdexcept>
 
 #include "engine/core/watch.h"
+#include "engine/platform/platform.h"
 
 namespace headwise::python {
 namespace {
@@ -16,7 +15,7 @@ std::thread::id forking_thread;
 }  // namespace
 
 Turns::Turns() : forks_(fork_count) {
-  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] {
+  [[maybe_unused]] static const bool is_registered = platform::after_fork_in_child([] {
     ++fork_count;
     forking_thread = std::this_thread::get_id();
   });

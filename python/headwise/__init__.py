@@ -20,7 +20,7 @@ from ._inspect.patching import patch
 from ._lessons.worksheet import write_worksheet
 from ._models.model import Model
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "FallbackWarning",

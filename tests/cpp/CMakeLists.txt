@@ -8,7 +8,8 @@ endif()
 
 include(${PROJECT_SOURCE_DIR}/cmake/GoogleTest.cmake)
 
-file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp main.cpp)
+file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp guarded_page.cpp main.cpp)
+set_source_files_properties(guarded_page.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION "${WIN32}")  # For <windows.h>'s macros.
 add_executable(headwise_tests ${test_sources})
 headwise_configure(headwise_tests)
 headwise_unite(headwise_tests)
@@ -35,7 +36,7 @@ set_target_properties(example_c PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 target_compile_options(example_c PRIVATE -Wall -Wextra -pedantic-errors)
 target_link_libraries(example_c PRIVATE headwise_c)
 add_test(NAME example_c COMMAND example_c)
-add_test(NAME c_symbols COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:headwise_c>
+add_test(NAME c_symbols COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DOBJDUMP=${CMAKE_OBJDUMP} -DLIBRARY=$<TARGET_FILE:headwise_c>
   -P ${CMAKE_CURRENT_SOURCE_DIR}/check_c_symbols.cmake)
 
 # The 16-bit products that a processor may have and yet not choose by itself.

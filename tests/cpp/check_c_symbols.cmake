@@ -2,11 +2,16 @@
 set(pinned api_version backward dequantize error_message forward output_shape quantize version)
 list(TRANSFORM pinned PREPEND headwise_)
 
-if(NOT APPLE)
-  set(dynamic --dynamic)
+if(LIBRARY MATCHES "\\.dll$")
+  execute_process(COMMAND ${OBJDUMP} -p ${LIBRARY} OUTPUT_VARIABLE listing COMMAND_ERROR_IS_FATAL ANY)
+  string(REGEX REPLACE ".*Ordinal +RVA +Name\n" "" listing "${listing}")
+else()
+  if(NOT APPLE)
+    set(dynamic --dynamic)
+  endif()
+  execute_process(COMMAND ${NM} ${dynamic} --extern-only --defined-only ${LIBRARY}
+    OUTPUT_VARIABLE listing COMMAND_ERROR_IS_FATAL ANY)
 endif()
-execute_process(COMMAND ${NM} ${dynamic} --extern-only --defined-only ${LIBRARY}
-  OUTPUT_VARIABLE listing COMMAND_ERROR_IS_FATAL ANY)
 string(REGEX MATCHALL "[^ \n]+\n" exported "${listing}")
 list(TRANSFORM exported REPLACE "^_?([^\n]+)\n" "\\1")
 list(SORT exported)

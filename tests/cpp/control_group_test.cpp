@@ -1,18 +1,19 @@
-#include "engine/core/control_group.h"
+#include "engine/platform/control_group.h"
 
 #include <gtest/gtest.h>
-#include <unistd.h>
 
 #include <cmath>
 #include <filesystem>
 #include <fstream>
 #include <map>
 
+#include "engine/platform/platform.h"
+
 namespace headwise::test {
 namespace {
 
 ControlGroupLimits limits_with(const std::string& groups, std::map<std::string, std::string> files) {
-  const std::filesystem::path root = ::testing::TempDir() + "headwise_groups_" + std::to_string(getpid());
+  const std::filesystem::path root = ::testing::TempDir() + "headwise_groups_" + std::to_string(platform::process_id());
   files["../../../proc/self/cgroup"] = groups;
   for (const auto& [name, text] : files) {
     const auto path = (root / "sys/fs/cgroup" / name).lexically_normal();

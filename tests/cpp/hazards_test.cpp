@@ -1,7 +1,5 @@
 // Inputs that attention kernels are known to get wrong. Each runs on both the decode and the prefill kernel.
 #include <gtest/gtest.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cfloat>
@@ -10,6 +8,7 @@
 #include "engine/core/views.h"
 #include "engine/cpu/backend.h"
 #include "engine/reference/reference.h"
+#include "guarded_page.h"
 
 namespace headwise::test {
 namespace {
@@ -142,19 +141,15 @@ TEST_P(Hazard, ARowThatSeesNothingGivesZerosAndTheSinksLogit) {
 }
 
 TEST_P(Hazard, KeysPastTheirLengthAreNeverRead) {
-  const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
-  auto* memory =
-      static_cast<std::byte*>(mmap(nullptr, 2 * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-  ASSERT_EQ(mprotect(memory + page, page, PROT_NONE), 0);
+  const GuardedPage page;
   for (const Index size : {3, 16}) {
     Case input = single_head(40, size);
-    input.k.data = memory + page - 5 * size * sizeof(float);
+    input.k.data = page.end() - 5 * size * sizeof(float);
     input.v = input.k;
     input.options.key_lengths = input.arrays.filled(DType::int64, {}, {5});
     const Values dv = run(input, cpu::backend).at("dv");
     EXPECT_TRUE(all_equal({dv.begin() + 5 * size, dv.end()}, 0));
   }
-  munmap(memory, 2 * page);
 }
 
 TEST(Positions, KeyLengthsDoNotMoveTheOffset) {

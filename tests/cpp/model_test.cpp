@@ -7,6 +7,7 @@
 #include <new>
 
 #include "engine/layer/random.h"
+#include "engine/platform/platform.h"
 #include "headwise/error.h"
 
 namespace {
@@ -126,7 +127,7 @@ TEST(Model, GradientsMatchFiniteDifferences) {
 }
 
 TEST(Model, ASavedOneComesBackAndACutOneIsRefused) {
-  const std::filesystem::path path = testing::TempDir() + "headwise_" + std::to_string(getpid());
+  const std::filesystem::path path = testing::TempDir() + "headwise_" + std::to_string(platform::process_id());
   const Tokens tokens(3, 4);
   Model model = Model::parse(network(8, 2));
   model.train(tokens.data(), {.epochs = 2, .checkpoint = path});
@@ -138,6 +139,32 @@ TEST(Model, ASavedOneComesBackAndACutOneIsRefused) {
   }
   std::filesystem::remove(path);
   EXPECT_THROW((void)Model::load(path), std::filesystem::filesystem_error);
+}
+
+TEST(Model, APathOutsideAsciiIsSavedOverAndNamedInErrors) {
+  namespace fs = std::filesystem;
+  const fs::path folder = fs::temp_directory_path() / u8"модели 模型 😀" / std::to_string(platform::process_id());
+  const fs::path path = folder / u8"știință.safetensors";
+  fs::create_directories(folder);
+  Model::parse(network(8, 2)).save(path);
+  const Model second = Model::parse(network(16, 2));
+  second.save(path);
+  EXPECT_EQ(Model::load(path).weight("output_1.0.weight").values, second.weight("output_1.0.weight").values);
+  EXPECT_EQ(std::vector<fs::path>(fs::directory_iterator(folder), {}), std::vector{path});
+  fs::resize_file(path, 20);
+  try {
+    (void)Model::load(path);
+    ADD_FAILURE();
+  } catch (const InvalidArgument& error) {
+    EXPECT_NE(std::string_view(error.what()).find("știință.safetensors is damaged"), std::string_view::npos);
+  }
+  fs::remove_all(folder);
+  try {
+    second.save(path);
+    ADD_FAILURE();
+  } catch (const fs::filesystem_error& error) {
+    EXPECT_EQ(error.code(), std::errc::no_such_file_or_directory);
+  }
 }
 
 TEST(Model, CancellingLeavesTheLastStepsWeights) {

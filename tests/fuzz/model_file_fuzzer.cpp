@@ -1,9 +1,9 @@
 // libFuzzer's entry to the model file's reader, which in this build ignores the checksum. Anything but a model that
 // runs or a refusal is a fault.
-#include <unistd.h>
 
 #include <fstream>
 
+#include "engine/platform/platform.h"
 #include "exercise.h"
 #include "models/runtime/generate.h"
 #include "models/runtime/model_file.h"
@@ -12,7 +12,7 @@
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   using namespace headwise::runtime;
   const headwise::store::UnfinishedFile file(std::filesystem::temp_directory_path() /
-                                             (std::to_string(getpid()) + ".safetensors"));
+                                             (std::to_string(headwise::platform::process_id()) + ".safetensors"));
   std::ofstream(file.path(), std::ios::binary)
       .write(reinterpret_cast<const char*>(data), static_cast<std::streamsize>(size));
   const headwise::Context context{.threads = 1};

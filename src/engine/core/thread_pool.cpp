@@ -1,39 +1,23 @@
 #include "engine/core/thread_pool.h"
 
-#include <pthread.h>
-#include <sched.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <cmath>
 #include <condition_variable>
-#include <csignal>
 #include <memory>
 #include <mutex>
 #include <new>
 #include <system_error>
 #include <thread>
 
-#include "engine/core/control_group.h"
 #include "engine/core/fail.h"
+#include "engine/platform/platform.h"
 
 namespace headwise {
 namespace {
 
-int usable_processors() {
-  auto count = static_cast<int>(std::thread::hardware_concurrency());
-#if defined(__linux__)
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) count = CPU_COUNT(&allowed);
-#endif
-  // Past its quota a container's threads are all stopped, for the rest of each period.
-  count = static_cast<int>(std::min<double>(count, std::ceil(control_group_limits().processors)));
-  return std::clamp(count, 1, max_threads);
-}
-
 std::atomic<int>& configured_threads() {
-  static std::atomic<int> threads = usable_processors();
+  static std::atomic<int> threads = std::clamp(platform::usable_processors(), 1, max_threads);
   return threads;
 }
 
@@ -90,17 +74,11 @@ class WorkerGroup {
   /// Starts workers up to `wanted`, and returns how many of those there are.
   int spawn_workers(int wanted) {
     if (workers_ >= wanted) return wanted;
-    // Workers inherit a full mask, so that signals go to the application's threads.
-    sigset_t all;
-    sigset_t previous;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
     try {
-      for (; workers_ < wanted; ++workers_) std::thread([this] { worker_loop(); }).detach();
+      for (; workers_ < wanted; ++workers_) platform::start_worker([this] { worker_loop(); });
     } catch (const std::exception&) {
       wanted = workers_;  // The system has no more threads to give; fewer give the same result.
     }
-    pthread_sigmask(SIG_SETMASK, &previous, nullptr);
     return wanted;
   }
 
@@ -183,7 +161,7 @@ std::atomic<ThreadPool*> current_pool = nullptr;
 }  // namespace
 
 Executor& thread_pool() {
-  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { current_pool = nullptr; });
+  [[maybe_unused]] static const bool is_registered = platform::after_fork_in_child([] { current_pool = nullptr; });
   ThreadPool* pool = current_pool;
   if (pool == nullptr) {
     auto fresh = std::make_unique<ThreadPool>();

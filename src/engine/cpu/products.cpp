@@ -6,31 +6,17 @@
 
 #include "engine/core/fail.h"
 #include "engine/cpu/isa.h"
+#include "engine/platform/platform.h"
 #include "headwise/attention.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-#endif
-#if defined(__linux__)
-#include <sys/syscall.h>
-#include <unistd.h>
 #endif
 
 namespace headwise::cpu {
 namespace {
 
 #if defined(__x86_64__)
-/// Linux saves AMX's registers only for a process that asks, and refuses one with a signal stack too small for them.
-bool may_use_amx() {
-#if defined(__linux__)
-  constexpr int request_permission = 0x1023;
-  constexpr int tile_data = 18;
-  return syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
-#else
-  return false;
-#endif
-}
-
 /// The instruction set has been chosen, so the operating system is known to save the registers.
 bool runs_here(const ProductKind& kind) {
   unsigned features[2][4] = {};
@@ -43,7 +29,7 @@ bool runs_here(const ProductKind& kind) {
   const bool amx_bf16 = (features[0][3] & (1U << 22U)) != 0;
   const std::string_view isa = kind.isa;
   if (isa == "wide") return true;
-  if (kind.is_amx()) return amx_bf16 && avx512_bf16 && may_use_amx();
+  if (kind.is_amx()) return amx_bf16 && avx512_bf16 && platform::may_use_amx();
   if (kind.instruction == Instruction::vpdpwssd) return isa == "avx2" ? avx_vnni : avx512_vnni;
   return kind.instruction != Instruction::vdpbf16ps || avx512_bf16;
 }

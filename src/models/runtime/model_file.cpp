@@ -115,18 +115,18 @@ auto naming_damage(const std::filesystem::path& path, const Read& read) {
   try {
     return read();
   } catch (const InvalidArgument& error) {
-    fail(path.string(), " is damaged, or is not a Headwise model: ", error.what());
+    fail(store::name_of(path), " is damaged, or is not a Headwise model: ", error.what());
   }
 }
 
 State load_saved(const std::filesystem::path& path, const Context& context) {
   store::SafetensorsReader file = naming_damage(path, [&] { return store::SafetensorsReader(path); });
   store::Metadata metadata = file.metadata();
-  if (metadata["format"] != format_name) fail(path.string(), " is a safetensors file, but not a Headwise model");
+  if (metadata["format"] != format_name) fail(store::name_of(path), " is a safetensors file, but not a Headwise model");
   const Index version =
       naming_damage(path, [&] { return Json::parse(metadata["format_version"]).integer(1, most_count); });
   if (version > format_version) {
-    fail(path.string(), " has format version ", version, ", and this Headwise reads up to ", format_version,
+    fail(store::name_of(path), " has format version ", version, ", and this Headwise reads up to ", format_version,
          "; upgrade it");
   }
   Watch watch(context);
@@ -203,13 +203,14 @@ State load_model(const std::filesystem::path& path, const ModelOptions& options,
     const bool is_utf16 = start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff");
     const bool is_source =
         path.extension() == ".neural" || is_utf16 || (!start.empty() && start.find('\0') == std::string::npos);
-    if (is_source && path.extension() != ".safetensors") return parse_model(path.string(), start, options, context);
-    fail(path.string(), " is damaged, or is not a Headwise model: it ",
+    if (is_source && path.extension() != ".safetensors")
+      return parse_model(store::name_of(path), start, options, context);
+    fail(store::name_of(path), " is damaged, or is not a Headwise model: it ",
          start.empty() ? "is empty" : "does not begin as a safetensors file");
   }
   State state = load_saved(path, context);
   if (!options.network.empty() && options.network != state.graph.name) {
-    fail(path.string(), " holds the network ", state.graph.name, ", not ", options.network);
+    fail(store::name_of(path), " holds the network ", state.graph.name, ", not ", options.network);
   }
   return state;
 }

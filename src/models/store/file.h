@@ -15,6 +15,9 @@ struct CloseFile {
   void operator()(std::FILE* file) const;
 };
 
+/// In UTF-8, whatever the system's code page.
+[[nodiscard]] std::string name_of(const std::filesystem::path& path);
+
 class InputFile {
  public:
   explicit InputFile(const std::filesystem::path& path);

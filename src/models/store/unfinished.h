@@ -5,8 +5,7 @@
 
 namespace headwise::store {
 
-/// A file that is removed when this ends, or when SIGTERM, SIGHUP or SIGINT ends the process first. A signal that the
-/// program handles or ignores is left to it.
+/// A file that is removed when this ends, or when the process is ended first: see platform::before_termination.
 class UnfinishedFile {
  public:
   explicit UnfinishedFile(std::filesystem::path path);
@@ -21,7 +20,7 @@ class UnfinishedFile {
   std::atomic<const UnfinishedFile*>* slot_ = nullptr;
   int process_;
 
-  static void remove_all_and_end(int signal);
+  static void remove_all();
 };
 
 }  // namespace headwise::store

@@ -1,4 +1,4 @@
-#include "engine/core/control_group.h"
+#include "engine/platform/control_group.h"
 
 #include <algorithm>
 #include <fstream>
