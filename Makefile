@@ -68,6 +68,14 @@ WHEEL_PYTHONS ?= 3.10 3.11 3.12
 wheels: .venv/.wheels
 	tools/build_wheels.sh $(WHEEL_PYTHONS)
 
+TESTED_PYTHONS ?= $(WHEEL_PYTHONS) 3.15
+test-wheels: wheels
+	tools/test_wheels.sh $(TESTED_PYTHONS)
+
+test-oldest test-newest: export OMP_WAIT_POLICY ?= PASSIVE
+test-oldest test-newest: test-%:
+	PYTHON=$(PYTHON) tools/test_versions.sh $*
+
 test-ggml test-llama: export LLAMA_SOURCE := $(LLAMA)/source
 # ggml alone. It is only the reference here, so it need not be fast.
 test-ggml: .venv/.all extension $(LLAMA)/source
@@ -125,7 +133,8 @@ extension: .venv/.tools
 	.venv/bin/cmake --preset dev $(CMAKE_FLAGS)
 	.venv/bin/cmake --build build/dev --target _core
 
-lint: .venv/.all build/googletest build/onnxruntime/header $(LLAMA)/source
+lint: .venv/.all build/googletest build/onnxruntime/header $(LLAMA)/source build/actionlint
+	build/actionlint/bin/actionlint .github/workflows/*.yml
 	.venv/bin/ruff format --check
 	.venv/bin/ruff check
 	.venv/bin/mypy
@@ -173,6 +182,9 @@ build/googletest:
 
 $(LLAMA)/source: | .venv/.tools
 	tools/fetch_llama.sh $(LLAMA_VERSION) $@
+
+build/actionlint:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge --no-deps actionlint
 
 build/onnxruntime/header:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge --no-deps 'onnxruntime-cpp=1.24.2=*cpu'

@@ -13,9 +13,6 @@ export CXX=$work/compiler/bin/x86_64-conda-linux-gnu-g++ HEADWISE_BUILD_CUDA=OFF
 # The systems of that age have too old a C++ library, so each file holds a private one. libgcc stays shared: a thread
 # that Python ends is unwound by the system's.
 export LDFLAGS="-static-libstdc++ -Wl,--exclude-libs,ALL -Wl,-Bsymbolic"
-# This compiler would write its own folder into every file's search path.
-"$CXX" -dumpspecs | sed 's/%{!static:-rpath [^}]*}//; s/-rpath [^ }]*//' >"$work/specs"
-LDFLAGS+=" -specs=$work/specs"
 
 rm -rf "$work/raw" dist/*manylinux*.whl
 for version; do

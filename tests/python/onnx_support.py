@@ -77,7 +77,8 @@ def rewritten(model):
 def assert_same(model, fast, feeds, calls, tolerance=2e-5, oracle=run):
     before = headwise.call_counts()["forward"]
     for ours, theirs in zip(run(fast, feeds), oracle(model, feeds), strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=tolerance, rtol=tolerance, strict=True)
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        np.testing.assert_allclose(ours, theirs, atol=tolerance, rtol=tolerance)
     assert headwise.call_counts()["forward"] - before == calls
 
 

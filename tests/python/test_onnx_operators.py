@@ -3,12 +3,14 @@
 from random import Random
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from onnx.reference import ReferenceEvaluator
 from onnx_support import Graph, assert_same, rewritten, run
+from packaging.version import Version
 
 import headwise.onnxruntime
 
@@ -48,6 +50,9 @@ class Draw:
         assert_same(model, fast, self.g.feeds, calls=1, **choices)
 
 
+@pytest.mark.skipif(
+    VERSION < (1, 32) and Version(onnx.__version__) < Version("1.23"), reason="both oracles get grouped heads wrong"
+)
 @given(randoms)
 def test_the_standard_attention(random):
     draw = Draw(random, random.choice([23, 24] if VERSION >= (1, 32) else [23]))

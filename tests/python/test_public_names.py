@@ -5,9 +5,12 @@ import inspect
 import re
 from pathlib import Path
 
+import pytest
 import typer
 
+import headwise
 from headwise import cli
+from headwise._engine.hosts import OLDEST, warn_if_too_old
 from headwise._engine.options import KEYWORDS
 from headwise._inspect.capture import Capture
 
@@ -83,3 +86,13 @@ def test_the_public_names_are_the_pinned_ones():
     pinned = (ROOT / "tests/data/public_names.txt").read_text().splitlines()
     options = re.compile(r"(attention\.h |headwise\.attention\()({})\b".format("|".join(KEYWORDS)))
     assert [name for name in current_names() if name in pinned or not options.match(name)] == pinned
+
+
+def test_versions_agree_with_pyproject():
+    project = (ROOT / "pyproject.toml").read_text()
+    assert f'version = "{headwise.__version__}"' in project
+    assert f"project(headwise VERSION {headwise.__version__} " in (ROOT / "CMakeLists.txt").read_text()
+    for host, (major, minor) in OLDEST.items():
+        assert set(re.findall(rf'"{host}>=([\d.]+)"', project)) == {f"{major}.{minor}"}
+        with pytest.warns(UserWarning, match=f"needs {host} {major}.{minor} or later"):
+            warn_if_too_old(host, f"{major}.{minor - 1}.0+cpu")

@@ -9,7 +9,8 @@ from . import hooks
 
 #: An editable install keeps them beside the extension, and not beside the sources.
 FOLDER = Path(_core.__file__).parent
-C_LIBRARY = FOLDER / "lib" / ("libheadwise_c.dylib" if sys.platform == "darwin" else "libheadwise_c.so")
+PLUGIN_SUFFIX = ".dll" if sys.platform == "win32" else ".so"
+C_LIBRARY = FOLDER / "lib" / f"libheadwise_c{'.dylib' if sys.platform == 'darwin' else PLUGIN_SUFFIX}"
 
 
 def count_calls_of(path: Path, function: str) -> None:

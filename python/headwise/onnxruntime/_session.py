@@ -11,11 +11,11 @@ import onnx_ir as ir
 import onnxruntime
 
 from .._engine.fallback import report_fallback
-from .._engine.plugins import FOLDER, count_calls_of
+from .._engine.plugins import FOLDER, PLUGIN_SUFFIX, count_calls_of
 from ._files import Source, external_tensors, load, warn_of_leftovers, weights_path
 from ._rewrite import rewrite
 
-_LIBRARY = FOLDER / "lib" / "libheadwise_onnxruntime.so"
+_LIBRARY = FOLDER / "lib" / f"libheadwise_onnxruntime{PLUGIN_SUFFIX}"
 #: Azure's runs none of a model's own operators.
 _CPU_PROVIDERS = ("CPUExecutionProvider", "AzureExecutionProvider")
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"

@@ -16,11 +16,13 @@ from torch.autograd import forward_ad
 
 from .. import _core
 from .._engine import hooks
+from .._engine.hosts import warn_if_too_old
 from .._engine.options import Options, arrays_of
 from . import _autograd, _chunks, _composite, _device, _fused, _ops, _sharded, _tools, _vmap
 from ._checks import check_call
 from ._tensors import autocast, check_devices, check_input, fall_back, seeded
 
+warn_if_too_old("torch", torch.__version__)
 _autograd.register()
 _vmap.register()
 _tools.register_operation_counts()

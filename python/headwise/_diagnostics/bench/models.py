@@ -25,13 +25,10 @@ def layer_workloads() -> Iterator[Workload]:
     yield Workload("Whole layer", f"{batch},{heads},{length},{width // heads}", contenders, operations=operations)
 
 
-def model_workloads() -> Iterator[Workload]:
-    """A model with the shape of SmolLM2-135M and random weights."""
+def smollm2_config() -> Any:
     import transformers
 
-    from ...transformers import Cache
-
-    config = transformers.LlamaConfig(
+    return transformers.LlamaConfig(
         vocab_size=49152,
         hidden_size=576,
         intermediate_size=1536,
@@ -41,6 +38,15 @@ def model_workloads() -> Iterator[Workload]:
         max_position_embeddings=16384,
         tie_word_embeddings=True,
     )
+
+
+def model_workloads() -> Iterator[Workload]:
+    """A model with the shape of SmolLM2-135M and random weights."""
+    import transformers
+
+    from ...transformers import Cache
+
+    config = smollm2_config()
     torch.manual_seed(0)
     model = transformers.LlamaForCausalLM(config).eval()
     tokens = torch.randint(config.vocab_size, (1, 8192))

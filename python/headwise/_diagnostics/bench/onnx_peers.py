@@ -55,6 +55,8 @@ def attention_peer(
     shape: Shape, inputs: list[NDArray[Any]], mask: NDArray[np.bool_] | None, threads: int
 ) -> Callable[[], Any]:
     feeds = dict(zip("qkv", inputs, strict=True))
+    if onnxruntime.__version__.startswith("1.23."):  # It pairs grouped heads with the wrong keys.
+        feeds |= {name: feeds[name].repeat(shape.heads // shape.kv_heads, 1) for name in "kv"}
     if mask is not None:
         feeds["mask"] = np.broadcast_to(mask, (*mask.shape[:-2], shape.queries, shape.keys)).copy()
     results = {"y": np.empty_like(inputs[0])}

@@ -1,6 +1,7 @@
 """A session in a process of its own, whose peak memory is then the model's."""
 
 import multiprocessing
+import ctypes
 import re
 import statistics
 import sys
@@ -33,6 +34,10 @@ class Outcome:
 def _peak_megabytes() -> float:
     if sys.platform == "linux":  # There getrusage counts the parent too.
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+    if sys.platform == "win32":
+        counters = (ctypes.c_size_t * 9)()  # PROCESS_MEMORY_COUNTERS, whose second word is the peak.
+        ctypes.windll.kernel32.K32GetProcessMemoryInfo(ctypes.c_void_p(-1), counters, ctypes.sizeof(counters))
+        return counters[1] / 1e6
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6

@@ -99,6 +99,14 @@ class _Writer:
         )
         return band if node.keys.padding is None else self.op("And", band, self._present(node.keys.padding, [1]))
 
+    def _for_each_head(self, node: Node, x: str) -> str:
+        """ONNX Runtime 1.23 pairs grouped heads with the wrong keys, so each head gets a copy of its own."""
+        if node["kv_heads"] == node["heads"]:
+            return x
+        groups = [head * node["kv_heads"] // node["heads"] for head in range(node["heads"])]
+        split = self.op("Reshape", x, [0, 0, node["kv_heads"], -1])
+        return self.op("Reshape", self.op("Gather", split, groups, axis=2), [0, 0, -1])
+
     def _attention(self, node: Node, x: str, keys: str) -> str:
         q, k, v = (
             self._project(node, x, "query_"),
@@ -107,7 +115,8 @@ class _Writer:
         )
         if node["rope"]:
             q, k = self._rotate(q, node["heads"], node["key_dim"]), self._rotate(k, node["kv_heads"], node["key_dim"])
-        heads = {"q_num_heads": node["heads"], "kv_num_heads": node["kv_heads"]}
+        k, v = self._for_each_head(node, k), self._for_each_head(node, v)
+        heads = {"q_num_heads": node["heads"], "kv_num_heads": node["heads"]}
         if node.keys.padding is None and node["window"] is None and (len(node.inputs) == 1 or not node["causal"]):
             return self._project(node, self.op("Attention", q, k, v, is_causal=int(node["causal"]), **heads), "output_")
         visible = self._visible(node, x, keys)
