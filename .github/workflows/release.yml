@@ -33,7 +33,7 @@ jobs:
         env:
           MSYS2: ${{ steps.msys2.outputs.msys2-location }}
         run: Add-Content $env:GITHUB_PATH "$env:MSYS2\clang64\bin"
-      - run: python -m pip install "cibuildwheel>=3.1,<4"
+      - run: python -m pip install "cibuildwheel>=4.4,<5"
       - run: python -m cibuildwheel --output-dir dist
       - uses: actions/upload-artifact@v4
         with:

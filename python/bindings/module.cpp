@@ -15,9 +15,10 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   } catch (const headwise::InvalidArgument& error) {
     PyErr_SetObject(PyExc_ValueError, headwise::python::decoded(error.what()).ptr());
   } catch (const std::filesystem::filesystem_error& error) {
+    // Not through errno, which on Windows may be another C library's than Python's.
+    const std::error_condition reason = error.code().default_error_condition();
     const nanobind::str name(nanobind::cast(error.path1()));
-    errno = error.code().default_error_condition().value();
-    PyErr_SetFromErrnoWithFilenameObject(PyExc_OSError, name.ptr());
+    PyErr_SetObject(PyExc_OSError, nanobind::make_tuple(reason.value(), reason.message().c_str(), name).ptr());
   } catch (const headwise::Cancelled& error) {
     // The signal handler that stopped the call has already set its own exception.
     if (PyErr_Occurred() == nullptr) PyErr_SetString(PyExc_KeyboardInterrupt, error.what());

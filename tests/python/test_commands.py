@@ -140,7 +140,17 @@ def test_the_demo_says_when_it_is_offline_and_still_compares(tmp_path):
         "headwise.cli.main()"
     )
     result = python(
-        "-c", with_one_layer, "demo", "--tokens", 2, "--rounds", 1, "--length", 1024, HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path)
+        "-c",
+        with_one_layer,
+        "demo",
+        "--tokens",
+        2,
+        "--rounds",
+        1,
+        "--length",
+        1024,
+        HF_HUB_OFFLINE="1",
+        HF_HOME=str(tmp_path),
     )
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("Using random weights") == 3

@@ -47,7 +47,10 @@ class Loaded:
 
 def _load(name: str, model_class: Any, stand_in: Any, say: Callable[[str], None]) -> Loaded:
     try:
-        return Loaded(model_class.from_pretrained(name, dtype=torch.float32).eval(), transformers.AutoTokenizer.from_pretrained(name))
+        return Loaded(
+            model_class.from_pretrained(name, dtype=torch.float32).eval(),
+            transformers.AutoTokenizer.from_pretrained(name),
+        )
     except Exception as error:  # The hub's HTTP clients raise several unrelated types when offline.
         say(f"Could not download {name} (offline? {type(error).__name__}). Using random weights of the same shape.")
         torch.manual_seed(0)
@@ -118,7 +121,11 @@ class _Stopwatch:
 def _read_long(length: int, new_tokens: int, say: Callable[[str], None]) -> Iterator[Comparison]:
     """Each runs once, being long. A token's time is the median."""
     reader = _load(READER, transformers.AutoModelForCausalLM, smollm2_config(), say)
-    words = torch.arange(64)[None] if reader.tokenizer is None else reader.tokenizer(" ".join(_SENTENCES), return_tensors="pt").input_ids
+    words = (
+        torch.arange(64)[None]
+        if reader.tokenizer is None
+        else reader.tokenizer(" ".join(_SENTENCES), return_tensors="pt").input_ids
+    )
     tokens = words.repeat(1, length // words.shape[1] + 1)[:, : length - new_tokens - 1]
     count, logits, reading, writing, calls = new_tokens + 1, {}, {}, {}, call_counts()["forward"]
     for name in ("sdpa", "headwise"):

@@ -39,4 +39,6 @@ def demo(
     out.print(table)
     if not all(row.difference <= _MOST_DIFFERENCE and row.kernel_calls for row in comparisons):
         raise RuntimeError("Headwise does not agree with the stock attention; please report this with `headwise check`")
-    out.print("The outputs agree. The longer the text, the more of a model's time is attention, and the larger the gain.")
+    out.print(
+        "The outputs agree. The longer the text, the more of a model's time is attention, and the larger the gain."
+    )

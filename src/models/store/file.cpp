@@ -59,7 +59,7 @@ AtomicFile::AtomicFile(const fs::path& path, const fs::path& suffix)
     : path_(followed(path)),
       draft_((path_.parent_path() / concatenate('.', std::random_device()())).concat(suffix.native())) {
   if (fs::exists(path_) && !fs::is_regular_file(path_)) fail(name_of(path), " exists, and is not an ordinary file");
-  file_.reset(platform::create_draft(draft(), path_));
+  file_.reset(platform::create_draft(draft_.path(), path_));
   check(file_ != nullptr, "cannot write", path);
 }
 
@@ -67,8 +67,13 @@ void AtomicFile::write(const void* source, Index bytes) {
   check(static_cast<Index>(std::fwrite(source, 1, bytes, file_.get())) == bytes, "cannot write", path_);
 }
 
+const fs::path& AtomicFile::draft() {
+  check(file_ == nullptr || std::fclose(file_.release()) == 0, "cannot write", path_);
+  return draft_.path();
+}
+
 void AtomicFile::commit() {
-  check(std::fclose(file_.release()) == 0 && platform::replace(draft(), path_), "cannot write", path_);
+  check(platform::replace(draft(), path_), "cannot write", path_);
 }
 
 }  // namespace headwise::store

@@ -40,8 +40,8 @@ class AtomicFile {
   /// The draft's name ends in `suffix`.
   explicit AtomicFile(const std::filesystem::path& path, const std::filesystem::path& suffix = ".partial");
 
-  /// For those who write by name.
-  [[nodiscard]] const std::filesystem::path& draft() const { return draft_.path(); }
+  /// For those who write by name, in place of write(). It closes the draft, since Windows cannot replace an open file.
+  [[nodiscard]] const std::filesystem::path& draft();
 
   void write(const void* source, Index bytes);
   void commit();

@@ -1,7 +1,7 @@
 """A session in a process of its own, whose peak memory is then the model's."""
 
-import multiprocessing
 import ctypes
+import multiprocessing
 import re
 import statistics
 import sys
