@@ -25,7 +25,7 @@ at_once = $(1) & $(2); status=$$?; wait $$! && exit $$status
 
 .PHONY: demo test test-sweep test-models test-asan test-tsan test-wide test-neon test-clang test-windows test-packages
 .PHONY: test-ggml test-llama test-onnxruntime test-recipes test-cuda-build test-gpu cuda fuzz bench extension
-.PHONY: wheels test-wheels test-oldest test-newest lint format clean
+.PHONY: test-gpu-quick bench-gpu wheels test-wheels test-oldest test-newest lint format clean
 .NOTPARALLEL:
 
 demo: .venv/.demo extension
@@ -103,15 +103,15 @@ test-recipes: .venv/.all extension build/recipes
 test-cuda-build: .venv/.all extension
 	tools/test_cuda_build.sh
 
-# It uses the caller's own Python and tools, not .venv.
-test-gpu: PATH := $(subst $(CURDIR)/.venv/bin:,,$(PATH))
-test-gpu:
-	PYTHON=$(PYTHON) tools/test_gpu.sh $(CMAKE_FLAGS)
+# They use the caller's own Python and tools, not .venv.
+test-gpu test-gpu-quick bench-gpu: PATH := $(subst $(CURDIR)/.venv/bin:,,$(PATH))
+test-gpu test-gpu-quick bench-gpu:
+	PYTHON=$(PYTHON) tools/on_gpu.sh $@ $(CMAKE_FLAGS)
 
 # It needs nvcc, but no GPU.
 cuda: .venv/.tools
 	.venv/bin/cmake --preset cuda $(CMAKE_FLAGS)
-	.venv/bin/cmake --build build/cuda --target headwise_cuda headwise_time_kernel
+	.venv/bin/cmake --build build/cuda --target headwise_cuda headwise_time_kernel headwise_gpu_cases
 
 FUZZ_SECONDS ?= 600
 FUZZER ?= network

@@ -12,6 +12,16 @@ if ! command -v nvcc >/dev/null; then
   fi
 fi
 make cuda
+
+# With a GPU and an nvcc that is too old, the automatic build goes on without CUDA.
+old=$PWD/build/old_nvcc
+rm -rf "$old" && mkdir "$old"
+printf '#!/bin/sh\necho 8.6\n' >"$old/nvidia-smi"
+printf '#!/bin/sh\necho "sm_86 release 11.8, V11.8.89"\n' >"$old/nvcc"
+chmod +x "$old"/*
+PATH=$old:$PATH cmake -S . -B "$old/build" -G Ninja -DCMAKE_CUDA_COMPILER="$old/nvcc" >"$old/log" 2>&1
+grep 'built without CUDA' "$old/log"
+
 # The library must load, and the CPU kernels must work beside it, with or without a driver.
 HEADWISE_CUDA=1 HEADWISE_CUDA_LIBRARY=build/cuda/libheadwise_cuda.so headwise check >build/cuda/check.txt
 grep -E '^CUDA: (in use|the CUDA kernels cannot run here)' build/cuda/check.txt

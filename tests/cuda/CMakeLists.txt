@@ -31,5 +31,5 @@ if(HEADWISE_BUILD_TESTS AND CMAKE_SYSTEM MATCHES Linux AND CMAKE_SYSTEM_PROCESSO
 endif()
 
 if(HEADWISE_BUILD_GPU_TESTS)
-  add_cases(headwise_gpu_cases headwise_cuda managed_memory.cu)
+  add_cases(headwise_gpu_cases headwise_cuda gpu_memory.cu)
 endif()

@@ -7,37 +7,57 @@
 #include "engine/core/fail.h"
 #include "engine/core/views.h"
 #include "engine/cuda/library.h"
-#include "kernel_memory.h"
+#include "staging.h"
 
 namespace headwise::test {
 namespace {
 
-/// `run(problem, launch, mode)` is one of the library's passes. The workspace has its exact size, and holds NaN.
+/// Null where the kernels are to use the tests' own memory.
+const Allocations* staged = nullptr;
+
+/// `run(problem, launch, mode)` is one of the library's passes, on the operands `others`. The workspace has its exact
+/// size, and holds NaN.
 template <class Run>
-void on_device(Problem problem, bool deterministic, const Run& run) {
+void on_device(Problem problem, bool deterministic, std::vector<Operand*> others, const Run& run) {
+  Staging staging(staged);
+  others.insert(others.end(), {&problem.q, &problem.k, &problem.v, &problem.mask, &problem.bias, &problem.alibi,
+                               &problem.sinks, &problem.offsets, &problem.key_lengths, &problem.segments});
+  for (Operand* operand : others) operand->data = staging.moved(operand->data);
   std::pmr::vector<Index> rows;
   if (problem.selected_queries != nullptr) {
     rows.assign(problem.selected_queries, problem.selected_queries + problem.rows);
-    problem.selected_queries = rows.data();
+    problem.selected_queries = staging.moved(rows.data());
   }
   cuda::Launch launch{.deterministic = deterministic};
   std::pmr::vector<std::byte> workspace(run(problem, launch, cuda::Mode::measure), std::byte{0xff});
-  launch.workspace = workspace;
+  launch.workspace = {staging.moved(workspace.data()), workspace.size()};
   run(problem, launch, cuda::Mode::run);
   wait_for_kernels();
+  staging.copy_back();
 }
 
 template <bool Deterministic>
 constexpr Backend backend{
-    [](const Problem& given, const ForwardResults& results, const Context&) {
-      on_device(given, Deterministic, [&](const Problem& problem, const cuda::Launch& launch, cuda::Mode mode) {
-        return headwise_cuda_library()->forward(problem, results, launch, mode);
-      });
+    [](const Problem& given, const ForwardResults& wanted, const Context&) {
+      ForwardResults results = wanted;
+      on_device(given, Deterministic, {&results.output, &results.lse, &results.statistics},
+                [&](const Problem& problem, const cuda::Launch& launch, cuda::Mode mode) {
+                  return headwise_cuda_library()->forward(problem, results, launch, mode);
+                });
     },
-    [](const Problem& given, const BackwardInputs& inputs, const Gradients& gradients, const Context&) {
-      on_device(given, Deterministic, [&](const Problem& problem, const cuda::Launch& launch, cuda::Mode mode) {
-        return headwise_cuda_library()->backward(problem, inputs, gradients, launch, mode);
-      });
+    [](const Problem& given, const BackwardInputs& saved, const Gradients& wanted, const Context&) {
+      BackwardInputs inputs = saved;
+      Gradients gradients = wanted;
+      Staging staging(staged);
+      for (auto* view : {&gradients.q, &gradients.k, &gradients.v, &gradients.bias, &gradients.sinks}) {
+        if (*view) (*view)->data = staging.moved((*view)->data);
+      }
+      on_device(given, Deterministic,
+                {&inputs.output, &inputs.statistics, &inputs.output_gradient, &inputs.lse_gradient},
+                [&](const Problem& problem, const cuda::Launch& launch, cuda::Mode mode) {
+                  return headwise_cuda_library()->backward(problem, inputs, gradients, launch, mode);
+                });
+      staging.copy_back();
     }};
 
 int checks = 0;
@@ -142,6 +162,31 @@ void hazards(DType dtype, Index size) {
          "NaN in q shows" + on);
 }
 
+void infinities(DType dtype, Index size) {
+  const std::string on = " in " + std::string(to_string(dtype)) + " at size " + std::to_string(size);
+  Case input = plain_case({{}, 1, 1, 3, 5, size, 2}, dtype);
+  input.v = input.arrays.filled(dtype, {5, 2}, {infinity, -infinity, 1, 2, 3, 4, 5, 6, 7, 8});
+  expect(all_are(run(input, backend<false>).at("output"), [](double x) { return std::isinf(x); }),
+         "an infinite value gives an infinite output" + on);
+  input.v = input.arrays.filled(dtype, {5, 2}, {1});
+  fill(input.q, [](Index) { return 1; });
+  fill(sliced(input.k, 1, {2, 3}), [](Index) { return -infinity; });
+  expect(all_are(run(input, backend<false>).at("output"), [](double x) { return std::abs(x - 1) < 0.01; }),
+         "a key whose score is minus infinity gets no weight" + on);
+}
+
+void all_hazards() {
+  for (const Index size : {16, 300}) {
+    for (const DType dtype : {DType::bfloat16, DType::float32}) {
+      hazards(dtype, size);
+      infinities(dtype, size);
+    }
+  }
+  Case largest = plain_case({{}, 1, 1, 1, 1, 8, 1});
+  largest.v = largest.arrays.filled(DType::float32, {1, 1}, {3.4025e38});
+  expect(std::abs(run(largest, backend<false>).at("output")[0] / 3.4025e38 - 1) < 1e-6, "a huge value stays finite");
+}
+
 void the_public_interface() {
   Case input = plain_case({{1}, 2, 1, 1, 600, 8, 8});
   input.options = {.dropout = 0.5, .seed = 11};
@@ -161,18 +206,25 @@ void the_public_interface() {
 }  // namespace
 }  // namespace headwise::test
 
-int main() try {
+/// With the argument `managed`, the kernels work in memory that the host shares.
+int main(int count, char** arguments) try {
   using namespace headwise;
   using namespace headwise::test;
   share_memory_with_kernels();
-  the_public_interface();
-  for (const Index size : {16, 300}) {
-    for (const DType dtype : {DType::bfloat16, DType::float32}) hazards(dtype, size);
+  static Allocations allocations;
+  std::pmr::set_default_resource(&allocations);
+  if (count < 2 || std::string_view(arguments[1]) != "managed") staged = &allocations;
+  const std::pair<const char*, void (*)()> groups[] = {
+      {"the public interface", the_public_interface},   {"hazards", all_hazards},
+      {"rising scores", scores_that_keep_rising},       {"long sums", long_sums_in_float32},
+      {"several tiles", every_kernel_on_several_tiles}, {"random cases", random_cases}};
+  for (const auto& [name, group] : groups) {
+    try {
+      group();
+    } catch (const std::exception& error) {
+      expect(false, concatenate(name, ": ", error.what()));
+    }
   }
-  scores_that_keep_rising();
-  long_sums_in_float32();
-  every_kernel_on_several_tiles();
-  random_cases();
   std::cout << checks - failures << " of " << checks << " checks passed.\n";
   return failures == 0 ? 0 : 1;
 } catch (const std::exception& error) {

@@ -2,6 +2,8 @@
 
 import copy
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -150,8 +152,10 @@ def test_the_benchmark_runs():
 
     for backward in (False, True):
         shape = Shape("Small", 1, 2, 1, 70, 70, 64, causal=True, dtype="bfloat16", backward=backward, device=DEVICE)
-        row = gpu.measure_on_device(shape, rounds=1)
+        row = gpu.measure_on_device(shape, rounds=1, with_flex=DEVICE == "cuda")
         assert row.difference < 2e-2 and row.speedup > 0 and gpu.FLASH in row.seconds
+        assert {"cuDNN", "memory-efficient"} <= {*row.seconds, *row.failures}
+        assert DEVICE == "cpu" or gpu.FLEX in row.seconds
 
 
 @needs_gpu
@@ -201,3 +205,14 @@ def test_a_batch_past_65535_and_a_tensor_past_two_to_the_31():
     exact = headwise.attention(last, last, last, causal=True)
     assert error(output[-1], exact) < 8e-3
     assert error(gradient[-1], torch.autograd.grad(exact, last, last.detach())[0]) < 2e-2
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_call_on_another_device_leaves_no_context_on_the_first():
+    script = (
+        "import torch, headwise; q = torch.ones(1, 8, 64, device='cuda:1'); headwise.attention(q, q, q).sum().item();"
+        "assert not torch._C._cuda_hasPrimaryContext(0)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+    q = torch.ones(1, 8, 64, device="cuda:1")
+    assert headwise.attention(q, q, q).device == q.device and torch.cuda.current_device() == 0

@@ -4,6 +4,7 @@ import re
 import signal
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -271,3 +272,14 @@ def check_dtensors(group):
 
 def test_dtensors_split_by_batch_or_head_stay_split(ranks):
     ranks.run(2, check_dtensors)
+
+
+def test_under_nccl_the_ranks_agree_on_their_own_devices(monkeypatch):
+    from headwise.distributed._agreement import _message_device
+
+    monkeypatch.setattr("torch.distributed.get_backend_config", lambda _: "cuda:nccl")
+    monkeypatch.setattr("torch.cuda.current_device", lambda: 1)
+    bound, unbound = (SimpleNamespace(bound_device_id=device) for device in (torch.device("cuda:2"), None))
+    tensor = SimpleNamespace(is_cuda=True, device=torch.device("cuda:3"))
+    cases = ((unbound, tensor), (bound, "a mistake"), (unbound, "a mistake"))
+    assert [_message_device(*case).index for case in cases] == [3, 2, 1]

@@ -30,14 +30,26 @@ def checksum(tensor: Tensor) -> str:
     return f"{zlib.crc32(values.view(torch.uint8).numpy().tobytes()):08x}"
 
 
-def exchange(group: dist.ProcessGroup, prepare: Callable[[], tuple[T, Facts]]) -> tuple[T, list[Facts]]:
-    """Runs `prepare`, and returns its result with every rank's facts. If it fails on any rank, all raise."""
+def _message_device(group: dist.ProcessGroup, given: Any) -> torch.device:
+    """NCCL fails, or hangs, if the ranks all use device 0, as they do where nobody has called `set_device`."""
+    if "cpu:" in dist.get_backend_config(group):
+        return torch.device("cpu")
+    if getattr(given, "is_cuda", False):
+        return torch.device(given.device)
+    return group.bound_device_id or torch.device("cuda", torch.cuda.current_device())
+
+
+def exchange(group: dist.ProcessGroup, given: Any, prepare: Callable[[], tuple[T, Facts]]) -> tuple[T, list[Facts]]:
+    """Runs `prepare`, and returns its result with every rank's facts. If it fails on any rank, all raise.
+
+    `given` is this rank's first argument, as yet unchecked.
+    """
     try:
         result, facts = prepare()
     except _ERRORS as error:
         facts = {"error": [isinstance(error, kind) for kind in _ERRORS].index(True), "message": str(error)[:300]}
     text = bytearray(json.dumps(facts, ensure_ascii=False).encode(errors="replace").ljust(_MESSAGE_BYTES))
-    device = "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
+    device = _message_device(group, given)
     messages = torch.empty(group.size(), _MESSAGE_BYTES, dtype=torch.uint8, device=device)
     dist.all_gather(list(messages), torch.frombuffer(text, dtype=torch.uint8).to(device), group)
     everyone = [json.loads(message.tobytes()) for message in messages.cpu().numpy()]

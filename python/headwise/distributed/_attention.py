@@ -109,7 +109,7 @@ def attention(
         facts = _describe(inputs[0], inputs[1], inputs[2], checked, layout, options.get("seed") is not None)
         return (inputs, checked), facts
 
-    ((q, k, v), checked), everyone = exchange(group, prepare)
+    ((q, k, v), checked), everyone = exchange(group, q, prepare)
     require_same(everyone)
     queries, keys = ([facts[name] for facts in everyone] for name in ("queries", "keys"))
     query_chunks, key_chunks = chunks_of(queries, layout), chunks_of(keys, layout)

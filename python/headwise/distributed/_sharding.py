@@ -67,7 +67,7 @@ def gather(x: Tensor, dim: int = -2, *, group: Any = None, layout: str = "contig
         same = {"the function": "gather", "layout": layout, "x": outline(x, axis)}
         return axis, {"same": same, "length": x.shape[axis]}
 
-    axis, everyone = exchange(group, prepare)
+    axis, everyone = exchange(group, x, prepare)
     require_same(everyone)
     whole: Tensor = Gather.apply(x, axis, chunks_of([facts["length"] for facts in everyone], layout), group)
     return whole

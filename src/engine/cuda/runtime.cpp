@@ -5,15 +5,14 @@
 namespace headwise::cuda {
 
 DeviceScope::DeviceScope(std::optional<int> device) {
-  if (!device) return;
-  const int current = current_device();
-  if (current == *device) return;
+  if (!device || current_device() == *device) return;
+  void* const context = current_context();
   if (!select_device(*device)) fail("device is ", *device, ", which cannot be used");
-  former_ = current;
+  former_ = context;
 }
 
 DeviceScope::~DeviceScope() {
-  if (former_) (void)select_device(*former_);
+  if (former_) restore_context(*former_);
 }
 
 }  // namespace headwise::cuda

@@ -6,7 +6,8 @@
 
 namespace headwise::cuda {
 
-/// Makes a device current, and then puts the former one back.
+/// Makes a device current, and then puts the thread's former context back. To select the former device instead would
+/// create a context on it, of several hundred megabytes, and a thread that has none counts as being on device 0.
 class DeviceScope {
  public:
   explicit DeviceScope(std::optional<int> device);
@@ -15,12 +16,16 @@ class DeviceScope {
   ~DeviceScope();
 
  private:
-  std::optional<int> former_;
+  std::optional<void*> former_;
 };
 
 [[nodiscard]] const char* obstacle(int device);
 
 [[nodiscard]] int current_device();
+
+/// Null if the thread has none.
+[[nodiscard]] void* current_context();
+void restore_context(void* context);
 
 /// False if the device cannot be used.
 [[nodiscard]] bool select_device(int device);

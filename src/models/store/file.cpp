@@ -72,8 +72,6 @@ const fs::path& AtomicFile::draft() {
   return draft_.path();
 }
 
-void AtomicFile::commit() {
-  check(platform::replace(draft(), path_), "cannot write", path_);
-}
+void AtomicFile::commit() { check(platform::replace(draft(), path_), "cannot write", path_); }
 
 }  // namespace headwise::store

@@ -12,6 +12,7 @@ from ..._engine.attention import attention
 from .shapes import Shape
 from .workload import OURS, Maker, Workload, is_installed, maker, relative_difference
 
+FLEX = "FlexAttention"
 TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 
 
@@ -68,7 +69,25 @@ def _torch_peers(shape: Shape, inputs: list[Any], mask: Any) -> tuple[Callable[[
     }
 
 
-def contenders(shape: Shape) -> tuple[dict[str, Callable[[], Any]], dict[str, Callable[[], Any]]]:
+def _flex_peer(shape: Shape, inputs: list[Any]) -> Callable[[], Any]:
+    """It is compiled at its first call."""
+    import torch
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    offset, window = shape.keys - shape.queries, shape.window or shape.keys
+
+    def is_visible(_batch: Any, _head: Any, query: Any, key: Any) -> Any:
+        return (key <= query + offset) & (key > query + offset - window)
+
+    torch.compiler.reset()  # Or after a few shapes it would stop compiling, and run far slower.
+    mask = create_block_mask(is_visible, None, None, shape.queries, shape.keys, shape.device) if shape.causal else None
+    compiled = torch.compile(flex_attention, dynamic=False)
+    return partial(compiled, *inputs, block_mask=mask, enable_gqa=shape.heads != shape.kv_heads)
+
+
+def contenders(
+    shape: Shape, with_flex: bool = False
+) -> tuple[dict[str, Callable[[], Any]], dict[str, Callable[[], Any]]]:
     """Headwise and PyTorch, and what is shown aside."""
     inputs = _inputs(shape)
     mask: Any = _dense_mask(shape)
@@ -89,6 +108,8 @@ def contenders(shape: Shape) -> tuple[dict[str, Callable[[], Any]], dict[str, Ca
     asides: dict[str, Callable[[], Any]] = {}
     if is_installed("torch"):
         functions["PyTorch"], asides = _torch_peers(shape, inputs, mask)
+    if with_flex:
+        functions[FLEX] = _flex_peer(shape, inputs)
     if shape.backward:
         functions = {name: with_backward(function, inputs) for name, function in functions.items()}
     return functions, asides

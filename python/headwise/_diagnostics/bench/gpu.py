@@ -1,4 +1,4 @@
-"""The GPU tables: Headwise against each back end of PyTorch's attention."""
+"""The GPU tables: Headwise against each back end of PyTorch's attention, and FlexAttention."""
 
 import time
 import warnings
@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..._engine import cuda
 from ..machine import describe_machine
-from .attention import TOLERANCES, contenders, without_dropout
+from .attention import FLEX, TOLERANCES, contenders, without_dropout
 from .shapes import GPU_TABLES, Shape
 from .timing import median_seconds
 from .workload import OURS, Row, compared, relative_difference, report_table, require_agreement
@@ -37,27 +37,30 @@ def _repeat(function: Callable[[], Any], backend: SDPBackend, count: int) -> Any
     return result
 
 
-def _able_contenders(shape: Shape) -> tuple[dict[str, Callable[[int], Any]], float]:
-    """Each takes a number of calls. With them comes the largest difference between ours and another."""
-    functions = contenders(shape)[0]
+def _able_contenders(shape: Shape, with_flex: bool) -> tuple[dict[str, Callable[[int], Any]], float, dict[str, str]]:
+    """Each takes a number of calls. With them come the largest difference from ours, and why the others failed."""
+    functions = contenders(shape, with_flex)[0]
     able: dict[str, Callable[[int], Any]] = {OURS: partial(_repeat, functions[OURS], SDPBackend.MATH)}
-    ours, difference = able[OURS](1), 0.0
-    for name, backend in _BACKENDS.items():
+    ours, difference, failures = able[OURS](1), 0.0, {}
+    peers = {name: partial(_repeat, functions["PyTorch"], backend) for name, backend in _BACKENDS.items()}
+    peers |= {FLEX: partial(_repeat, functions[FLEX], SDPBackend.MATH)} if with_flex else {}
+    for name, peer in peers.items():
         try:
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # They say why a back end refuses.
-                theirs = _repeat(functions["PyTorch"], backend, 1)
-        except RuntimeError:
+                warnings.simplefilter("ignore")  # They say at length why a back end refuses.
+                theirs = peer(1)
+        except RuntimeError as error:
+            failures[name] = " ".join(str(error).split())[:200]
             continue
-        able[name] = partial(_repeat, functions["PyTorch"], backend)
+        able[name] = peer
         difference = max(relative_difference(ours, theirs), difference)
-    return able, difference
+    return able, difference, failures
 
 
-def measure_on_device(shape: Shape, rounds: int, bandwidth: float | None = None) -> Row:
-    able, difference = _able_contenders(shape)
+def measure_on_device(shape: Shape, rounds: int, bandwidth: float | None = None, with_flex: bool = True) -> Row:
+    able, difference, failures = _able_contenders(shape, with_flex and not shape.dropout)  # It has no dropout.
     if shape.dropout:
-        difference = _able_contenders(without_dropout(shape))[1]
+        difference = _able_contenders(without_dropout(shape), False)[1]
     require_agreement(shape.name, difference, TOLERANCES[shape.dtype])
     start = time.perf_counter()
     able[OURS](1)
@@ -71,6 +74,7 @@ def measure_on_device(shape: Shape, rounds: int, bandwidth: float | None = None)
         gflops=shape.operations / ours / 1e9,
         share_of_read_bandwidth=shape.cache_bytes / ours / bandwidth if bandwidth and shape.queries == 1 else None,
         difference=difference,
+        failures=failures,
     )
 
 

@@ -6,6 +6,8 @@ namespace headwise::cuda {
 
 const char* obstacle(int /*device*/) { return nullptr; }
 int current_device() { return 0; }
+void* current_context() { return nullptr; }
+void restore_context(void* /*context*/) {}
 bool select_device(int device) { return device == 0; }
 
 // So few that small cases run both with split keys and without.

@@ -10,6 +10,18 @@ namespace {
 
 __global__ void probe() {}
 
+/// Found through the runtime, so that the library loads without a driver. Null if there is none.
+template <class Function>
+Function* in_driver(const char* name) {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  const cudaError_t status = cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
+#else
+  const cudaError_t status = cudaGetDriverEntryPoint(name, &function, cudaEnableDefault);
+#endif
+  return status == cudaSuccess ? reinterpret_cast<Function*>(function) : nullptr;
+}
+
 }  // namespace
 
 void ptx::check(cudaError_t status) {
@@ -21,11 +33,12 @@ void ptx::check(cudaError_t status) {
 const char* obstacle(int device) {
   int former = 0;
   cudaError_t status = cudaGetDevice(&former);
+  void* const context = status == cudaSuccess ? current_context() : nullptr;
   if (status == cudaSuccess) status = cudaSetDevice(device);
   if (status == cudaSuccess) {
     cudaFuncAttributes attributes{};
     status = cudaFuncGetAttributes(&attributes, probe);
-    (void)cudaSetDevice(former);
+    if (former != device) restore_context(context);
   }
   (void)cudaGetLastError();
   return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
@@ -35,6 +48,17 @@ int current_device() {
   int device = 0;
   ptx::check(cudaGetDevice(&device));
   return device;
+}
+
+void* current_context() {
+  static const auto get = in_driver<int(void**)>("cuCtxGetCurrent");
+  void* context = nullptr;
+  return get != nullptr && get(&context) == 0 ? context : nullptr;
+}
+
+void restore_context(void* context) {
+  static const auto set = in_driver<int(void*)>("cuCtxSetCurrent");
+  if (set != nullptr) set(context);
 }
 
 bool select_device(int device) {

@@ -31,3 +31,15 @@ void headwise::test::share_memory_with_kernels() {
 }
 
 void headwise::test::wait_for_kernels() { check(cudaDeviceSynchronize()); }
+
+std::byte* headwise::test::allocate_on_device(std::size_t bytes) {
+  void* memory = nullptr;
+  check(cudaMalloc(&memory, bytes));
+  return static_cast<std::byte*>(memory);
+}
+
+void headwise::test::free_on_device(std::byte* memory) { cudaFree(memory); }
+
+void headwise::test::copy_between(std::byte* destination, const std::byte* source, std::size_t bytes) {
+  check(cudaMemcpy(destination, source, bytes, cudaMemcpyDefault));
+}
