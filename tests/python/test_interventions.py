@@ -222,6 +222,11 @@ def test_rollout_refuses_layers_on_other_tokens():
     with pytest.raises(ValueError, match="call 1 has 5 queries"):
         seen.rollout()
     assert seen.rollout(layers=[1]).tolist() == pytest.approx([0.6, 0.1, 0.1, 0.1, 0.1])
+    with headwise.capture(None) as seen:
+        for windows in (4, 1):
+            headwise.attention(*[np.ones((windows, 1, 3, 2))] * 3)
+    with pytest.raises(ValueError, match="has 1 entries, not 4"):
+        seen.rollout()
 
 
 def test_the_heads_command_scores_eagers_maps(cli):

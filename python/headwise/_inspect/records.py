@@ -53,6 +53,8 @@ class AttentionRecord:
     key_ids: NDArray[Any] | None = None
     #: [..., queries]: False for padding. Self-attention finds that out from its keys.
     given_real_queries: NDArray[Any] | None = None
+    #: Of the batch that this is one sample of.
+    batch_size: int = 1
 
     @classmethod
     def of_call(cls, name: str, q: Any, k: Any, options: Options) -> "AttentionRecord":
@@ -139,7 +141,12 @@ class AttentionRecord:
 
         options = {name: pick(value, len(_AXES.get(name, ()))) for name, value in self.options.items()}
         axes = {"q": 3, "k": 3, "v": 3, "output": 3, "query_ids": 1, "key_ids": 1, "given_real_queries": 1}
-        return replace(self, options=options, **{name: pick(getattr(self, name), n) for name, n in axes.items()})
+        return replace(
+            self,
+            options=options,
+            batch_size=math.prod(batch),
+            **{name: pick(getattr(self, name), n) for name, n in axes.items()},
+        )
 
     def head(self, index: int) -> "AttentionRecord":
         """One head of one sample."""

@@ -34,6 +34,11 @@ def _decoder_start(layers: list[AttentionRecord]) -> int:
 def why_no_rollout(layers: list[AttentionRecord]) -> str | None:
     start, source, target = _decoder_start(layers), layers[0].keys, layers[-1].queries
     for number, layer in enumerate(layers):
+        if layer.batch_size != layers[0].batch_size:
+            return (
+                f"rollout needs layers on the same batch, and {layer.name} has {layer.batch_size} entries, not "
+                f"{layers[0].batch_size}, as where a model cuts its input into windows"
+            )
         queries = source if number < start else target
         keys = source if layer.is_cross or number < start else target
         if start == 0 and layer.is_cross:

@@ -156,7 +156,7 @@ def patch_loading() -> None:
 
     def state_of(self: PreTrainedConfig) -> Any:
         is_switched = vars(self).get("_attn_implementation_internal") == NAME
-        return vars(self) | {"_attn_implementation_internal": _ImportingName(NAME)} if is_switched else vars(self)
+        return {**vars(self), "_attn_implementation_internal": _ImportingName(NAME)} if is_switched else vars(self)
 
     PreTrainedModel.get_correct_attn_implementation = choose_and_fill_tables
     PreTrainedModel.post_init = post_init_and_review
