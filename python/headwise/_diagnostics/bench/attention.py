@@ -81,7 +81,7 @@ def _flex_peer(shape: Shape, inputs: list[Any]) -> Callable[[], Any]:
 
     torch.compiler.reset()  # Or after a few shapes it would stop compiling, and run far slower.
     mask = create_block_mask(is_visible, None, None, shape.queries, shape.keys, shape.device) if shape.causal else None
-    compiled = torch.compile(flex_attention, dynamic=False)
+    compiled: Any = torch.compile(flex_attention, dynamic=False)
     return partial(compiled, *inputs, block_mask=mask, enable_gqa=shape.heads != shape.kv_heads)
 
 

@@ -37,6 +37,10 @@ inline float from_bits(Word bits) { return std::bit_cast<float>(bits); }
 inline float exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 float widen(Float16 value);
 inline Word to_tf32(float value) { return std::isnan(value) ? 0x7fff'e000 : (to_bits(value) + 0x1000) & 0xffff'e000; }
+inline Word to_finite_tf32(float value) {
+  const Word rounded = to_tf32(value);
+  return (rounded & 0x7fff'ffff) == 0x7f80'0000 ? rounded - 0x2000 : rounded;
+}
 Word pack(Tag<Float16> type, float low, float high);
 Word pack(Tag<BFloat16> type, float low, float high);
 

@@ -54,6 +54,12 @@ HEADWISE_DEVICE float widen(Float16 value) {
   return result;
 }
 
+HEADWISE_DEVICE Word to_finite_tf32(float value) {
+  Word result;
+  asm("cvt.rna.satfinite.tf32.f32 %0, %1;" : "=r"(result) : "f"(value));
+  return result;
+}
+
 HEADWISE_DEVICE Word to_tf32(float value) {
   Word result;
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(result) : "f"(value));

@@ -5,14 +5,10 @@
 
 namespace headwise::cuda {
 
-/// A float32 as the sum of two TF32 numbers. An infinity goes in `low`, which never meets the other factor's low part:
-/// that may be 0, or of the other sign. A number that would round to infinity is cut instead.
+/// A float32 as the sum of two TF32 numbers. `high` stays finite, so an infinity goes in `low`, which never meets the
+/// other factor's low part: that may be 0, or of the other sign.
 HEADWISE_DEVICE void split(Word number, Word& high, Word& low) {
-  constexpr Word sign = 0x8000'0000;
-  constexpr Word one = 0x3f80'0000;
-  const Word magnitude = number & ~sign;
-  const Word of_huge = magnitude == 0x7f80'0000 ? (number & sign) | one : number & 0xffff'e000;
-  high = magnitude < 0x7f7f'f000 ? ptx::to_tf32(ptx::from_bits(number)) : of_huge;
+  high = ptx::to_finite_tf32(ptx::from_bits(number));
   low = ptx::to_tf32(ptx::from_bits(number) - ptx::from_bits(high));
 }
 
