@@ -62,11 +62,11 @@ thread_local PyThreadState* released_state = nullptr;
 // wait for one.
 using Clock = std::chrono::steady_clock;
 std::atomic<bool> has_other_torch_callers = false;
-constinit std::atomic<Clock::time_point> held_until{};
+std::atomic<Clock::rep> held_until = 0;
 
 void hold_other_threads() {
   if (!has_other_torch_callers) return;
-  held_until = Clock::now() + std::chrono::seconds(2);
+  held_until = (Clock::now() + std::chrono::seconds(2)).time_since_epoch().count();
   const GilChange released(GilChange::release);
   std::this_thread::sleep_for(std::chrono::milliseconds(50));
 }
@@ -76,8 +76,8 @@ void hold_other_threads() {
     released_state = PyEval_SaveThread();
     return;
   }
-  if (held_until.load() != Clock::time_point() && PyThread_get_thread_ident() != main_thread)
-    std::this_thread::sleep_until(held_until.load());
+  if (held_until != 0 && PyThread_get_thread_ident() != main_thread)
+    std::this_thread::sleep_until(Clock::time_point(Clock::duration(held_until.load())));
   StopIfUnwound guard;
   PyEval_RestoreThread(released_state);
   guard.note_return();

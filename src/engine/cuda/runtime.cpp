@@ -6,9 +6,8 @@ namespace headwise::cuda {
 
 DeviceScope::DeviceScope(std::optional<int> device) {
   if (!device || current_device() == *device) return;
-  void* const context = current_context();
+  former_ = current_context();
   if (!select_device(*device)) fail("device is ", *device, ", which cannot be used");
-  former_ = context;
 }
 
 DeviceScope::~DeviceScope() {
