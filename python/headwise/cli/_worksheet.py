@@ -37,7 +37,7 @@ def worksheet(
     data: Annotated[Path | None, typer.Option(help="A data file for --model to read.")] = None,
     sample: Annotated[int, typer.Option(help="Which sample of --data.")] = 0,
     network: Network = "",
-    exercise: Annotated[bool, typer.Option("--exercise", help="Leave steps blank, and add a solution.")] = False,
+    exercise: Annotated[bool, typer.Option("--exercise", help="Leave steps blank, for a student to fill in.")] = False,
     solution: Annotated[bool, typer.Option(help="With --exercise: whether the file holds the answers.")] = True,
     seed: Annotated[int, typer.Option(min=0, help="Draws the numbers.")] = 0,
     sheet: Sheet = None,

@@ -83,7 +83,7 @@ void start_worker(std::function<void()> work) {
 bool may_use_amx() { return false; }
 
 void* find_in_library(const fs::path& library, const char* name) {
-  const HMODULE handle = LoadLibraryExW(fs::absolute(library).c_str(), nullptr, LOAD_WITH_ALTERED_SEARCH_PATH);
+  HMODULE handle = LoadLibraryExW(fs::absolute(library).c_str(), nullptr, LOAD_WITH_ALTERED_SEARCH_PATH);
   const FARPROC symbol = handle != nullptr ? GetProcAddress(handle, name) : nullptr;
   if (symbol == nullptr) throw fs::filesystem_error("cannot load", library, last_error());
   return reinterpret_cast<void*>(symbol);
@@ -107,7 +107,7 @@ std::FILE* create_draft(const fs::path& draft, const fs::path& original) {
 }
 
 bool replace(const fs::path& draft, const fs::path& original) {
-  const HANDLE handle = CreateFileW(draft.c_str(), GENERIC_WRITE, shared, nullptr, OPEN_EXISTING, 0, nullptr);
+  HANDLE handle = CreateFileW(draft.c_str(), GENERIC_WRITE, shared, nullptr, OPEN_EXISTING, 0, nullptr);
   if (handle == INVALID_HANDLE_VALUE) return note_failure();
   const bool is_on_disk = FlushFileBuffers(handle) != 0 || note_failure();
   CloseHandle(handle);
