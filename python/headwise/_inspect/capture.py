@@ -15,8 +15,7 @@ from .head_stats import MEANS
 from .interventions import MEAN, Head, Interventions, as_heads, as_positions
 from .recorder import Recorder
 from .records import AttentionRecord
-from .rollout import rollout as roll_out
-from .rollout import why_no_rollout
+from .rollout import roll_out, why_no_rollout
 from .table import HeadTable, head_rows
 from .tokens import saved_tokenizer, token_labels
 
@@ -63,14 +62,16 @@ class Capture:
     def __init__(self, recorder: Recorder, model: Any, averages: _Averages | None = None) -> None:
         self._recorder, self._averages = recorder, averages
         self._name_or_path = getattr(model, "name_or_path", "")
-        self._title = (model.summary()["network"] if hasattr(model, "_core") else self._name_or_path) or type(
-            model
-        ).__name__
+        name = model.summary()["network"] if hasattr(model, "_core") else self._name_or_path
+        self._title = name or type(model).__name__
+
+    def _count(self) -> int:
+        if count := self._recorder.layer_count():
+            return count
+        raise ValueError(_NOTHING_RAN)
 
     def _layers(self, sample: int, numbers: Iterable[int] | None = None) -> list[AttentionRecord]:
-        count = self._recorder.layer_count()
-        if count == 0:
-            raise ValueError(_NOTHING_RAN)
+        count = self._count()
         chosen = None if numbers is None else [as_integer("layer", number) for number in numbers]
         if beyond := [number for number in chosen or () if not -count <= number < count]:
             raise IndexError(f"layer is {beyond[0]}, and {count} ran, from 0")
@@ -117,8 +118,7 @@ class Capture:
         """The means of `stats` over every input that ran in the block, and the number of those `inputs`."""
         if self._averages is None:
             raise ValueError("statistics are added up only by capture(model, average=True)")
-        if self._recorder.layer_count() == 0:
-            raise ValueError(_NOTHING_RAN)
+        self._count()
         return self._averages.table(self._recorder.every_sample())
 
     def stats(self, *, sample: int = 0) -> HeadTable:

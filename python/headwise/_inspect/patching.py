@@ -26,13 +26,9 @@ def _call(model: Any, inputs: Any) -> Any:
         return model.predict_text(inputs) if isinstance(inputs, str) else model.predict(inputs)
     if isinstance(inputs, str):
         raise TypeError("an input is a string; expected what the model takes, such as a tokenizer's result")
-    return (
-        model(**inputs)
-        if isinstance(inputs, Mapping)
-        else model(*inputs)
-        if isinstance(inputs, tuple)
-        else model(inputs)
-    )
+    if isinstance(inputs, Mapping):
+        return model(**inputs)
+    return model(*inputs) if isinstance(inputs, tuple) else model(inputs)
 
 
 def _as_number(value: Any) -> float:

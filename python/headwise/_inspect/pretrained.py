@@ -13,7 +13,7 @@ from .. import transformers as _registers_headwise  # noqa: F401
 from .capture import Capture, capture
 from .media import open_picture, open_sound
 from .patching import Effects, patch
-from .roles import repeated_tokens, role_scores
+from .roles import copy_length, repeated_tokens, role_scores
 from .table import HeadTable
 from .tokens import token_labels
 
@@ -127,7 +127,7 @@ def run_pretrained(
 
 
 @torch.no_grad()
-def score_pretrained(name: str, length: int | None, usual_length: int, samples: int, seed: int) -> HeadTable:
+def score_pretrained(name: str, length: int | None, samples: int, seed: int) -> HeadTable:
     loaded = Pretrained(name, "text")
     loaded.require_text("heads")
     tokenizer = loaded.tokenizer
@@ -137,10 +137,8 @@ def score_pretrained(name: str, length: int | None, usual_length: int, samples: 
     before, after = marked.input_ids[: inner[0]], marked.input_ids[inner[-1] + 1 :]
     if not before and not after and tokenizer.bos_token_id is not None:
         before = [tokenizer.bos_token_id]
-    room = ((loaded.most_tokens() or 2**31) - len(before) - len(after)) // 2
-    length = min(usual_length, room) if length is None else length
-    if length > room or room < 2:
-        raise ValueError(f"--length is {length}, and {name} has room for two copies of {room} tokens")
+    limit = loaded.most_tokens()
+    length = copy_length(length, limit and limit - len(before) - len(after), name)
     words = min(len(tokenizer), loaded.model.get_input_embeddings().num_embeddings)
     vocabulary = sorted(set(range(words)) - set(tokenizer.all_special_ids))
     ids = torch.tensor([[*before, *row, *after] for row in repeated_tokens(vocabulary, length, samples, seed).tolist()])

@@ -107,7 +107,7 @@ class Recorder:
     def every_sample(self, numbers: list[int] | None = None) -> Iterator[tuple[int, AttentionRecord]]:
         """With its layer's number."""
         if self._native is not None:
-            for sample in range(self._native.sample_count()):
+            for sample in range(self._native.sample_count):
                 yield from enumerate(self._native.layers(sample))
             return
         for number in self._calls if numbers is None else numbers:
@@ -121,7 +121,7 @@ class Recorder:
         if not self._keeps_values:
             raise ValueError("the other run kept no outputs; capture it with values=True")
         if self._native is not None:
-            index = 0 if sample is None or self._native.sample_count() == 1 else sample
+            index = 0 if sample is None or self._native.sample_count == 1 else sample
             output: Any = self._native.layers(index)[number].output
             return output, output.shape[-2]
         call = self._calls[number]
@@ -243,7 +243,7 @@ class Recorder:
         # A mean depends on the layers before it, so they go in order.
         for number, index in enumerate(nodes):
             if self.interventions.replaces(number):
-                records = [run.layers(sample)[number] for sample in range(run.sample_count())]
+                records = [run.layers(sample)[number] for sample in range(run.sample_count)]
                 self.interventions.begin(number)
                 for record in records:
                     self.interventions.add_to_mean(number, record, record.output)

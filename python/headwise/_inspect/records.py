@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -172,6 +173,7 @@ class ModelRun:
         self.model, self._given = model, given
         self._nodes, self._language = json.loads(model.graph())["nodes"], json.loads(model.language())
 
+    @cached_property
     def sample_count(self) -> int:
         return 1 if isinstance(self._given, str) else self.model.observe_data(self._given, 0)[2]
 

@@ -14,6 +14,16 @@ from .head_stats import head_stats
 from .table import HeadTable, head_rows
 
 SCORES = ("previous", "duplicate", "induction", "first")
+_USUAL_LENGTH = 50
+
+
+def copy_length(wanted: int | None, most_tokens: int | None, model: str) -> int:
+    """The tokens in each of the two copies, for a model that has room for `most_tokens`, or for any number."""
+    room = (2**31 if most_tokens is None else most_tokens) // 2
+    length = min(_USUAL_LENGTH, room) if wanted is None else wanted
+    if length > room or room < 2:
+        raise ValueError(f"--length is {length}, and {model} has room for two copies of {room} tokens")
+    return length
 
 
 def repeated_tokens(vocabulary: Sequence[int], length: int, samples: int, seed: int) -> NDArray[Any]:

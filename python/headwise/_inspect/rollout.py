@@ -52,7 +52,7 @@ def why_no_rollout(layers: list[AttentionRecord]) -> str | None:
     return None
 
 
-def rollout(
+def roll_out(
     layers: list[AttentionRecord], position: int | None, on_layer: Callable[[int, int], object] | None = None
 ) -> Rollout:
     """Through cross-attention, half of what a decoder's token holds passes to the source."""

@@ -1,5 +1,6 @@
 """A table's cells as text, whatever file they came from."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -45,6 +46,11 @@ class Table:
 
     def column(self, index: int) -> list[str]:
         return [row.cells[index] for row in self.rows]
+
+    def row_lengths(self) -> tuple[list[int], int]:
+        """Each row's cells up to its last filled one, and the commonest of those numbers."""
+        lengths = [max(column for column, cell in enumerate(row.cells) if cell) + 1 for row in self.rows]
+        return lengths, Counter(lengths).most_common(1)[0][0]
 
     def starting_at(self, index: int) -> "Table":
         rest = make_table(self.path, self.delimiter, self.rows[index:])

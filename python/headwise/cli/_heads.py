@@ -12,13 +12,13 @@ from rich.table import Table
 from rich.text import Text
 
 from .._inspect.capture import capture
-from .._inspect.roles import SCORES, repeated_tokens, role_scores
+from .._inspect.roles import SCORES, copy_length, repeated_tokens, role_scores
 from .._inspect.table import HeadTable, for_json
 from .._io.files import FIGURE_SUFFIXES, check_writable
 from ._models import Network, is_ours, load_with_heads
 from ._output import console, print_json, progress_bar, require
 
-_USUAL_LENGTH, _LEADERS = 50, 8
+_LEADERS = 8
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="A .png, .svg or .pdf figure, or a .csv file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print a list, with an entry for each head.")]
 
@@ -81,10 +81,7 @@ def _score_ours(path: str, network: str, length: int | None, samples: int, seed:
     inputs = DataSpec(model._core).inputs
     if any(spec.ids is None or len(spec.shape) != 1 for spec in inputs):
         raise ValueError(f"heads takes a model that reads a sequence of tokens, and {path} does not")
-    room = min(spec.shape[0] or 2**31 for spec in inputs) // 2
-    length = min(_USUAL_LENGTH, room) if length is None else length
-    if length > room or room < 2:
-        raise ValueError(f"--length is {length}, and {path} has room for two copies of {room} tokens")
+    length = copy_length(length, min((spec.shape[0] for spec in inputs if spec.shape[0]), default=None), path)
     words = min(spec.ids or 0 for spec in inputs)
     ids = repeated_tokens(range(min(1, words - 1), words), length, samples, seed)  # 0 may be padding.
     arrays = {spec.name: np.pad(ids, [(0, 0), (0, (spec.shape[0] or 2 * length) - 2 * length)]) for spec in inputs}
@@ -113,7 +110,7 @@ def heads(
         print(f"Running {model}.", file=sys.stderr)
         from .._inspect.pretrained import score_pretrained
 
-        table = score_pretrained(model, length, _USUAL_LENGTH, samples, seed)
+        table = score_pretrained(model, length, samples, seed)
     _write(output, table, SCORES, "mean weight", is_signed=False)
     if as_json:
         print_json(for_json(table))

@@ -23,8 +23,7 @@ def _misfit(layout: Layout, spec: DataSpec, columns: list[int]) -> ValueError:
 def _check_lengths(layout: Layout) -> None:
     """With no header, a row that lacks a cell has shifted the others."""
     table = layout.table
-    lengths = [max(column for column, cell in enumerate(row.cells) if cell) + 1 for row in table.rows]
-    usual = Counter(lengths).most_common(1)[0][0]
+    lengths, usual = table.row_lengths()
     for row, length in zip(table.rows, lengths, strict=True):
         if length != usual:
             raise table.error(row, f"it has {length} cells; expected {usual}")

@@ -1,7 +1,5 @@
 """The columns of a table of text: with a label, with a target text, or alone."""
 
-from collections import Counter
-
 from ..._io.tables import Table
 from .header import LABEL_NAMES, TEXT_NAMES, column_name
 from .labels import are_labels
@@ -11,10 +9,9 @@ from .spec import DataSpec
 
 def _check_widths(table: Table) -> None:
     """Without a header, an unquoted delimiter in a text shows only as a longer row."""
-    ends = [max(column for column, cell in enumerate(row.cells) if cell) for row in table.rows]
-    usual = Counter(ends).most_common(1)[0][0]
-    for row, end in zip(table.rows, ends, strict=True):
-        if end > usual:
+    lengths, usual = table.row_lengths()
+    for row, length in zip(table.rows, lengths, strict=True):
+        if length > usual:
             raise table.error(row, f"it has more cells than the other rows{table.quoting_hint}")
 
 
