@@ -1,4 +1,9 @@
-"""Writing users' files."""
+"""Writing users' files, and the rule on replacing them.
+
+A file that the user named may be replaced: see `check_writable`. One that they did not name, such as a default name or
+a file inside a named folder, may be replaced only if Headwise wrote it and nobody has changed it since: see
+`check_unnamed`. An input is never replaced. Check every output before any work, and write each through `atomic_path`.
+"""
 
 import errno
 import os
@@ -8,13 +13,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from .. import _core
+from .stamps import is_ours_and_unchanged, stamp
 
 StrPath = str | os.PathLike[str]
 FIGURE_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def check_writable(path: Path, *inputs: Path | None) -> None:
-    """Fails before long work is done, not after. `inputs` are files that must not be overwritten."""
+    """For a file that the user named. It must be none of `inputs`, by any link or spelling."""
     if path.exists() and any(other is not None and other.exists() and path.samefile(other) for other in inputs):
         raise ValueError(f"{path} is also an input, and would be overwritten; choose another name")
     if path.is_dir():
@@ -25,6 +31,16 @@ def check_writable(path: Path, *inputs: Path | None) -> None:
         raise ValueError(f"{path} cannot be written: there is no folder {path.parent}")
 
 
+def check_unnamed(path: Path, *inputs: Path | None, force: bool) -> None:
+    """For a file whose name Headwise chose. `force` replaces the user's file there, but still no input."""
+    check_writable(path, *inputs)
+    if path.exists() and not force and not is_ours_and_unchanged(path):
+        raise ValueError(
+            f"{path} exists, and may be your own work: Headwise cannot tell that it wrote it and that it is unchanged. "
+            "Move it, choose another name, or replace it with --force (force=True in Python)"
+        )
+
+
 def _is_full(folder: Path) -> bool:
     """Some file systems give no sizes at all."""
     usage = shutil.disk_usage(folder)
@@ -32,13 +48,23 @@ def _is_full(folder: Path) -> bool:
 
 
 @contextmanager
-def atomic_path(path: Path) -> Iterator[Path]:
-    """An empty draft with the same suffix, which replaces `path` only if the block succeeds."""
+def atomic_path(path: Path, *, mode: int | None = None) -> Iterator[Path]:
+    """An empty draft with the same suffix, which replaces `path` only if the block succeeds.
+
+    A file that is replaced keeps its permissions. A new one gets `mode`, less the umask.
+    """
     check_writable(path)
     file = _core.AtomicFile(path, Path(f".partial{path.suffix}"))
     draft = file.draft()
     try:
+        # A new file's draft begins as 0o666 less the umask, which tells the umask without changing it.
+        mode = None if mode is None or path.exists() else mode & draft.stat().st_mode & 0o666
+        if mode is not None:
+            draft.chmod(mode | 0o600)
         yield draft
+        stamp(draft, path)
+        if mode is not None:
+            draft.chmod(mode)
         file.commit()
     except Exception as error:
         # Writers name the draft or nothing, and some wrap the system's error or drop it.
