@@ -3,13 +3,16 @@
 import warnings
 
 #: As in pyproject.toml.
-OLDEST = {"torch": (2, 13), "transformers": (5, 26)}
+OLDEST = {"torch": (2, 10), "transformers": (5, 19)}
+
+
+def too_old_reason(host: str, version: str) -> str | None:
+    """Why this version of a host is not served, or None if it is."""
+    if tuple(map(int, version.split(".")[:2])) >= OLDEST[host]:
+        return None
+    return f"Headwise needs {host} {'.'.join(map(str, OLDEST[host]))} or later, and this is {version}"
 
 
 def warn_if_too_old(host: str, version: str) -> None:
-    if tuple(map(int, version.split(".")[:2])) < OLDEST[host]:
-        oldest = ".".join(map(str, OLDEST[host]))
-        warnings.warn(
-            f"Headwise needs {host} {oldest} or later. With {version}, some calls fail and a few give wrong results",
-            stacklevel=2,
-        )
+    if reason := too_old_reason(host, version):
+        warnings.warn(reason, stacklevel=2)
