@@ -189,7 +189,7 @@ class Capture:
         from .page import render
 
         if path is not None:
-            check_writable(Path(path))
+            check_writable(Path(path), *(Path(file) for file in (image, audio) if isinstance(file, (str, Path))))
         layers, chosen = self._labelled(sample, tokens, target_tokens, tokenizer), as_heads("heads", heads)
         for number, head in chosen:
             if number >= len(layers) or head >= layers[number].heads:
