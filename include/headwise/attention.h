@@ -1,6 +1,6 @@
 // Exact attention on tensors shaped [..., heads, length, head size]. docs/contract.md defines every option.
 // k and v may each have another floating type than q, or a quantized one.
-// Results are written to the caller's memory, which must not overlap an input.
+// Results are written to the caller's memory. One that overlaps an input or another result is refused.
 #pragma once
 
 #include <cstdint>

@@ -46,7 +46,7 @@ enum {
   HEADWISE_Q4_0 = 8
 };
 
-/* The caller's memory. An input is never written to, and a result must not overlap one. */
+/* The caller's memory. An input is never written to, and a result that overlaps one is refused. */
 typedef struct headwise_tensor {
   size_t size;
   void* data;

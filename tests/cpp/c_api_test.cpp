@@ -254,6 +254,11 @@ TEST(CApi, NamesWhatIsWrong) {
   };
   for (const auto& [expected, actual] : outcomes) EXPECT_PRED_FORMAT2(testing::IsSubstring, expected, actual);
   EXPECT_EQ(headwise_forward(nullptr, nullptr, nullptr), HEADWISE_INVALID_ARGUMENT);
+
+  const headwise_call call = c.call(input);
+  const headwise_outputs in_place{.size = sizeof in_place, .output = call.q, .lse = nullptr, .statistics = nullptr};
+  EXPECT_EQ(headwise_forward(&call, &in_place, nullptr), HEADWISE_INVALID_ARGUMENT);
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "output overlaps q", headwise_error_message());
 }
 
 // Compiled programs hold these numbers. Add fields at the ends; never move one.

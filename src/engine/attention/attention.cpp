@@ -1,6 +1,7 @@
 #include "headwise/attention.h"
 
 #include "engine/attention/run.h"
+#include "engine/attention/validate_memory.h"
 
 namespace headwise {
 
@@ -21,18 +22,21 @@ Dims attention_shape(const TensorView& q, const TensorView& k, const TensorView&
 void attention(const TensorView& q, const TensorView& k, const TensorView& v, const Outputs& outputs,
                const Options& options, const Context& context) {
   const Call call(q, k, &v, options);
+  CallMemory().reads(q, k, &v, options).check(outputs);
   run_forward(cpu::backend, call, outputs, context);
 }
 
 void attention_backward(const TensorView& q, const TensorView& k, const TensorView& v, const Upstream& upstream,
                         const Gradients& gradients, const Options& options, const Context& context) {
   const Call call(q, k, &v, options);
+  CallMemory().reads(q, k, &v, options).reads(upstream).check(gradients);
   run_backward(cpu::backend, call, upstream, gradients, context);
 }
 
 void attention_weights(const TensorView& q, const TensorView& k, const Outputs& outputs, const Options& options,
                        const Rows& rows, const Context& context) {
   const Call call(q, k, nullptr, options, rows);
+  CallMemory().reads(q, k, nullptr, options).check(outputs);
   run_forward(cpu::backend, call, outputs, context);
 }
 
@@ -40,6 +44,7 @@ void attention_weights_backward(const TensorView& q, const TensorView& k, const 
                                 const Gradients& gradients, const Options& options, const Rows& rows,
                                 const Context& context) {
   const Call call(q, k, nullptr, options, rows);
+  CallMemory().reads(q, k, nullptr, options).reads(upstream).check(gradients);
   run_backward(cpu::backend, call, upstream, gradients, context);
 }
 

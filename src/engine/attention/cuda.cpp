@@ -2,13 +2,16 @@
 #include "headwise/cuda.h"
 
 #include "engine/attention/validate.h"
+#include "engine/attention/validate_memory.h"
 #include "engine/cuda/library.h"
 
 namespace headwise::cuda {
 namespace {
 
+const TensorView* values_of(const Inputs& inputs) { return inputs.v ? &*inputs.v : nullptr; }
+
 Call checked(const Inputs& inputs) {
-  return {inputs.q, inputs.k, inputs.v ? &*inputs.v : nullptr, inputs.options, inputs.rows, {.on_device = true}};
+  return {inputs.q, inputs.k, values_of(inputs), inputs.options, inputs.rows, {.on_device = true}};
 }
 
 std::size_t run(const Inputs& inputs, const Outputs& outputs, const Launch& launch, Mode mode) {
@@ -35,10 +38,12 @@ std::size_t backward_workspace(const Inputs& inputs, const Upstream& upstream, c
 }
 
 void forward(const Inputs& inputs, const Outputs& outputs, const Launch& launch) {
+  CallMemory().reads(inputs.q, inputs.k, values_of(inputs), inputs.options).check(outputs);
   run(inputs, outputs, launch, Mode::run);
 }
 
 void backward(const Inputs& inputs, const Upstream& upstream, const Gradients& gradients, const Launch& launch) {
+  CallMemory().reads(inputs.q, inputs.k, values_of(inputs), inputs.options).reads(upstream).check(gradients);
   run(inputs, upstream, gradients, launch, Mode::run);
 }
 

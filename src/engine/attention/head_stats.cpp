@@ -1,6 +1,7 @@
 #include "headwise/head_stats.h"
 
 #include "engine/attention/run.h"
+#include "engine/attention/validate_memory.h"
 #include "engine/core/fail.h"
 #include "engine/core/views.h"
 #include "engine/cpu/head_stats.h"
@@ -56,7 +57,11 @@ void run_head_stats(const Call& call, const HeadStats& results, const Context& c
 
 void head_stats(const TensorView& q, const TensorView& k, const HeadStats& results, const Options& options,
                 const Context& context) {
-  run_head_stats(Call(q, k, nullptr, options), results, context);
+  const Call call(q, k, nullptr, options);
+  CallMemory memory;
+  memory.reads(q, k, nullptr, options).reads("query_weights", results.query_weights).reads("targets", results.targets);
+  memory.check(results);
+  run_head_stats(call, results, context);
 }
 
 }  // namespace headwise

@@ -1,5 +1,6 @@
 #include "headwise/quantize.h"
 
+#include "engine/attention/validate_memory.h"
 #include "engine/core/element.h"
 #include "engine/core/fail.h"
 #include "engine/core/views.h"
@@ -19,7 +20,7 @@ void quantize(const TensorView& numbers, const MutableTensorView& blocks, const 
   check_floating("numbers", numbers);
   check_blocks(blocks);
   check_shape("blocks", blocks, numbers.shape);
-  check_not_broadcast("blocks", blocks);
+  CallMemory().reads("numbers", numbers).check("blocks", blocks);
   Team team(context);
   cpu::copy_to(blocks, numbers, team);
 }
@@ -27,6 +28,7 @@ void quantize(const TensorView& numbers, const MutableTensorView& blocks, const 
 void dequantize(const TensorView& blocks, const MutableTensorView& numbers, const Context& context) {
   check_blocks(blocks);
   check_result("numbers", numbers, blocks.shape);
+  CallMemory().reads("blocks", blocks).check("numbers", numbers);
   Team team(context);
   cpu::copy_to(numbers, blocks, team);
 }

@@ -1,6 +1,7 @@
 #include "headwise/varlen.h"
 
 #include "engine/attention/run.h"
+#include "engine/attention/validate_memory.h"
 #include "engine/cpu/ragged.h"
 
 namespace headwise {
@@ -26,13 +27,17 @@ Dims varlen_attention_shape(const TensorView& q, const TensorView& k, const Tens
 
 void varlen_attention(const TensorView& q, const TensorView& k, const TensorView& v, const Sequences& sequences,
                       const Outputs& outputs, const Options& options, const Context& context) {
-  run_forward(RaggedCall(q, k, v, sequences, options), outputs, context);
+  const RaggedCall call(q, k, v, sequences, options);
+  CallMemory().reads(q, k, &v, options).reads(sequences).check(outputs);
+  run_forward(call, outputs, context);
 }
 
 void varlen_attention_backward(const TensorView& q, const TensorView& k, const TensorView& v,
                                const Sequences& sequences, const Upstream& upstream, const Gradients& gradients,
                                const Options& options, const Context& context) {
-  run_backward(RaggedCall(q, k, v, sequences, options), upstream, gradients, context);
+  const RaggedCall call(q, k, v, sequences, options);
+  CallMemory().reads(q, k, &v, options).reads(sequences).reads(upstream).check(gradients);
+  run_backward(call, upstream, gradients, context);
 }
 
 }  // namespace headwise

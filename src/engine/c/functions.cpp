@@ -3,6 +3,7 @@
 
 #include "engine/attention/run.h"
 #include "engine/attention/validate_gathered.h"
+#include "engine/attention/validate_memory.h"
 #include "engine/c/arguments.h"
 #include "engine/core/fail.h"
 #include "headwise/quantize.h"
@@ -39,8 +40,7 @@ headwise_status status_of(const Action& action) noexcept {
 
 /// Calls `dense(Call)` or `ragged(RaggedCall)`.
 template <class Dense, class Ragged>
-void with_call(const headwise_call* given, const Dense& dense, const Ragged& ragged) {
-  const Inputs inputs = to_inputs(given);
+void with_call(const Inputs& inputs, const Dense& dense, const Ragged& ragged) {
   if (inputs.sequences && inputs.v) {
     ragged(RaggedCall(inputs.q, inputs.k, *inputs.v, *inputs.sequences, inputs.options));
   } else if (inputs.key_rows && inputs.v) {
@@ -48,6 +48,13 @@ void with_call(const headwise_call* given, const Dense& dense, const Ragged& rag
   } else {
     dense(Call(inputs.q, inputs.k, inputs.v ? &*inputs.v : nullptr, inputs.options, inputs.rows));
   }
+}
+
+CallMemory memory_of(const Inputs& inputs) {
+  CallMemory memory;
+  memory.reads(inputs.q, inputs.k, inputs.v ? &*inputs.v : nullptr, inputs.options).reads("key_rows", inputs.key_rows);
+  if (inputs.sequences) memory.reads(*inputs.sequences);
+  return memory;
 }
 
 }  // namespace
@@ -68,7 +75,7 @@ headwise_status headwise_output_shape(const headwise_call* call, int32_t* rank, 
       *rank = checked.output_shape().rank();
       std::ranges::copy(checked.output_shape(), shape);
     };
-    c::with_call(call, write, write);
+    c::with_call(c::to_inputs(call), write, write);
   });
 }
 
@@ -76,9 +83,12 @@ headwise_status headwise_forward(const headwise_call* call, const headwise_outpu
                                  const headwise_context* context) {
   return c::status_of([&] {
     const c::LentThreads threads(context);
+    const c::Inputs inputs = c::to_inputs(call);
+    const Outputs results = c::to_outputs(outputs);
+    c::memory_of(inputs).check(results);
     c::with_call(
-        call, [&](const Call& dense) { run_forward(cpu::backend, dense, c::to_outputs(outputs), threads.context()); },
-        [&](const RaggedCall& ragged) { run_forward(ragged, c::to_outputs(outputs), threads.context()); });
+        inputs, [&](const Call& dense) { run_forward(cpu::backend, dense, results, threads.context()); },
+        [&](const RaggedCall& ragged) { run_forward(ragged, results, threads.context()); });
   });
 }
 
@@ -88,8 +98,10 @@ headwise_status headwise_backward(const headwise_call* call, const headwise_upst
     const c::LentThreads threads(context);
     const Upstream given = c::to_upstream(upstream);
     const Gradients wanted = c::to_gradients(gradients);
+    const c::Inputs inputs = c::to_inputs(call);
+    c::memory_of(inputs).reads(given).check(wanted);
     c::with_call(
-        call, [&](const Call& dense) { run_backward(cpu::backend, dense, given, wanted, threads.context()); },
+        inputs, [&](const Call& dense) { run_backward(cpu::backend, dense, given, wanted, threads.context()); },
         [&](const RaggedCall& ragged) { run_backward(ragged, given, wanted, threads.context()); });
   });
 }
