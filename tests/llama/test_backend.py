@@ -172,3 +172,12 @@ def test_the_scheduler_gives_it_attention_except_in_the_probe_of_a_new_context(g
     assert device_of_attention() == "Headwise"
     ggml("backend_sched_free", scheduler)
     ggml("backend_free", ours)
+
+
+def test_it_leaves_pipelining_over_several_gpus_on(ggml, ours):
+    """llama.cpp asks each device but the CPU for `async` and `events`, and its scheduler then asks for an event."""
+    device, properties = ggml("backend_get_device", ours), (ctypes.c_uint8 * 128)()
+    ggml("backend_dev_get_props", device, properties)
+    is_async, has_host_buffer, _, has_events = properties[48:52]
+    assert (is_async, has_host_buffer, has_events) == (1, 0, 1)
+    assert ggml("backend_event_new", device) is None

@@ -160,6 +160,9 @@ ggml_backend_device make_device(ggml_backend_reg_t registry) {
     properties->name = name;
     properties->description = self->iface.get_description(self);
     properties->type = GGML_BACKEND_DEVICE_TYPE_ACCEL;
+    // llama.cpp pipelines over several GPUs only if every device but the CPU has these. A graph is done when `compute`
+    // returns, and ggml's scheduler synchronizes a device that gives it no event.
+    properties->caps.async = properties->caps.events = true;
   };
   device.iface.init_backend = start_stream;
   device.iface.get_buffer_type = [](ggml_backend_dev_t) { return host().cpu_buffer_type(); };
