@@ -33,23 +33,9 @@ bool are_plain(std::initializer_list<nb::handle> tensors) { return std::ranges::
 
 bool requires_grad(nb::handle tensor) { return tensor.attr(torch.requires_grad).is(Py_True); }
 
-/// Whether its rows are contiguous, and fill its memory in some order.
-bool is_dense(const TensorView& view) {
-  const int rank = view.shape.rank();
-  const auto follows = [&](Index stride) {
-    for (int axis = 0; axis < rank; ++axis) {
-      if (view.shape[axis] > 1 && view.strides[axis] == stride) return view.shape[axis];
-    }
-    return Index{0};
-  };
-  Index filled = 1;
-  while (const Index size = follows(filled)) filled *= size;
-  return rank > 0 && view.strides[-1] == 1 && filled == element_count(view.shape);
-}
-
 nb::object empty_in_layout_of(nb::handle like, const TensorView& view, const Dims& shape) {
-  return shape == view.shape && is_dense(view) ? torch.empty_like(like)
-                                               : torch.empty_in_layout_of(like, to_tuple(shape));
+  return shape == view.shape && view.strides[-1] == 1 ? torch.empty_like(like)
+                                                      : torch.empty_in_layout_of(like, to_tuple(shape));
 }
 
 /// The output, or with `want_statistics` that and those. None if the call is not plain. True if it is, but needs a node

@@ -69,6 +69,23 @@ def test_ragged_batches(options, queries, keys):
     assert_close(flash_attn.flash_attn_varlen_qkvpacked_func(qkv, starts(keys), 7, **options), expected)
 
 
+@pytest.mark.usefixtures("path")
+@settings(max_examples=15)
+@given(OPTIONS, LENGTHS, st.integers(0, 2), st.integers(0, 3))
+def test_tokens_outside_the_sequences_get_zeros_and_are_never_read(options, lengths, before, after):
+    def padded(x, value):
+        return torch.nn.functional.pad(x, [0] * (2 * x.dim() - 2) + [before, after], value=value)
+
+    real = torch.randn(sum(lengths), 3, 4, 8, requires_grad=True)
+    expected = flash_attn.flash_attn_varlen_qkvpacked_func(real, starts(lengths), 7, **options)
+    qkv = padded(real, math.nan)
+    actual = flash_attn.flash_attn_varlen_qkvpacked_func(qkv, starts(lengths) + before, 7, **options)
+    assert_close(actual, padded(expected, 0))
+    assert_close(torch.autograd.grad(actual.sum(), qkv)[0], padded(torch.autograd.grad(expected.sum(), real)[0], 0))
+    with pytest.raises(ValueError, match="query_starts ends with"):
+        flash_attn.flash_attn_varlen_qkvpacked_func(real, starts([*lengths, 1]), 7)
+
+
 def rotated(x, angles, is_interleaved):
     """The first four channels, as complex numbers."""
     order = [0, 1, 2, 3] if is_interleaved else [0, 2, 1, 3]

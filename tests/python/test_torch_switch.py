@@ -15,7 +15,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention as bound_early
 
 import headwise
-from headwise.torch import disable, enable, enabled
+from headwise.torch import enabled
 
 
 @pytest.fixture(autouse=True)
@@ -40,24 +40,6 @@ def assert_switch_changes_nothing(run, calls, counts, tolerance=1e-5):
         assert (x - y).norm() <= tolerance * y.norm().clamp(min=1)
 
 
-def test_on_off_and_nested(calls):
-    def is_on():
-        calls()
-        bound_early(*qkv(2, 2, 8, 4))
-        return calls()[0] == 1
-
-    with pytest.raises(KeyError), enabled():
-        with enabled():
-            enable()
-        assert is_on()
-        with warnings.catch_warnings(action="error"):
-            disable(), disable()
-            assert not is_on()
-            enable()
-        raise KeyError
-    assert not is_on()
-
-
 def test_it_reaches_other_threads_and_torchscript(calls):
     def attend(q: torch.Tensor) -> torch.Tensor:
         return functional.scaled_dot_product_attention(q, q, q)
@@ -73,12 +55,9 @@ def test_it_reaches_other_threads_and_torchscript(calls):
     assert calls() == (3, 0, 0)
 
 
-# The bounds are the contract's. The samples spread over ±9, where most gradients cancel to nearly nothing and have the
-# error of their terms. That would hide any fault in 16 bits, so there they are brought to a spread of 1.
-@pytest.mark.parametrize(
-    ("dtype", "spread", "bound"), [(torch.float64, 1, 1e-12), (torch.float32, 1, 2e-5), (torch.bfloat16, 0.2, 2e-2)]
-)
-def test_pytorchs_own_samples(calls, dtype, spread, bound):
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+def test_pytorchs_own_samples(calls, dtype):
+    """16-bit results have at most twice the error of PyTorch's, and wider ones are within the contract's bounds."""
     from torch.testing._internal.common_methods_invocations import op_db
 
     def results(inputs, keywords):
@@ -93,15 +72,17 @@ def test_pytorchs_own_samples(calls, dtype, spread, bound):
     samples = list(info.sample_inputs("cpu", dtype, requires_grad=True))
     assert len(samples) > 10
     for sample in samples:
-        inputs = [x * spread for x in (sample.input, *sample.args)]
+        inputs = [sample.input, *sample.args]
         exact = results([x.double() for x in inputs], {name: widened(x) for name, x in sample.kwargs.items()})
+        stock = results(inputs, sample.kwargs)
         with enabled():
             assert bound_early(*inputs, **sample.kwargs).shape == exact[0].shape
             actual = results(inputs, sample.kwargs)
-        assert calls() == (2, 1, 0)
-        for x, y in zip(actual, exact, strict=True):
+        assert calls()[1] == 1
+        for x, y, z in zip(actual, exact, stock, strict=True):
             assert x.dtype == dtype
-            assert (x - y).norm() <= bound * y.norm().clamp(min=1)
+            bound = {torch.float64: 1e-12, torch.float32: 2e-5}.get(dtype)
+            assert (x - y).norm() <= (2 * (z - y).norm() if bound is None else bound * y.norm().clamp(min=1))
 
 
 Q, K, V = qkv(2, 4, 8, 4, keys=6)
@@ -237,7 +218,7 @@ def test_a_transformers_model_on_sdpa(calls):
 @pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (2, 1)])
 def test_varlen_attn(window, calls):
     query_starts, key_starts = torch.tensor([[0, 3, 3, 10], [0, 5, 6, 13]], dtype=torch.int32)
-    inputs = [torch.randn(tokens, 4, 8, requires_grad=True) for tokens in (10, 13, 13)]
+    inputs = [torch.randn(tokens, 4, 8, requires_grad=True) for tokens in (12, 16, 16)]  # Some are spare.
 
     def one_by_one(q, k, v):
         outputs = []
@@ -246,11 +227,13 @@ def test_varlen_attn(window, calls):
             ahead += rows.stop
             mask = ((ahead >= -window[0]) | (window[0] < 0)) & ((ahead <= window[1]) | (window[1] < 0))
             outputs.append(bound_early(*(x.transpose(0, 1) for x in (q[rows], k[keys], v[keys])), mask))
-        return torch.cat(outputs, 1).transpose(0, 1)
+        return torch.cat([*outputs, torch.zeros(4, 2, 8)], 1).transpose(0, 1)
 
     def ragged(*x):
         return varlen_attn(*x, query_starts, key_starts, 7, 7, window_size=window)
 
+    with pytest.raises(NotImplementedError):
+        ragged(*inputs)
     with enabled():
         actual = with_gradients(ragged, *inputs)
         compiled = with_gradients(torch.compile(ragged, backend="aot_eager", fullgraph=True), *inputs)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._engine.attention import attention, attention_weights, varlen_attention
-from ..torch import _tensors
+from ..torch import _spare_tokens, _tensors
 from . import _cache
 
 __all__ = [
@@ -132,16 +132,17 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    """On `[tokens, heads, size]`, where `cu_seqlens` has each sequence's first token, and then the number of tokens."""
+    """On `[tokens, heads, size]`, where `cu_seqlens` has each sequence's first token, and then the last one's end.
+
+    Tokens outside the sequences get zeros.
+    """
     _check_axes(3, q=q)
+    _tensors.check_input("k", k)
     if return_attn_probs and dropout_p > 0:
         raise NotImplementedError("the dropped weights of a ragged call cannot be returned; call flash_attn_func")
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    if block_table is None:
-        options["key_starts"] = cu_seqlens_k
-    else:
-        options |= {"block_table": block_table, "key_lengths": cu_seqlens_k.diff()}
-    result = varlen_attention(q, k, v, cu_seqlens_q, dropout=dropout_p, return_lse=bool(return_attn_probs), **options)
+    options |= _spare_tokens.placed(q, k, (cu_seqlens_q, cu_seqlens_k), None, block_table, options["alibi"])
+    result = varlen_attention(q, k, v, dropout=dropout_p, return_lse=bool(return_attn_probs), **options)
     return (result[0].contiguous(), result[1].T, q.new_empty(0)) if return_attn_probs else result.contiguous()
 
 

@@ -14,7 +14,9 @@ from .. import _core
 from .._engine import hooks
 from .._engine.options import DIFFERENTIABLE, Options, arrays_of
 from . import _composite, _kernels, _ops
+from ._stock import has_fused_operator
 
+_FEW_ROWS = 2048
 _differentiable_options = attrgetter(*DIFFERENTIABLE)
 
 
@@ -23,15 +25,44 @@ def is_watched() -> bool:
     return _ops.is_traced() or forward_ad._current_level >= 0 or profiler._is_profiler_enabled or bool(hooks.profiles)
 
 
+def _needs_float32(q: Tensor, k: Tensor, v: Tensor | None, options: Options) -> bool:
+    """Whether the backward pass of a 16-bit call must not take dO·O from the rounded output.
+
+    That rounding is most of the gradients' error where a row's weight lies on one key, or the values share an offset.
+    PyTorch's fused kernel has the same error, to within chance, which evens out over many rows. Its math path has not.
+    """
+    if q.dtype.itemsize > 2 or v is None or not q.is_cpu or options.query_starts is not None:
+        return False
+    has_one_key_head = k.dim() > 2 and k.shape[-3] == 1  # PyTorch may have been asked to broadcast it.
+    masks = (options.mask, options.bias)
+    is_fused = all(has_fused_operator(q, k, v, mask, options.dropout, not has_one_key_head) for mask in masks)
+    return not is_fused or q.shape[0] * q.shape[1] * q.shape[2] < _FEW_ROWS
+
+
+def _in_float32(call: Sequence[Any]) -> tuple[Sequence[Any], Tensor, Tensor]:
+    """The call on float32 inputs, with its output and statistics."""
+    *inputs, options, rows = call
+    q, k, v = (x.float() if x.is_floating_point() and x.dtype.itemsize == 2 else x for x in inputs)
+    with torch.no_grad():
+        if _ops.is_plain_eager((q, k, v, *arrays_of(options).values())):
+            output, _, statistics = _kernels.forward(q, k, v, options, rows, False, True)
+        else:
+            output, _, statistics = _ops.attention(*_ops.forward_arguments(q, k, v, options, rows, False, True))
+    assert statistics is not None
+    return (q, k, v, options, rows), output, statistics
+
+
 def _gradients(call: Sequence[Any], upstream: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
     """For `_ops.GRADIENTS`. `call` is as `_ops.call_of` gives it, and `upstream` is `_ops.UPSTREAM`."""
     q, k, v, options, rows = call
     output, statistics, output_gradient, lse_gradient = upstream
     if output_gradient is None:
         output_gradient = torch.zeros_like(output)
-    upstream = (output, statistics, output_gradient, lse_gradient)
     if forward_ad._current_level >= 0:
         return _composite.gradients(q, k, v, options, rows, output_gradient, lse_gradient, wanted)
+    if _needs_float32(q, k, v, options):  # Autograd rounds each gradient to its input's type.
+        (q, k, v, *_), output, statistics = _in_float32(call)
+    upstream = (output, statistics, output_gradient, lse_gradient)
     if not torch.is_grad_enabled() and _ops.is_plain_eager((q, k, v, rows, *arrays_of(options).values(), *upstream)):
         return _kernels.backward(q, k, v, options, rows, upstream, wanted)
     gradients = _ops.attention_backward(*_ops.backward_arguments(q, k, v, options, rows, upstream, wanted))
@@ -74,7 +105,7 @@ class _Direct(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, output, statistics = ctx.saved_tensors
         wanted = ctx.needs_input_grad
-        if not (torch.is_grad_enabled() or is_watched()) and (
+        if not (torch.is_grad_enabled() or is_watched() or _needs_float32(q, k, v, ctx.options)) and (
             gradients := _core.differentiate_directly(q, k, v, ctx.options, output, statistics, gradient, wanted)
         ):
             return gradients

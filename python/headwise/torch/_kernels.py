@@ -35,6 +35,8 @@ def statistics_of(lse: Tensor) -> Tensor:
 def empty_in_layout_of(like: Tensor, shape: Sequence[int]) -> Tensor:
     """Its leading axes lie in memory in the order of `like`'s, so that a transposed view transposes back for free."""
     rank = like.dim()
+    if tuple(shape) == like.shape and like.stride()[-1:] == (1,):
+        return torch.empty_like(like)  # The very strides of PyTorch's fused kernel.
     if len(shape) != rank or like.is_contiguous():
         return like.new_empty(shape)
     strides = like.stride()

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 from .. import _core
 from .._engine.fallback import report_fallback
 from .._engine.options import Options
-from . import _device, _ops, _routes, _tensors, _tools
+from . import _device, _drop_in, _ops, _routes, _tensors, _tools
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -73,6 +73,9 @@ class MultiheadAttention(nn.MultiheadAttention):
             mask = None if mask is None else functional.pad(mask, (added, 0), value=True)
             bias = None if bias is None else functional.pad(bias, (added, 0))
         dropout = float(self.dropout) if self.training else 0.0
+        if bias is not None and _drop_in.is_recorded(q, k, v, bias):
+            is_kept_by_stock = not (need_weights or dropout or is_causal or bias.requires_grad)
+            bias = bias if is_kept_by_stock and key_padding_mask is None else _drop_in.snapshot(bias)
         seed = _tensors.as_seed(None, query) if dropout > 0 and need_weights else None
         options = Options(
             mask, bias, seed=seed, causal=bool(is_causal) and attn_mask is None, offset=added, dropout=dropout

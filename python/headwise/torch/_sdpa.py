@@ -5,8 +5,8 @@ from torch import Tensor
 
 from .._engine.options import Options
 from .._engine.scalars import as_flag, as_number
-from . import _routes, _tensors
-from ._stock import stock_attention
+from . import _drop_in, _routes, _tensors
+from ._stock import has_fused_operator, stock_attention
 
 
 def scaled_dot_product_attention(
@@ -62,8 +62,11 @@ def scaled_dot_product_attention(
         scale=None if scale is None else as_number("scale", scale),
         dropout=dropout,
     )
-    output: Tensor = _routes.attend(query, key, value, options, False)[0]
-    return output
+    if not _drop_in.is_recorded(query, key, value, bias):
+        output: Tensor = _routes.attend(query, key, value, options, False)[0]
+        return output
+    is_fused = has_fused_operator(query, key, value, bias if mask is None else mask, dropout, enable_gqa)
+    return _drop_in.attend(query, key, value, options, is_fused)
 
 
 def _refuse_grouped_heads(query: Tensor, key: Tensor, value: Tensor) -> None:

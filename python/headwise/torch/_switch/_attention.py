@@ -4,18 +4,24 @@ An eager call is taken whole. A compiler, transform or tensor subclass gets PyTo
 does not depend on Headwise, and follows the switch each time it runs.
 """
 
+import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import config
 
 from ..._engine.options import Options
-from .. import _kernels, _ops, _routes
+from .. import _drop_in, _kernels, _ops
+from .._stock import has_fused_operator
+from . import _state
 from ._choice import FLOATS, declined, is_bypassed, reason_to_decline, replace_kernel
 
 _OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 _DECOMPOSITION = torch._C.DispatchKey.CompositeImplicitAutograd
+_CACHE_TAG = "+headwise"
 
 
 def _is_plainly_valid(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, shares_heads: bool) -> bool:
@@ -35,16 +41,12 @@ def _is_plainly_valid(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, caus
     )
 
 
-def _has_fused_operator(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, shares_heads: bool
-) -> bool:
-    """Without one, PyTorch builds all the scores, and a compiled graph must hold Headwise's own operator."""
-    if dropout > 0 or not q.dim() == k.dim() == v.dim() == 4:
-        return False
-    if mask is not None and (mask.requires_grad or mask.dim() == 3):
-        return False
-    is_alike = q.shape[0] == k.shape[0] == v.shape[0] and q.shape[3] == v.shape[3] and k.shape[1] == v.shape[1]
-    return is_alike and (shares_heads or q.shape[1] == k.shape[1]) and q.stride(3) == k.stride(3) == v.stride(3) == 1
+def _tag_compiler_cache(is_on: bool) -> None:
+    """Compiled graphs are cached on disk by their source, which is the same with the switch on and off. The setting
+    belongs to one thread or task, so it is made by the one that traces the call."""
+    tag = config.cache_key_tag.partition(_CACHE_TAG)[0] + _CACHE_TAG + ("-on" if is_on else "-off")
+    if config.cache_key_tag != tag:
+        config.cache_key_tag = tag
 
 
 def _attention(
@@ -63,13 +65,16 @@ def _attention(
         output: Tensor = _OPERATOR._op_dk(_DECOMPOSITION, *arguments, scale=scale, enable_gqa=enable_gqa)
         return output
 
+    is_on, is_eager = _state.is_on_for_call(), _ops.is_plain_eager((q, k, v, attn_mask))
+    if not is_eager:
+        _tag_compiler_cache(is_on)
     # With `sdpa_kernel`, the caller has asked for another back end than the fused one.
-    if is_bypassed() or not torch._C._get_flash_sdp_enabled():
+    if not is_on or is_bypassed() or not torch._C._get_flash_sdp_enabled():
         return stock()
-    is_eager = _ops.is_plain_eager((q, k, v, attn_mask))
     if not is_eager and not (_are_ordinary(q, k, v) or torch.compiler.is_compiling()):
         return stock()
-    is_unfused = not _has_fused_operator(q, k, v, attn_mask, dropout_p, enable_gqa)
+    # Without a fused operator of PyTorch's, a compiled graph must hold Headwise's own.
+    is_unfused = not has_fused_operator(q, k, v, attn_mask, dropout_p, enable_gqa)
     if 0 in q.shape or 0 in k.shape or (not is_eager and (not is_unfused or torch.compiler.is_exporting())):
         return stock()
     if not _is_plainly_valid(q, k, v, attn_mask, is_causal, enable_gqa):
@@ -81,12 +86,18 @@ def _attention(
     mask, bias = (attn_mask, None) if is_boolean else (None, attn_mask)
     options = Options(mask, bias, causal=is_causal, offset=0, scale=scale, dropout=dropout_p)
     try:
-        output: Tensor = _routes.attend(q, k, v, options, False)[0]
+        output = _drop_in.attend(q, k, v, options, not is_unfused)
     except (ValueError, TypeError) as error:
         reason = str(error)
     else:
-        return output
+        return _in_row_major(output) if is_unfused else output
     return declined(reason, stock)
+
+
+def _in_row_major(x: Tensor) -> Tensor:
+    """As from PyTorch's math path. `contiguous` would leave the strides of axes of size 1 as they are."""
+    strides = tuple(itertools.accumulate(x.shape[:0:-1], operator.mul, initial=1))[::-1]
+    return x if x.stride() == strides else x.clone(memory_format=torch.contiguous_format)
 
 
 def _are_ordinary(*tensors: Tensor) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._engine.fallback import is_strict, report_fallback
 from .. import _device, _tensors
+from . import _state
 
 Result = TypeVar("Result")
 
@@ -65,6 +66,6 @@ def replace_kernel(library: torch.library.Library, name: str, key: str, kernel: 
         def stock() -> Any:
             return original.call_boxed(keys, *args, **kwargs)
 
-        return stock() if is_bypassed() else kernel(stock, *args, **kwargs)
+        return kernel(stock, *args, **kwargs) if _state.is_on() and not is_bypassed() else stock()
 
     library.impl(name, run, key, with_keyset=True)

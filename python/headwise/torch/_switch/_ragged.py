@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from ..._engine.options import Options
-from .. import _kernels, _tensors
+from .. import _kernels, _spare_tokens, _tensors
+from . import _state
 
 
 def _options(
+    q: Tensor,
+    k: Tensor,
     starts: tuple[Tensor | None, Tensor | None],
     dropout: float,
     causal: bool,
@@ -25,19 +28,20 @@ def _options(
     query_starts, key_starts = starts
     if query_starts is None or dropout != 0:
         raise NotImplementedError("on the CPU, the flash operators take only what varlen_attn passes them")
-    if block_table is not None:
-        seqused_k = key_starts.diff() if seqused_k is None and key_starts is not None else seqused_k
-        key_starts = None
     left, right = (None if side is None or side < 0 else side for side in (window_size_left, window_size_right))
-    places = {"query_starts": query_starts, "key_starts": key_starts, "block_table": block_table}
-    options = Options(key_lengths=seqused_k, alibi=alibi_slopes, causal=causal, left=left, right=right, scale=scale)
-    return options._replace(**places)  # type: ignore[arg-type]
+    bounds = (query_starts, query_starts if key_starts is None else key_starts)
+    places = _spare_tokens.placed(q, k, bounds, seqused_k, block_table, alibi_slopes)
+    return Options(causal=causal, left=left, right=right, scale=scale, **places)
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **keywords: Any) -> tuple[Tensor, ...]:
+    if not _state.is_on_for_call():
+        raise NotImplementedError(
+            "PyTorch has no flash kernel for the CPU, and headwise.torch.enable() is not in force"
+        )
     query_starts, key_starts, _, _, dropout, causal, _ = rest
     _tensors.check_same_types(q, k, v)
-    options = _options((query_starts, key_starts), dropout, causal, **keywords)
+    options = _options(q, k, (query_starts, key_starts), dropout, causal, **keywords)
     output, lse, _ = _kernels.forward(q, k, v, options, None, True, False)
     assert lse is not None
     generator, unused = (torch.zeros(shape, dtype=torch.uint64) for shape in ((2,), ()))
@@ -56,7 +60,7 @@ def _backward(
     gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, lse: Tensor, *rest: Any, **keywords: Any
 ) -> tuple[Tensor | None, ...]:
     query_starts, key_starts, _, _, dropout, causal, _, _ = rest
-    options = _options((query_starts, key_starts), dropout, causal, **keywords)
+    options = _options(q, k, (query_starts, key_starts), dropout, causal, **keywords)
     upstream = (output, _kernels.statistics_of(lse.T), gradient, None)
     return tuple(_kernels.backward(q, k, v, options, None, upstream, (True, True, True, False, False))[:3])
 
