@@ -40,6 +40,7 @@ std::string describe(const State& state, const Context& /*context*/) {
                                          {"seed", std::to_string(state.seed)},
                                          {"steps", state.moments.steps},
                                          {"history", to_json(state.history)},
+                                         {"unfinished", has_unfinished_run(state)},
                                          {"text_task", tasks.at(static_cast<std::size_t>(text_task(state)))},
                                          {"gives_logits", gives_logits(state)},
                                          {"generates", generates(state)}})
@@ -82,12 +83,12 @@ std::pair<double, std::optional<double>> evaluate(BoundModel& self, const nb::di
 }
 
 nb::tuple encode_texts(BoundModel& self, const Texts& texts, const Texts& targets, bool learn,
-                       std::optional<bool> by_words) {
+                       std::optional<bool> by_words, bool in_windows) {
   using Unit = runtime::Vocabulary::Unit;
   runtime::EncodedTexts encoded = self.use([&](State& state, const Context& context) {
     const auto unit = by_words ? std::optional(*by_words ? Unit::words : Unit::characters) : std::nullopt;
     if (learn) learn_vocabulary(state, texts, targets, unit, context);
-    return runtime::encode_texts(state, texts, targets, context);
+    return runtime::encode_texts(state, texts, targets, in_windows, context);
   });
   nb::dict arrays;
   for (auto& [name, array] : encoded.arrays) arrays[decoded(name)] = nb::cast(std::move(array));
@@ -95,7 +96,7 @@ nb::tuple encode_texts(BoundModel& self, const Texts& texts, const Texts& target
 }
 
 void bind_text(nb::class_<BoundModel>& type) {
-  type.def("encode_texts", encode_texts, "texts"_a, "targets"_a, "learn"_a, "by_words"_a.none())
+  type.def("encode_texts", encode_texts, "texts"_a, "targets"_a, "learn"_a, "by_words"_a.none(), "in_windows"_a = true)
       .def("language",
            [](BoundModel& self) {
              return self.use([](const State& state, const Context&) { return to_json(state.language).dump(); });

@@ -137,7 +137,7 @@ def test_an_optimizer_may_be_a_name_a_string_or_a_call(written, expected):
         (network("Dense(HPO(choice(3, 4)))"), "HPO takes its first value, 3"),
         (network('Dense(3) @ "cuda:0"'), "device is ignored"),
         (network("Dense(3)", sections="execute { device: 'auto' }"), "execute is ignored"),
-        (network("Dense(3, kernel_regularizer='l2')"), "no kernel_regularizer; it is ignored"),
+        (network("Dense(3, name='head')"), "no name; it is ignored"),
         (network("Dense(3)", sections="metrics: ['accuracy', 'f1']"), "metric is ignored"),
         (network("Dense", macros="define Dense { Flatten }"), "shadows the built-in"),
         (network("MultiHeadAttention(2, 8)"), "cannot see the order"),

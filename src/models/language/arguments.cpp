@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "models/language/foreign.h"
+
 namespace headwise::language {
 namespace {
 
@@ -11,6 +13,17 @@ std::string shown(const Value& value) {
     return value.kind == Value::Kind::string ? concatenate('"', value.text, '"') : std::string(value.text);
   }
   return value.kind == Value::Kind::number ? concatenate(value.number) : "a list";
+}
+
+const Value& sole_element(const Value& value) {
+  return value.kind == Value::Kind::list && value.parts.size() == 1 ? value.parts[0] : value;
+}
+
+/// As foreign.h lists values. Empty for what it never lists.
+std::string plain_spelling(const Value& value) {
+  if (value.kind == Value::Kind::number) return concatenate(value.number);
+  if (value.kind == Value::Kind::none || (value.kind == Value::Kind::list && value.parts.empty())) return "None";
+  return std::string(value.parts.empty() ? value.text : "");
 }
 
 }  // namespace
@@ -38,6 +51,13 @@ std::size_t choose(const Source& source, const Value& value, std::string_view me
                suggestion(value.text, names));
 }
 
+double as_number(const Source& source, const Value& value, std::string_view meaning, double least, double most) {
+  if (value.kind != Value::Kind::number || value.number < least || value.number > most) {
+    source.error(value.at, meaning, " is ", shown(value), "; expected a number from ", least, " to ", most);
+  }
+  return value.number;
+}
+
 Index as_size(const Source& source, const Value& value, std::string_view meaning, Index most) {
   const double number = value.number;
   if (value.kind != Value::Kind::number || number < 1 || number > static_cast<double>(most) ||
@@ -47,7 +67,8 @@ Index as_size(const Source& source, const Value& value, std::string_view meaning
   return static_cast<Index>(number);
 }
 
-Arguments::Arguments(Source& source, const Value& call, const std::vector<Parameter>& parameters)
+Arguments::Arguments(Source& source, const Value& call, std::string_view owner,
+                     const std::vector<Parameter>& parameters)
     : source_(source), callee_(call.text.empty() ? call.key : call.text), at_(call.at) {
   bool after_named = false;
   for (std::size_t position = 0; position < call.parts.size(); ++position) {
@@ -58,16 +79,32 @@ Arguments::Arguments(Source& source, const Value& call, const std::vector<Parame
       source.error(argument.at, callee_, " takes at most ", parameters.size(), " arguments");
     after_named = !argument.key.empty();
     const std::optional<std::size_t> index = after_named ? index_of(argument.key, parameters) : position;
-    if (index) {
-      if (!given_.emplace(parameters[*index].front(), argument).second)
-        source.error(argument.at, parameters[*index].front(), " is given twice");
-      continue;
+    if (!index) {
+      check_foreign(argument, owner, parameters);
+    } else if (!given_.emplace(parameters[*index].front(), argument).second) {
+      source.error(argument.at, parameters[*index].front(), " is given twice");
     }
-    const std::string hint = suggestion(argument.key, first_spellings(parameters));
-    if (!hint.empty()) source.error(argument.key_at, callee_, " has no ", argument.key, hint);
-    source.warn(argument.key_at, callee_, " has no ", argument.key, "; it is ignored");
   }
 }
+
+void Arguments::check_foreign(const Value& argument, std::string_view owner,
+                              const std::vector<Parameter>& parameters) const {
+  const ForeignArguments* known = find_foreign(owner, argument.key);
+  if (known == nullptr) {
+    const Names names = first_spellings(parameters);
+    const std::string hint = suggestion(argument.key, names);
+    source_.error(argument.key_at, callee_, " has no ", argument.key,
+                  !hint.empty() || names.empty() ? hint : "; it takes " + listed(names));
+  }
+  if (known->harmless_values.empty()) {
+    source_.warn(argument.key_at, callee_, " has no ", argument.key, "; it is ignored");
+  } else if (!is_among(plain_spelling(sole_element(argument)), known->harmless_values)) {
+    source_.error(argument.at, argument.key, " is ", shown(argument), ", but Headwise's ", callee_, " has only ",
+                  argument.key, "=", known->harmless_values.front(), known->advice.empty() ? "" : "; ", known->advice);
+  }
+}
+
+bool Arguments::is_none(std::string_view name) const { return given_.contains(name) && find(name) == nullptr; }
 
 const Value* Arguments::find(std::string_view name) const {
   const auto found = given_.find(name);
@@ -83,18 +120,17 @@ std::optional<Index> Arguments::size(std::string_view name, Index most) const {
   return find(name) != nullptr ? std::optional(as_size(source_, *find(name), name, most)) : std::nullopt;
 }
 
+std::optional<Index> Arguments::width(std::string_view name) const {
+  return find(name) != nullptr ? std::optional(as_size(source_, sole_element(*find(name)), name)) : std::nullopt;
+}
+
 Index Arguments::required_size(std::string_view name, Index most) const {
   if (const auto given = size(name, most)) return *given;
   source_.error(at_, callee_, " needs ", name);
 }
 
 std::optional<double> Arguments::number(std::string_view name, double least, double most) const {
-  const Value* value = find(name);
-  if (value == nullptr) return std::nullopt;
-  if (value->kind != Value::Kind::number || value->number < least || value->number > most) {
-    source_.error(value->at, name, " is ", shown(*value), "; expected a number from ", least, " to ", most);
-  }
-  return value->number;
+  return find(name) != nullptr ? std::optional(as_number(source_, *find(name), name, least, most)) : std::nullopt;
 }
 
 std::optional<bool> Arguments::flag(std::string_view name) const {
@@ -106,7 +142,11 @@ std::optional<bool> Arguments::flag(std::string_view name) const {
 }
 
 std::optional<std::size_t> Arguments::choice(std::string_view name, const std::vector<Parameter>& choices) const {
-  return find(name) != nullptr ? std::optional(choose(source_, *find(name), name, choices)) : std::nullopt;
+  const Value* value = find(name);
+  if (value == nullptr) return std::nullopt;
+  const std::size_t index = choose(source_, *value, name, choices);
+  (void)Arguments(source_, *value, name, {});  // It may be a call, such as gelu(approximate=true).
+  return index;
 }
 
 }  // namespace headwise::language

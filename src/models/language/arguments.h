@@ -15,8 +15,12 @@ using Parameter = Names;
 
 class Arguments {
  public:
-  /// `parameters` are in positional order. An unknown name is an error if it looks misspelt, and else a warning.
-  Arguments(Source& source, const Value& call, const std::vector<Parameter>& parameters);
+  /// `parameters` are in positional order. Any other argument is an error, unless foreign.h knows that it changes no
+  /// number of `owner`.
+  Arguments(Source& source, const Value& call, std::string_view owner, const std::vector<Parameter>& parameters);
+
+  /// Whether it was given as None.
+  [[nodiscard]] bool is_none(std::string_view name) const;
 
   /// Null if it was not given, or was None.
   [[nodiscard]] const Value* find(std::string_view name) const;
@@ -24,6 +28,8 @@ class Arguments {
   [[nodiscard]] Location location(std::string_view name) const;
 
   [[nodiscard]] std::optional<Index> size(std::string_view name, Index most = max_size) const;
+  /// A size that may be written as a shape of one axis: 64, [64] or (64,).
+  [[nodiscard]] std::optional<Index> width(std::string_view name) const;
   [[nodiscard]] Index required_size(std::string_view name, Index most = max_size) const;
   [[nodiscard]] std::optional<double> number(std::string_view name, double least, double most) const;
   [[nodiscard]] std::optional<bool> flag(std::string_view name) const;
@@ -32,6 +38,8 @@ class Arguments {
   [[nodiscard]] std::optional<std::size_t> choice(std::string_view name, const std::vector<Parameter>& choices) const;
 
  private:
+  void check_foreign(const Value& argument, std::string_view owner, const std::vector<Parameter>& parameters) const;
+
   Source& source_;
   std::string_view callee_;
   Location at_;
@@ -46,6 +54,9 @@ class Arguments {
 /// Throws unless `value` spells one of `choices`.
 [[nodiscard]] std::size_t choose(const Source& source, const Value& value, std::string_view meaning,
                                  const std::vector<Parameter>& choices);
+
+[[nodiscard]] double as_number(const Source& source, const Value& value, std::string_view meaning, double least,
+                               double most);
 
 [[nodiscard]] Index as_size(const Source& source, const Value& value, std::string_view meaning, Index most = max_size);
 

@@ -5,8 +5,6 @@
 namespace headwise::language {
 namespace {
 
-constexpr double block_epsilon = 1e-5;
-
 /// The heads of any of the three layers. Sizes mean what they mean in Keras: key_dim is for one head.
 op::Attention choose_heads(Wiring& wiring, const Arguments& arguments, NodeId x, Index heads) {
   const Index width = wiring.builder.width_of(x);
@@ -31,6 +29,24 @@ NodeId other_sequence(Wiring& wiring, const Arguments& arguments, const std::str
   return wiring.builder.holds_tokens(input) ? wiring.builder.embed_like_main_input(input) : input;
 }
 
+/// The input that a sequence's positions come from.
+NodeId origin_of(const Builder& builder, NodeId x) {
+  while (!builder.node(x).inputs.empty()) x = builder.node(x).inputs[0];
+  return x;
+}
+
+/// The Embedding decides whether padding is hidden, so use_attention_mask can only agree with it or not.
+void check_stated_mask(const Wiring& wiring, const Arguments& arguments, NodeId x) {
+  const bool is_masked = wiring.builder.node(x).padding.has_value();
+  if (arguments.flag("use_attention_mask").value_or(is_masked) == is_masked) return;
+  const Location at = arguments.location("use_attention_mask");
+  if (wiring.builder.holds_tokens(origin_of(wiring.builder, x))) {
+    wiring.source.error(at, "use_attention_mask differs from the Embedding's mask_zero, which is ",
+                        is_masked ? "true" : "false", " and decides whether padding is hidden; make them agree");
+  }
+  wiring.source.warn(at, "use_attention_mask is ignored: only token ids have padding to hide");
+}
+
 /// A stack of blocks, wired as PyTorch's nn.TransformerEncoderLayer and nn.TransformerDecoderLayer are.
 NodeId build_blocks(Wiring& wiring, const Arguments& arguments, NodeId x, bool causal, std::optional<NodeId> memory) {
   Builder& builder = wiring.builder;
@@ -39,19 +55,18 @@ NodeId build_blocks(Wiring& wiring, const Arguments& arguments, NodeId x, bool c
   const Index inner_width = arguments.size("ff_dim").value_or(4 * width);
   const op::Activation function = activation_of(arguments, op::Activation::relu);
   const bool norm_first = arguments.flag("norm_first").value_or(false);
+  const double epsilon = arguments.number("layer_norm_eps", 1e-30, 1).value_or(1e-5);
+  if (!arguments.flag("batch_first").value_or(true)) builder.graph().batch_first = false;
   op::Attention cross = choose_heads(wiring, arguments, x, arguments.size("num_heads").value_or(8));
   cross.dropout = arguments.number("dropout", 0, 1).value_or(0.1);
   op::Attention self = cross;
   self.causal = causal;
-  if (const auto masks = arguments.flag("use_attention_mask"); masks && *masks != builder.node(x).padding.has_value()) {
-    wiring.source.warn(arguments.location("use_attention_mask"),
-                       "use_attention_mask is ignored: the Embedding's mask_zero decides whether padding is hidden");
-  }
+  check_stated_mask(wiring, arguments, x);
 
   const auto drop = [&](NodeId value) { return cross.dropout > 0 ? builder.dropout(value, cross.dropout) : value; };
   const auto residual = [&](const auto& sublayer) {
-    x = builder.add(drop(sublayer(norm_first ? builder.layer_norm(x, block_epsilon) : x)), x);
-    if (!norm_first) x = builder.layer_norm(x, block_epsilon);
+    x = builder.add(drop(sublayer(norm_first ? builder.layer_norm(x, epsilon) : x)), x);
+    if (!norm_first) x = builder.layer_norm(x, epsilon);
   };
   for (Index left = arguments.size("num_layers", max_layers).value_or(1); left > 0; --left) {
     builder.begin_block();
@@ -70,6 +85,7 @@ NodeId build_blocks(Wiring& wiring, const Arguments& arguments, NodeId x, bool c
 NodeId build_attention(Wiring& wiring, const Arguments& arguments) {
   const NodeId x = wiring.current(Use::sequence);
   check_stated_width(wiring, arguments, "embed_dim", x);
+  check_stated_width(wiring, arguments, "output_shape", x);
   op::Attention attention = choose_heads(wiring, arguments, x, arguments.required_size("num_heads"));
   if (arguments.find("key_dim") == nullptr)
     wiring.source.note(arguments.location("key_dim"), "key_dim is width / num_heads = ", attention.key_dim);
@@ -92,15 +108,21 @@ NodeId build_attention(Wiring& wiring, const Arguments& arguments) {
   const bool crosses = arguments.choice("mode", {{"self"}, {"cross"}}).value_or(names_a_context ? 1 : 0) == 1;
   if (!crosses && names_a_context)
     wiring.source.error(arguments.location("context"), "context is given, but mode is self");
-  if (!crosses) return wiring.builder.attention(x, std::nullopt, attention);
-  if (wiring.memory && !names_a_context) return wiring.builder.attention(x, wiring.memory, attention);
-  return wiring.builder.attention(
-      x, other_sequence(wiring, arguments, "context", {free_length, wiring.builder.width_of(x)}), attention);
+  std::optional<NodeId> context;
+  if (crosses && wiring.memory && !names_a_context) {
+    context = wiring.memory;
+  } else if (crosses) {
+    const Index width = arguments.size("kdim").value_or(wiring.builder.width_of(x));
+    context = other_sequence(wiring, arguments, "context", {free_length, width});
+  }
+  for (const char* name : {"kdim", "vdim"}) check_stated_width(wiring, arguments, name, context.value_or(x));
+  return wiring.builder.attention(x, context, attention);
 }
 
 NodeId build_encoder(Wiring& wiring, const Arguments& arguments) {
   wiring.has_encoder = true;
-  return build_blocks(wiring, arguments, wiring.current(Use::sequence), false, std::nullopt);
+  return build_blocks(wiring, arguments, wiring.current(Use::sequence), arguments.flag("causal").value_or(false),
+                      std::nullopt);
 }
 
 NodeId build_decoder(Wiring& wiring, const Arguments& arguments) {
@@ -110,9 +132,14 @@ NodeId build_decoder(Wiring& wiring, const Arguments& arguments) {
     const Shape like_main =
         wiring.builder.holds_tokens(0) ? Shape{free_length} : Shape{free_length, wiring.builder.width_of(x)};
     x = other_sequence(wiring, arguments, "target", like_main);
-  } else if (arguments.find("context") != nullptr) {
-    wiring.source.warn(arguments.location("context"),
-                       "context is ignored: only the first decoder after an encoder reads a target");
+  } else if (const Value* named = arguments.find("context")) {
+    const std::string& target = wiring.builder.node(origin_of(wiring.builder, x)).name;
+    if (!wiring.memory) {
+      wiring.source.error(named->at,
+                          "context names the target of a decoder after an encoder, and there is no encoder; ",
+                          "MultiHeadAttention(context=...) attends to another input");
+    }
+    if (named->text != target) wiring.source.error(named->at, "the decoder's target is ", target, " already");
   }
   return build_blocks(wiring, arguments, x, arguments.flag("causal").value_or(true), wiring.memory);
 }

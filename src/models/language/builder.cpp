@@ -105,6 +105,13 @@ void Builder::check_length(NodeId x, const op::Positions& positions) const {
     source_.error(at_, "the length ", node(x).shape[0], " is more than max_len, ", positions.max_length);
 }
 
+bool Builder::fix_length(NodeId input, Index length) {
+  const auto reads_it = [&](const Node& other) { return std::ranges::count(other.inputs, input) > 0; };
+  Index& own = graph_.nodes[input].shape[0];
+  if (own == free_length && std::ranges::none_of(graph_.nodes, reads_it)) own = length;
+  return own == length;
+}
+
 NodeId Builder::embedding(NodeId tokens, Index vocabulary, Index width, bool mask_zero) {
   const NodeId id =
       append(op::Embedding{vocabulary}, {tokens}, {node(tokens).shape[0], width}, {{"table", {vocabulary, width}}});

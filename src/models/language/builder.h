@@ -21,6 +21,9 @@ class Builder {
   /// An input is a layer of its own, listed before the current one.
   NodeId input(const std::string& name, const Shape& shape, bool tokens);
 
+  /// Gives an input this length, if its own is free and nothing has read it yet. Returns whether it has it now.
+  bool fix_length(NodeId input, Index length);
+
   NodeId embedding(NodeId tokens, Index vocabulary, Index width, bool mask_zero);
   NodeId positions(NodeId x, const op::Positions& positions);
   NodeId attention(NodeId x, std::optional<NodeId> context, const op::Attention& attention);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "models/language/arguments.h"
 #include "models/language/limits.h"
 
 namespace headwise::language {
@@ -118,8 +119,7 @@ void Expander::expand_once(const Item& item, const Scope& scope) {
   const Location at = item.call.at;
   spend(at);
   if (item.is_block() || is_residual(item.call.text)) {
-    if (!item.call.parts.empty())
-      source_.warn(item.call.parts[0].at, item.call.text, " takes no arguments; they are ignored");
+    if (!item.call.parts.empty()) (void)Arguments(source_, evaluate(item.call, scope, 0), "Residual", {});
     expand_block(item.body, scope, at, item.is_block() ? Step::Kind::end_block : Step::Kind::end_residual);
     return;
   }

@@ -22,4 +22,16 @@ Index Graph::parameter_count() const {
   return count;
 }
 
+bool Graph::gives_probabilities() const {
+  for (const Node* node = &nodes[output];; node = &nodes[node->inputs[0]]) {
+    const auto* function = std::get_if<op::Activation>(&node->operation);
+    if (function != nullptr && *function != op::Activation::linear)
+      return *function == op::Activation::softmax || *function == op::Activation::sigmoid;
+    const bool passes_them_on = function != nullptr || std::holds_alternative<op::Dropout>(node->operation) ||
+                                std::holds_alternative<op::Pooling>(node->operation) ||
+                                std::holds_alternative<op::Flatten>(node->operation);
+    if (!passes_them_on) return false;
+  }
+}
+
 }  // namespace headwise::language

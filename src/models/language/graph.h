@@ -105,6 +105,8 @@ struct Graph {
   Training training;
 
   [[nodiscard]] Index parameter_count() const;
+  /// Whether the output comes from a softmax or a sigmoid, through nothing but dropout, pooling and flattening.
+  [[nodiscard]] bool gives_probabilities() const;
 };
 
 }  // namespace headwise::language

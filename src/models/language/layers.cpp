@@ -18,12 +18,9 @@ NodeId build_embedding(Wiring& wiring, const Arguments& arguments) {
     wiring.source.error(arguments.location(""),
                         "Embedding reads token ids, so it must come first, or begin the decoder after an encoder");
   }
-  const Index length = wiring.builder.node(tokens).shape[0];
-  if (const auto stated = arguments.size("input_length"); stated && *stated != length) {
-    if (length != free_length)
-      wiring.source.error(arguments.location("input_length"), "input_length is ", *stated,
-                          ", but the input's length is ", length);
-    wiring.source.warn(arguments.location("input_length"), "input_length is ignored: the input's length is free");
+  if (const auto stated = arguments.size("input_length"); stated && !wiring.builder.fix_length(tokens, *stated)) {
+    wiring.source.error(arguments.location("input_length"), "input_length is ", *stated, ", but the input's shape is ",
+                        to_string(wiring.builder.node(tokens).shape));
   }
   return wiring.builder.embedding(tokens, vocabulary, width, arguments.flag("mask_zero").value_or(false));
 }
@@ -36,7 +33,9 @@ NodeId build_positions(Wiring& wiring, const Arguments& arguments) {
 }
 
 NodeId build_layer_norm(Wiring& wiring, const Arguments& arguments) {
-  return wiring.builder.layer_norm(wiring.current(Use::features), arguments.number("epsilon", 1e-30, 1).value_or(1e-5));
+  const NodeId x = wiring.current(Use::features);
+  check_stated_width(wiring, arguments, "normalized_shape", x);
+  return wiring.builder.layer_norm(x, arguments.number("epsilon", 1e-30, 1).value_or(1e-5));
 }
 
 template <op::Activation Default>
@@ -46,8 +45,9 @@ NodeId build_dense(Wiring& wiring, const Arguments& arguments) {
   if (units == 1 && function == op::Activation::softmax) {
     wiring.source.warn(arguments.location("units"), "the softmax of one unit is always 1; use sigmoid or linear");
   }
-  return wiring.builder.dense(wiring.current(Use::features), units, arguments.flag("use_bias").value_or(true),
-                              function);
+  const NodeId x = wiring.current(Use::features);
+  check_stated_width(wiring, arguments, "in_features", x);
+  return wiring.builder.dense(x, units, arguments.flag("use_bias").value_or(true), function);
 }
 
 NodeId build_dropout(Wiring& wiring, const Arguments& arguments) {
@@ -77,44 +77,61 @@ NodeId build_add(Wiring& wiring, const Arguments& /*arguments*/) {
 }
 
 std::vector<Parameter> block_parameters(bool decoder) {
-  std::vector<Parameter> parameters{{"num_heads"},  {"ff_dim", "d_ff"}, {"dropout", "dropout_rate"},
-                                    {"num_layers"}, {"activation"},     {"use_attention_mask"},
-                                    {"d_model"}};
-  if (decoder) parameters.push_back({"causal", "use_causal_mask"});
-  parameters.insert(parameters.end(), {{"norm_first"}, {"key_dim"}, {"any_heads"}, {"context"}});
-  if (!decoder) parameters.pop_back();
+  std::vector<Parameter> parameters{{"num_heads", "nhead"},
+                                    {"ff_dim", "d_ff", "dim_feedforward", "intermediate_dim"},
+                                    {"dropout", "dropout_rate"},
+                                    {"num_layers"},
+                                    {"activation"},
+                                    {"use_attention_mask"},
+                                    {"d_model", "embed_dim"}};
+  const Parameter causal{"causal", "use_causal_mask", "is_causal", "tgt_is_causal"};
+  if (decoder) parameters.push_back(causal);
+  parameters.insert(parameters.end(), {{"norm_first", "normalize_first"},
+                                       {"key_dim", "head_dim"},
+                                       {"any_heads"},
+                                       decoder ? Parameter{"context"} : causal,
+                                       {"layer_norm_eps", "layer_norm_epsilon", "epsilon", "eps"},
+                                       {"batch_first"}});
   return parameters;
 }
 
 }  // namespace
 
 const std::vector<LayerKind>& layer_kinds() {
-  static const std::vector<Parameter> dense{{"units"}, {"activation"}, {"use_bias"}};
+  static const std::vector<Parameter> dense{
+      {"units", "out_features"}, {"activation"}, {"use_bias", "bias"}, {"in_features", "input_dim"}};
   static const std::vector<LayerKind> kinds{
       {{"MultiHeadAttention"},
-       {{"num_heads"},
-        {"key_dim"},
+       {{"num_heads", "nhead", "num_query_heads"},
+        {"key_dim", "head_dim"},
         {"value_dim"},
-        {"dropout"},
-        {"use_bias"},
+        {"dropout", "dropout_rate"},
+        {"use_bias", "bias"},
         {"mode"},
-        {"embed_dim"},
+        {"embed_dim", "d_model"},
         {"batch_first"},
-        {"causal"},
-        {"num_kv_heads"},
-        {"window"},
+        {"causal", "use_causal_mask", "is_causal"},
+        {"num_kv_heads", "num_key_value_heads"},
+        {"window", "sliding_window"},
         {"rope"},
         {"context"},
-        {"any_heads"}},
+        {"any_heads"},
+        {"kdim"},
+        {"vdim"},
+        {"output_shape"}},
        build_attention},
       {{"TransformerEncoder"}, block_parameters(false), build_encoder},
       {{"TransformerDecoder"}, block_parameters(true), build_decoder},
-      {{"Embedding"}, {{"input_dim"}, {"output_dim"}, {"mask_zero"}, {"input_length"}}, build_embedding},
-      {{"PositionalEncoding"}, {{"max_len"}, {"encoding_type"}, {"d_model"}}, build_positions},
-      {{"LayerNormalization", "LayerNorm"}, {{"epsilon"}}, build_layer_norm},
+      {{"Embedding"},
+       {{"input_dim", "num_embeddings"}, {"output_dim", "embedding_dim"}, {"mask_zero"}, {"input_length"}},
+       build_embedding},
+      {{"PositionalEncoding"},
+       {{"max_len", "max_length", "sequence_length"}, {"encoding_type"}, {"d_model"}},
+       build_positions},
+      {{"LayerNormalization", "LayerNorm"}, {{"epsilon", "eps"}, {"normalized_shape"}}, build_layer_norm},
       {{"Dense"}, dense, build_dense<op::Activation::linear>},
       {{"Output"}, dense, build_dense<op::Activation::softmax>},
-      {{"Dropout"}, {{"rate"}}, build_dropout},
+      {{"Dropout"}, {{"rate", "p"}}, build_dropout},
       {{"Activation"}, {{"activation", "function"}}, build_activation},
       {{"GlobalAveragePooling1D"}, {}, build_pooling<op::Pooling::average>},
       {{"GlobalMaxPooling1D"}, {}, build_pooling<op::Pooling::max>},
@@ -138,12 +155,13 @@ Names layer_names() {
 
 void check_stated_width(const Wiring& wiring, const Arguments& arguments, std::string_view name, NodeId x) {
   const Index width = wiring.builder.width_of(x);
-  if (const auto stated = arguments.size(name); stated && *stated != width) {
+  if (const auto stated = arguments.width(name); stated && *stated != width) {
     wiring.source.error(arguments.location(name), name, " is ", *stated, ", but the input's width is ", width);
   }
 }
 
 op::Activation activation_of(const Arguments& arguments, op::Activation otherwise) {
+  if (arguments.is_none("activation")) return op::Activation::linear;  // As in Keras.
   const auto index = arguments.choice(
       "activation", {{"linear"}, {"relu"}, {"gelu"}, {"tanh"}, {"sigmoid"}, {"swish", "silu"}, {"softmax"}});
   return index ? static_cast<op::Activation>(*index) : otherwise;

@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "models/language/limits.h"
+#include "models/store/utf8.h"
 
 namespace headwise::language {
 namespace {
@@ -66,6 +67,7 @@ class Lexer {
     if (first == '"' || first == '\'') {
       const std::string_view content = take_while([&](char c) { return c != first && c != '\n'; });
       if (peek() != first) source_.error(start, "this string has no closing quote");
+      if (!is_utf8(content)) source_.error(start, "this string is not UTF-8; save the file as UTF-8");
       ++at_;
       return {Token::Kind::string, start, content};
     }
@@ -75,6 +77,8 @@ class Lexer {
       if (text_.substr(start).starts_with(curly))
         source_.error(start, "this is a curly quote; expected a straight one");
     }
+    if (!is_utf8(text_.substr(start)))
+      source_.error(start, "this character has no meaning here, and the file is not UTF-8; save it as UTF-8");
     source_.error(start, "this character has no meaning here");
   }
 

@@ -37,6 +37,10 @@ std::string folded(std::string_view name) {
 
 bool same_name(std::string_view first, std::string_view second) { return folded(first) == folded(second); }
 
+bool is_among(std::string_view name, const Names& names) {
+  return std::ranges::find(names, folded(name), folded) != names.end();
+}
+
 std::string suggestion(std::string_view name, const Names& candidates) {
   constexpr std::size_t longest_worth_comparing = 64;
   const std::string typed = folded(name);

@@ -14,6 +14,8 @@ using Names = std::vector<std::string_view>;
 
 [[nodiscard]] bool same_name(std::string_view first, std::string_view second);
 
+[[nodiscard]] bool is_among(std::string_view name, const Names& names);
+
 /// "; did you mean X?" if `name` looks like a misspelling of a candidate, and otherwise nothing.
 [[nodiscard]] std::string suggestion(std::string_view name, const Names& candidates);
 

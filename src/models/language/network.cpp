@@ -46,7 +46,7 @@ class Blocks {
   }
 
   void add_layer(const Step& step, const LayerKind& kind) {
-    const Arguments arguments(wiring_.source, step.call, kind.parameters);
+    const Arguments arguments(wiring_.source, step.call, kind.names.front(), kind.parameters);
     wiring_.builder.begin_layer(kind.names.front(), step.call.at);
     wiring_.skipped = open_.back().skipped;
     wiring_.stream = kind.build(wiring_, arguments);
@@ -105,7 +105,7 @@ Network read_network(const std::string& file_name, std::string_view text, std::s
   const NetworkSyntax& syntax = pick(source, file.networks, name);
   Expander expander(source, file.macros, layer_names());
   const Arguments sections(
-      source, expander.evaluate({Value::Kind::map, syntax.at, "a network", 0, syntax.sections}),
+      source, expander.evaluate({Value::Kind::map, syntax.at, "a network", 0, syntax.sections}), "network",
       {{"input", "inputs"}, {"loss"}, {"optimizer"}, {"metrics"}, {"train", "training"}, {"execution", "execute"}});
   if (sections.find("input") == nullptr)
     source.error(syntax.at, syntax.name, " needs an input section, such as input: (128, 64)");
@@ -131,7 +131,7 @@ Network read_network(const std::string& file_name, std::string_view text, std::s
   Graph& graph = builder.graph();
   graph.name = syntax.name;
   graph.output = wiring.stream.value_or(0);
-  graph.training = read_training(source, expander, sections, graph.nodes[graph.output]);
+  graph.training = read_training(source, expander, sections, graph);
   inputs.warn_of_unused();
   const auto attends = [](const Node& node) { return std::holds_alternative<op::Attention>(node.operation); };
   if (std::ranges::any_of(graph.nodes, attends) && std::ranges::none_of(graph.nodes, sees_order)) {

@@ -16,7 +16,7 @@ using Location = Index;
 
 class Source {
  public:
-  /// Throws if the text is too large, or is not UTF-8 or an 8-bit encoding.
+  /// Throws if the text is too large, or has a zero byte. Only its comments may hold bytes that are not UTF-8.
   Source(std::string name, std::string_view text);
 
   [[nodiscard]] std::string_view text() const { return text_; }

@@ -7,8 +7,8 @@
 
 namespace headwise::language {
 
-/// `output` is the network's last node, which chooses the loss if none is named.
-[[nodiscard]] Training read_training(Source& source, Expander& expander, const Arguments& sections, const Node& output);
+/// The graph's output chooses the loss if none is named.
+[[nodiscard]] Training read_training(Source& source, Expander& expander, const Arguments& sections, const Graph& graph);
 
 [[nodiscard]] std::string_view to_string(Loss loss);
 [[nodiscard]] std::string_view to_string(Optimizer::Kind kind);

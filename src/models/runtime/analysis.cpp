@@ -10,15 +10,6 @@ bool is_activation(const Node& node, Activation function) {
   return activation != nullptr && *activation == function;
 }
 
-bool gives_probabilities(const Graph& graph, NodeId id) {
-  const auto passes_them_on = [](const Node& node) {
-    return operation_of<op::Dropout>(node) != nullptr || operation_of<op::Pooling>(node) != nullptr ||
-           operation_of<op::Flatten>(node) != nullptr || is_activation(node, Activation::linear);
-  };
-  while (passes_them_on(graph.nodes[id])) id = graph.nodes[id].inputs[0];
-  return is_activation(graph.nodes[id], Activation::softmax) || is_activation(graph.nodes[id], Activation::sigmoid);
-}
-
 void choose_scored(const Graph& graph, GraphAnalysis& analysis) {
   const Node& output = graph.nodes[graph.output];
   if (graph.training.loss == layers::Loss::mean_squared_error) return;
@@ -26,7 +17,7 @@ void choose_scored(const Graph& graph, GraphAnalysis& analysis) {
       (predicts_classes(graph) && is_activation(output, Activation::softmax))) {
     analysis.scored = output.inputs[0];
   } else {
-    analysis.from_logits = !gives_probabilities(graph, graph.output);
+    analysis.from_logits = !graph.gives_probabilities();
   }
 }
 

@@ -46,12 +46,16 @@ State::State(Graph checked) : graph(std::move(checked)), analysis(graph), layout
 
 State parse_model(const std::string& file_name, std::string_view source, const ModelOptions& options,
                   const Context& context) {
-  std::string text = as_utf8(source);
-  language::Network network = language::read_network(file_name, text, options.network);
+  language::Network network = language::read_network(file_name, source, options.network);
   State state(std::move(network.graph));
   state.seed = options.seed;
-  state.source = std::move(text);
+  state.source = as_utf8(source);
   state.messages = std::move(network.remarks);
+  if (state.source != source) {
+    state.messages.push_back(concatenate(file_name,
+                                         ": warning: a comment is not UTF-8, so the model's copy of the source ",
+                                         "lacks some of its letters; save the file as UTF-8 to keep them"));
+  }
   draw_weights(state, context);
   return state;
 }

@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "engine/core/fail.h"
+#include "models/store/utf8.h"
 
 namespace headwise::runtime {
 namespace {
@@ -156,10 +157,10 @@ void learn_vocabulary(State& state, const std::vector<std::string>& texts, const
 }
 
 EncodedTexts encode_texts(const State& state, const std::vector<std::string>& texts,
-                          const std::vector<std::string>& targets, const Context& context) {
+                          const std::vector<std::string>& targets, bool in_windows, const Context& context) {
   EncodedTexts result;
   Watch watch(context);
-  if (text_task(state) == TextTask::causal) {
+  if (in_windows && text_task(state) == TextTask::causal) {
     encode_windows(state, texts, result, watch);
     return result;
   }
@@ -177,6 +178,7 @@ EncodedTexts encode_texts(const State& state, const std::vector<std::string>& te
 
 Ids read_tokens(const State& state, std::string_view text, const Context& context) {
   if (text_task(state) == TextTask::none) fail("the network ", state.graph.name, " does not read text; give it arrays");
+  if (!is_utf8(text)) fail("the text is not UTF-8");
   Ids ids;
   if (state.language.source) {
     Watch watch(context);

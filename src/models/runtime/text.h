@@ -37,9 +37,11 @@ struct EncodedTexts {
 void learn_vocabulary(State& state, const std::vector<std::string>& texts, const std::vector<std::string>& targets,
                       std::optional<Vocabulary::Unit> unit, const Context& context);
 
-/// A causal model's texts are joined by line breaks and cut into windows, with the next tokens as labels.
+/// Each text is a sample. With `in_windows`, a causal model's texts are instead joined by line breaks and cut into
+/// windows, with the next tokens as labels.
 [[nodiscard]] EncodedTexts encode_texts(const State& state, const std::vector<std::string>& texts,
-                                        const std::vector<std::string>& targets, const Context& context);
+                                        const std::vector<std::string>& targets, bool in_windows,
+                                        const Context& context);
 
 /// The tokens of `text`, or the ids that it lists if the model has no vocabulary.
 [[nodiscard]] Ids read_tokens(const State& state, std::string_view text, const Context& context);

@@ -212,6 +212,10 @@ void run_epochs(State& state, const TrainingData& data, const TrainOptions& opti
 
 }  // namespace
 
+bool has_unfinished_run(const State& state) {
+  return std::ssize(state.history.epochs) < state.history.run_end && !Patience(state).has_run_out();
+}
+
 void train(State& state, const TrainingData& data, const TrainOptions& options, const Context& context) {
   if (state.is_training) fail("the model is being trained already");
   if (state.graph.weights.empty()) fail("the network ", state.graph.name, " has no weights to train");

@@ -15,4 +15,7 @@ struct TrainingData {
 /// If it fails before its first step, the model is as it was.
 void train(State& state, const TrainingData& data, const TrainOptions& options, const Context& context);
 
+/// Whether the last run has epochs left, and did not stop early.
+[[nodiscard]] bool has_unfinished_run(const State& state);
+
 }  // namespace headwise::runtime

@@ -23,7 +23,8 @@ char32_t take_character(std::string_view& text) {
   }
   valid = valid && character >= least.at(size) && character < least.back() && character >> 11U != 0x1b;
   text.remove_prefix(valid ? size : 1);
-  return valid ? character : lead;
+  const char32_t single = lead < 0x80 ? char32_t{lead} : U'\ufffd';
+  return valid ? character : single;
 }
 
 void append_character(std::string& text, char32_t character) {
@@ -32,6 +33,8 @@ void append_character(std::string& text, char32_t character) {
   text += static_cast<char>(size == 1 ? character : 0xf00U >> size | character >> (6 * (size - 1)));
   for (; size > 1; --size) text += static_cast<char>(0x80U | (character >> (6 * (size - 2)) & 0x3fU));
 }
+
+bool is_utf8(std::string_view text) { return as_utf8(text) == text; }
 
 std::string as_utf8(std::string_view text) {
   std::string result;

@@ -5,12 +5,14 @@
 
 namespace headwise {
 
-/// Removes the first character from `text`, which is not empty. A byte that is not UTF-8 is read as Latin-1.
+/// Removes the first character from `text`, which is not empty. A byte that is not UTF-8 gives U+FFFD.
 [[nodiscard]] char32_t take_character(std::string_view& text);
 
 void append_character(std::string& text, char32_t character);
 
-/// `text` itself if it is UTF-8.
+[[nodiscard]] bool is_utf8(std::string_view text);
+
+/// With U+FFFD in the place of each byte that is not UTF-8.
 [[nodiscard]] std::string as_utf8(std::string_view text);
 
 }  // namespace headwise
