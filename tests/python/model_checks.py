@@ -30,6 +30,7 @@ def padded_tokens(side, length=20):
 
 
 def assert_close(ours, eager, tolerance=2e-5):
+    assert ours.shape == eager.shape
     assert (ours - eager).abs().max() <= tolerance * eager.abs().max()
 
 

@@ -76,7 +76,9 @@ def test_commands(page, cli):
 
 
 def assert_signatures_are_current(code):
-    for name, parameters in re.findall(r"([\w.]+)\((.*?)\)(?:  #.*?)?$", code, re.S | re.M):
+    signatures = re.findall(r"([\w.]+)\((.*?)\)(?:  #.*?)?$", code, re.S | re.M)
+    assert signatures
+    for name, parameters in signatures:
         function = headwise.MultiHeadAttention.__call__ if name == "layer" else getattr(headwise, name.split(".")[1])
         namespace = {}
         exec(f"def stated({parameters}): ...", namespace)

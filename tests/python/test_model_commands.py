@@ -1,12 +1,12 @@
 import csv
+import signal
 import subprocess
-import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 from networks import EXAMPLE_FOLDER, EXAMPLES, make_example_data, network
+from support import python
 
 import headwise
 
@@ -60,13 +60,13 @@ def test_an_encoder_decoder_generates_until_its_end(cli):
 def test_a_killed_run_resumes_to_the_same_file(cli, tmp_path):
     arguments = ["train", EXAMPLE_FOLDER / "sentiment.neural", "--data", make_example_data("sentiment", tmp_path, 3000)]
     cli(*arguments, "--epochs", 8, "--seed", 5, "-o", "whole")
-    process = subprocess.Popen(
-        [sys.executable, "-m", "headwise", *arguments, "--epochs", "8", "--seed", "5", "-o", "cut"]
+    killed_at_its_first_report = (
+        "import os, signal, headwise.cli\n"
+        "headwise.cli._train.describe_metrics = lambda *_: os.kill(os.getpid(), signal.SIGKILL)\n"
+        "headwise.cli.main()"
     )
-    while not Path("cut").exists() and process.poll() is None:
-        time.sleep(0.002)
-    process.kill()
-    process.wait()
+    killed = python("-c", killed_at_its_first_report, *arguments, "--epochs", 8, "--seed", 5, "-o", "cut")
+    assert (killed.returncode, len(headwise.Model("cut").history)) == (-signal.SIGKILL, 1)
     cli(*arguments, "-o", "cut", "--resume")
     assert Path("cut").read_bytes() == Path("whole").read_bytes()
     assert "finished already" in cli(*arguments, "-o", "cut", "--resume").out

@@ -37,7 +37,7 @@ def read(tmp_path):
     [
         REVIEWS,
         REVIEWS.replace("\n", "\r\n").encode("utf-8-sig"),
-        REVIEWS.replace("\n", "\r").encode("cp1252"),
+        REVIEWS.replace("\n", "\r").encode("utf-32"),
         REVIEWS.replace("è", "e\u0300").rstrip(),
         'Text;Label\ngood, très good;pos\nbad;neg\n"say ""so""";pos\n',
         'sep=;\nText;Label\ngood, très good;pos\nbad;neg\n"say ""so""";pos\n',

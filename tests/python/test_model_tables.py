@@ -70,9 +70,9 @@ def test_columns_are_found_by_name_in_any_order_and_case(train, predict, cli):
     for content in ("age,size\n1,0\n", " AGE ;note;Price;Size\n1;x;10;0\n", "0,1\n", "Title\n\nid,age,size\n7,1,0\n"):
         assert float(predict(content)[0]["output_0"]) == pytest.approx(10, abs=0.01)
     assert float(predict("years,area\n1,0\n", "--columns", "area,years")[0]["output_0"]) == pytest.approx(10, abs=0.01)
-    predict("years,area\n1,0\n")
-    assert "none of the columns that the model was trained on: size, age" in predict.printed.err
     for content, message in (
+        ("years,area\n1,0\n", "none of the columns that the model was trained on: size, age"),
+        ("years,area,price\n1,0,10\n", "none of the columns"),
         ("age,area\n1,0\n", "no column size"),
         ("age,size,age\n1,0,2\n", "several columns called age"),
     ):

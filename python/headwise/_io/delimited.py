@@ -58,9 +58,9 @@ def _choose_delimiter(path: Path, text: str) -> str:
     )
 
 
-def read_delimited(path: Path) -> tuple[str, list[Row]]:
+def read_delimited(path: Path, encoding: str | None) -> tuple[str, list[Row]]:
     """The delimiter, and the rows."""
-    text = read_text(path)
+    text = read_text(path, encoding)
     csv.field_size_limit(max(csv.field_size_limit(), _MOST_CELL_CHARACTERS))
     if stated := re.match(r'"?sep=(.)"?\n', text):
         delimiter, text = stated[1], text[stated.end() - 1 :]

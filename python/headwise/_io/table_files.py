@@ -7,9 +7,9 @@ from .tables import Table, make_table
 from .workbooks import SheetChoice, is_workbook, read_workbook
 
 
-def read_table(path: Path, choice: SheetChoice) -> Table:
+def read_table(path: Path, choice: SheetChoice, encoding: str | None = None) -> Table:
     if is_workbook(path):
         return make_table(path, "", read_workbook(path, choice))
     if choice.name is not None:
         raise ValueError(f"--sheet is {choice.name!r}, but {path} is no xlsx workbook")
-    return make_table(path, *read_delimited(path))
+    return make_table(path, *read_delimited(path, encoding))

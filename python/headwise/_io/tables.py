@@ -1,5 +1,6 @@
 """A table's cells as text, whatever file they came from."""
 
+from bisect import bisect
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -29,7 +30,7 @@ class Table:
     #: Empty for a workbook.
     delimiter: str
     rows: list[Row]
-    #: The numbers of the blank rows among the others, which are not in `rows`.
+    #: The numbers of the rows that hold no data, which are not in `rows`.
     blanks: list[int] = field(default_factory=list)
     header: list[str] | None = None
 
@@ -55,6 +56,11 @@ class Table:
     def starting_at(self, index: int) -> "Table":
         rest = make_table(self.path, self.delimiter, self.rows[index:])
         return replace(rest, blanks=[number for number in self.blanks if number > rest.rows[0].number])
+
+    def blank_places(self) -> list[int]:
+        """For each blank row, how many of `rows` come before it."""
+        numbers = [row.number for row in self.rows]
+        return [bisect(numbers, blank) for blank in self.blanks]
 
     def with_blanks_as_rows(self) -> "Table":
         rows = self.rows + [Row(number, [""] * self.width) for number in self.blanks]
@@ -82,7 +88,9 @@ def make_table(path: Path, delimiter: str, all_rows: list[Row]) -> Table:
         """An empty line is a row only in one column. Spreadsheets pad the end, but not with a lone `""`."""
         if row.number > rows[-1].number:
             return len(used) == 1 and row.cells == [""]
-        return row.number > rows[0].number and (len(used) == 1 or len(row.cells) > 1)
+        if row.number < rows[0].number and not row.cells:
+            return False
+        return len(used) == 1 or len(row.cells) > 1
 
     blanks = [row.number for row in all_rows if not any(row.cells) and is_a_blank_row(row)]
     for row in rows:

@@ -1,13 +1,16 @@
-"""Users' text."""
+"""Users' text. An encoding is never guessed, since bytes that are not Unicode are valid in many of them."""
 
-import logging
+import codecs
 import math
 import unicodedata
 from pathlib import Path
 
-_log = logging.getLogger("headwise")
-#: The first that fits counts. The last is Excel's plain "CSV" in western Europe and the Americas.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+#: The library tries the last two only on a file that has their byte order mark.
+_UNICODE = ["utf_8", "utf_16", "utf_32"]
+_NAME_IT = (
+    "Save it as UTF-8, or name its encoding with --encoding (encoding= in Python): "
+    "cp1252 for Western Excel's CSV, cp1251 for Russian Excel's"
+)
 
 
 def normalized(text: str) -> str:
@@ -15,17 +18,48 @@ def normalized(text: str) -> str:
     return unicodedata.normalize("NFC", text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n"))
 
 
-def read_text(path: Path) -> str:
+def check_encoding(encoding: str | None) -> None:
+    if not isinstance(encoding, str | None):
+        raise TypeError(f"encoding is {encoding!r}; expected a name")
+    try:
+        "".encode("utf-8" if encoding is None else encoding)
+    except LookupError:
+        raise ValueError(f"--encoding is {encoding!r}; expected a name such as cp1252, cp1251 or shift_jis") from None
+
+
+def _first_fault(data: bytes, encoding: str) -> str:
+    """For a message: where `data` stops being text in this encoding."""
+    try:
+        data.decode(encoding)
+    except UnicodeDecodeError as error:
+        before = normalized(error.object[: error.start].decode(encoding, "replace"))
+        return f"line {before.count(chr(10)) + 1} has the byte {error.object[error.start]:#04x}"
+    return "its byte order mark does not fit the rest"
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """Without `encoding` the file must be UTF-8, or have a byte order mark."""
     from charset_normalizer import from_bytes
 
-    readings = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
-    reading = min(readings, key=lambda each: _ENCODINGS.index(each.encoding), default=None)
-    if reading is None:
-        raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
-    text = normalized(str(reading).rstrip("\x1a"))
+    check_encoding(encoding)
+    data = path.read_bytes()
+    if encoding is None:
+        reading = from_bytes(data, cp_isolation=_UNICODE, threshold=math.inf, preemptive_behaviour=False).best()
+        if reading is None:
+            raise ValueError(f"{path} is not text in UTF-8: {_first_fault(data, 'utf-8')}. {_NAME_IT}")
+        text = str(reading)
+    else:
+        if data.startswith(codecs.BOM_UTF8) and not codecs.lookup(encoding).name.startswith("utf-8"):
+            raise ValueError(f"{path} begins with the mark of UTF-8, so it is not {encoding}; leave out --encoding")
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            raise ValueError(f"{path} is not text in {encoding}: {_first_fault(data, encoding)}") from None
+    text = normalized(text.removeprefix("\ufeff").rstrip("\x1a"))
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise ValueError(f"{path} is not text in UTF-8: line {line} has a zero byte. Save it as UTF-8 without those")
-    if reading.encoding == "cp1252":
-        _log.warning("%s is not UTF-8, and was read as Windows-1252; save it as UTF-8 if that is wrong", path)
+        raise ValueError(
+            f"{path} is not text in {encoding or 'UTF-8'}: line {line} has a zero byte. Save it as UTF-8 without "
+            "those or, if it is UTF-16 with no byte order mark, give --encoding utf-16-le or utf-16-be"
+        )
     return text

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .formulas import Area, SavedValues
 from .tables import Row, StoredNumber, tidy
 from .text import normalized
 
@@ -19,6 +20,7 @@ _log = logging.getLogger("headwise")
 _MOST_ROWS, _MOST_CELLS, _MOST_UNPACKED_BYTES = 2**20, 10**8, 2**30
 _SAMPLE_ROWS = 200
 _ROWS_BETWEEN_NOTES = 100_000
+_WHOLE_SHEET = (1, 1, None, None)
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,8 @@ class SheetChoice:
     most_rows: int = _MOST_ROWS
 
 
-class _ChoiceError(ValueError):
-    pass
+class _ExplainedError(ValueError):
+    """Its message is whole, unlike those of openpyxl."""
 
 
 def is_workbook(path: Path) -> bool:
@@ -54,12 +56,10 @@ def _cell_text(value: Any) -> str:
     return "" if value is None else str(value).upper() if isinstance(value, bool) else tidy(normalized(str(value)))
 
 
-def _rows(sheet: Any, most_filled: int, area: tuple[Any, ...] = (1, 1, None, None)) -> Iterator[Row]:
-    left, top, right, bottom = area
-    sheet.reset_dimensions()  # Some programs state them wrongly.
+def _rows(values: SavedValues, sheet: Any, most_filled: int, area: Area = _WHOLE_SHEET) -> Iterator[Row]:
     cells = filled = 0
-    lines = itertools.islice(sheet.iter_rows(top, bottom, left, right, values_only=True), _MOST_ROWS)
-    for number, line in enumerate(lines, top or 1):
+    lines = itertools.islice(values.lines(sheet, area), _MOST_ROWS)
+    for number, line in enumerate(lines, area[1] or 1):
         cells += len(line)
         if cells > _MOST_CELLS:
             raise ValueError(f"it has over {_MOST_CELLS:,} cells")
@@ -75,23 +75,23 @@ def _rows(sheet: Any, most_filled: int, area: tuple[Any, ...] = (1, 1, None, Non
             _log.info("%d rows are read", filled)
 
 
-def _likeness_to_a_table(sheet: Any, choice: SheetChoice) -> tuple[bool, bool, bool]:
+def _likeness_to_a_table(values: SavedValues, sheet: Any, choice: SheetChoice) -> tuple[bool, bool, bool]:
     """Whether it has rows of several cells, rows that count, and anything at all."""
-    filled = [row for row in _rows(sheet, _SAMPLE_ROWS) if any(row.cells)]
+    filled = [row for row in _rows(values, sheet, _SAMPLE_ROWS) if any(row.cells)]
     counted = [row for row in filled if choice.counts(row)]
     return sum(len(row.filled()) > 1 for row in counted) > 1, bool(counted), bool(filled)
 
 
-def _choose_sheet(path: Path, book: Any, choice: SheetChoice) -> Any:
+def _choose_sheet(path: Path, book: Any, values: SavedValues, choice: SheetChoice) -> Any:
     if choice.name is not None:
         for sheet in book.worksheets:
             if normalized(sheet.title).strip().casefold() == normalized(choice.name).strip().casefold():
                 return sheet
-        raise _ChoiceError(f"{path} has no sheet {choice.name!r}; it has {', '.join(book.sheetnames)}")
+        raise _ExplainedError(f"{path} has no sheet {choice.name!r}; it has {', '.join(book.sheetnames)}")
     sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
     if len(sheets) == 1:
         return sheets[0]
-    likeness = [_likeness_to_a_table(sheet, choice) for sheet in sheets]
+    likeness = [_likeness_to_a_table(values, sheet, choice) for sheet in sheets]
     best = max(likeness)
     first, *others = (sheet for sheet, own in zip(sheets, likeness, strict=True) if own == best)
     if not others or not any(best):
@@ -99,36 +99,45 @@ def _choose_sheet(path: Path, book: Any, choice: SheetChoice) -> Any:
         return first
     found = f"{path} has tables in the sheets {', '.join(sheet.title for sheet in (first, *others))}"
     if not choice.takes_first:
-        raise _ChoiceError(f"{found}; name one with --sheet")
+        raise _ExplainedError(f"{found}; name one with --sheet")
     _log.warning("%s; the first is read, and --sheet names another", found)
     return first
 
 
-def _chosen_rows(path: Path, book: Any, choice: SheetChoice) -> list[Row]:
+def _chosen_rows(path: Path, book: Any, values: SavedValues, choice: SheetChoice) -> list[Row]:
     from openpyxl.utils import range_boundaries
 
-    if choice.name is not None or choice.range_name not in book.defined_names:
-        return list(_rows(_choose_sheet(path, book, choice), choice.most_rows))
-    title, cells = next(book.defined_names[choice.range_name].destinations)
-    left, top, right, bottom = range_boundaries(cells)
     header = []
-    if book.properties.creator == "Headwise" and left and right:  # Our labels are on its left.
-        left -= 1
-        header = [Row(0, ["token", *["number"] * (right - left)])]
-    return [*header, *_rows(book[title], choice.most_rows, (left, top, right, bottom))]
+    area: Area = _WHOLE_SHEET
+    if choice.name is not None or choice.range_name not in book.defined_names:
+        sheet = _choose_sheet(path, book, values, choice)
+    else:
+        title, cells = next(book.defined_names[choice.range_name].destinations)
+        left, top, right, bottom = range_boundaries(cells)
+        if book.properties.creator == "Headwise" and left and right:  # Our labels are on its left.
+            left -= 1
+            header = [Row(0, ["token", *["number"] * (right - left)])]
+        sheet, area = book[title], (left, top, right, bottom)
+    rows = [*header, *_rows(values, sheet, choice.most_rows, area)]
+    if address := values.uncalculated(sheet.title):
+        raise _ExplainedError(
+            f"{path}, sheet {sheet.title}: the formula in {address} was never calculated, since a program wrote it. "
+            "Open the file in a spreadsheet, recalculate it (Ctrl+Shift+F9 in LibreOffice) and save it"
+        )
+    return rows
 
 
 def read_workbook(path: Path, choice: SheetChoice) -> list[Row]:
     import openpyxl
 
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(path) as archive, warnings.catch_warnings(), path.open("rb") as file:
             if sum(entry.file_size for entry in archive.infolist()) > _MOST_UNPACKED_BYTES:
                 raise ValueError(f"it unpacks to over {_MOST_UNPACKED_BYTES >> 20} MB")
-        with warnings.catch_warnings(), path.open("rb") as file:
             warnings.simplefilter("ignore")  # About styles and extensions, which are not read.
-            return _chosen_rows(path, openpyxl.load_workbook(file, read_only=True, data_only=True), choice)
-    except (_ChoiceError, MemoryError):
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            return _chosen_rows(path, book, SavedValues(file, archive), choice)
+    except (_ExplainedError, MemoryError):
         raise
     except Exception as error:  # openpyxl raises whatever its parsers do.
         raise ValueError(f"{path} cannot be read as an xlsx workbook ({error}); save it as xlsx or CSV") from None

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from .. import _core
 from .._engine import hooks
-from .._engine.scalars import as_integer, bounded_integer
+from .._engine.scalars import as_flag, as_integer, bounded_integer
 from .._io.files import StrPath, check_writable
 from .._io.text import normalized
+from .checkpoints import check_no_run_is_lost, is_saved_model
 
 if TYPE_CHECKING:
     from .data import Reader
@@ -46,7 +47,18 @@ def _epoch_of(stored: dict[str, Any]) -> dict[str, Any]:
 def checked_text(text: Any) -> str:
     if not isinstance(text, str):
         raise TypeError(f"text is a {type(text).__name__}; expected a string")
-    return normalized(text.encode(errors="replace").decode())
+    try:
+        text.encode()
+    except (
+        UnicodeEncodeError
+    ) as error:  # Python puts such a character for each byte of an argument that it cannot read.
+        raise ValueError(f"the text is not valid Unicode at character {error.start + 1}; give it as UTF-8") from None
+    return normalized(text)
+
+
+def _paths_among(*values: Any) -> list[Path]:
+    """They stay right when the working folder changes."""
+    return [Path(os.path.realpath(value)) for value in values if isinstance(value, (str, os.PathLike))]
 
 
 class Model:
@@ -57,15 +69,22 @@ class Model:
 
     `data` is a path (.npz, .npy, .csv, .tsv, .xlsx or plain text), a mapping of arrays by name, a pair `(x, y)`, or `x`
     alone. Of a table, `columns` names the inputs and then the label, `label` the label alone, and `sheet` the sheet.
+    `encoding` is that of a text file that is not Unicode, such as "cp1252".
     """
 
     def __init__(self, source: StrPath, *, network: str | None = None, seed: int = 0) -> None:
         if not isinstance(source, (str, os.PathLike)):
             raise TypeError(f"source is a {type(source).__name__}; expected a network's text, or a path")
+        #: The network's text and the data that it was trained on, as files. Nothing that it writes replaces them.
+        self._inputs: list[Path] = []
+        #: The saved model that it came from, which only a saved model may replace.
+        self._saved_as: Path | None = None
         if isinstance(source, str) and ("{" in source or "\n" in source):
             self._core = _core.Model.parse(source.encode(errors="replace").decode(), network or "", checked_seed(seed))
         else:
             self._core = _core.Model.load(Path(source), network or "", checked_seed(seed))
+            (file,) = _paths_among(source)
+            self._inputs, self._saved_as = ([], file) if is_saved_model(file) else ([file], None)
         for message in self._state()["messages"]:
             _log.log(
                 logging.INFO if ": note: " in message else logging.WARNING, "%s", message, extra={"is_diagnostic": True}
@@ -79,11 +98,15 @@ class Model:
     @classmethod
     def _wrapping(cls, core: _core.Model) -> "Model":
         model = cls.__new__(cls)
-        model._core = core
+        model._core, model._inputs, model._saved_as = core, [], None
         return model
 
     def __repr__(self) -> str:
         return "<headwise.Model {network}: {parameters:,} parameters>".format(**self.summary())
+
+    def _files(self) -> list[Path | None]:
+        """All that it was made from."""
+        return [*self._inputs, self._saved_as]
 
     def _state(self) -> dict[str, Any]:
         return dict(json.loads(self._core.describe()))
@@ -95,10 +118,11 @@ class Model:
         columns: Sequence[str] = (),
         label: str | None = None,
         sheet: str | None = None,
+        encoding: str | None = None,
     ) -> "Reader":
         from .data import Reader
 
-        return Reader(self._core, training, tokens, columns, label, sheet)
+        return Reader(self._core, training, tokens, columns, label, sheet, encoding)
 
     def _core_for(self, given: str | dict[str, NDArray[Any]]) -> _core.Model:
         """What runs: under `capture`, a copy that is recorded and may have heads changed."""
@@ -150,25 +174,34 @@ class Model:
         on_epoch: Callable[[dict[str, Any]], object] | None = None,
         label: str | None = None,
         sheet: str | None = None,
+        encoding: str | None = None,
+        force: bool = False,
     ) -> list[dict[str, Any]]:
         """Trains for `epochs` more, or the network's own number, and returns the history.
 
         The model is saved to `checkpoint` after each epoch. `resume` finishes the last run instead of beginning a new
         one. `validation` takes the place of the network's validation_split. `tokens` is "words" or "characters".
-        If it fails before its first step, the model is as it was.
+        A `checkpoint` that holds another unfinished run is replaced only with `force`. If it fails before its first
+        step, the model is as it was.
         """
         if (observer := hooks.observer.get()) and observer.changes_heads():
             raise ValueError("a model cannot be trained with heads silenced or replaced; prune them instead")
         path = None if checkpoint is None else Path(checkpoint)
+        inputs = list(dict.fromkeys([*self._inputs, *_paths_among(data, validation)]))
         if path is not None:
-            check_writable(path, Path(data) if isinstance(data, (str, os.PathLike)) else None)
+            check_writable(path, *inputs)
+            if not as_flag("force", force):
+                check_no_run_is_lost(path, self._core, bool(resume))
         count = None if epochs is None else bounded_integer("epochs", epochs, 1, 2**24)
-        reader = self._reader(True, tokens, columns, label, sheet)
+        reader = self._reader(True, tokens, columns, label, sheet, encoding)
         language, steps = self._core.language(), self._state()["steps"]
+        self._inputs = inputs
         try:
             self._core.train(
                 reader.read(data if y is None else (data, y)),
-                checked_text(Path(data).name) if isinstance(data, (str, os.PathLike)) else "",
+                checked_text(Path(data).name.encode(errors="replace").decode())
+                if isinstance(data, (str, os.PathLike))
+                else "",
                 None if validation is None else reader.for_validation(validation).read(validation),
                 count,
                 bool(resume),
@@ -184,10 +217,17 @@ class Model:
             raise
         return self.history
 
-    def predict(self, data: Any, *, columns: Sequence[str] = (), sheet: str | None = None) -> NDArray[Any]:
-        """The network's output for every sample, with dropout off."""
-        arrays = self._reader(False, columns=columns, sheet=sheet).open(data).inputs()
-        return self._core_for(arrays).predict(arrays, None)
+    def predict(
+        self, data: Any, *, columns: Sequence[str] = (), sheet: str | None = None, encoding: str | None = None
+    ) -> NDArray[Any]:
+        """The network's output for every sample, with dropout off. A table's blank row of numbers gets NaN."""
+        from .data.spec import DataSpec
+        from .predictions import with_blank_rows
+
+        source = self._reader(False, columns=columns, sheet=sheet, encoding=encoding).open(data)
+        arrays = source.inputs()
+        output = self._core_for(arrays).predict(arrays, None)
+        return output if source.rows is None else with_blank_rows(output, DataSpec(self._core), source.rows)
 
     def evaluate(
         self,
@@ -197,9 +237,11 @@ class Model:
         columns: Sequence[str] = (),
         label: str | None = None,
         sheet: str | None = None,
+        encoding: str | None = None,
     ) -> dict[str, float | None]:
         """The mean `loss` and `accuracy`. The mean squared error has no accuracy."""
-        arrays = self._reader(False, None, columns, label, sheet).open(data if y is None else (data, y)).scored()
+        reader = self._reader(False, None, columns, label, sheet, encoding)
+        arrays = reader.open(data if y is None else (data, y)).scored()
         return dict(zip(("loss", "accuracy"), self._core_for(arrays).evaluate(arrays, None), strict=True))
 
     def predict_text(self, text: str) -> NDArray[Any]:
@@ -235,18 +277,25 @@ class Model:
         columns: Sequence[str] = (),
         label: str | None = None,
         sheet: str | None = None,
+        encoding: str | None = None,
     ) -> "Model":
         """A smaller model with the `keep` heads that the loss on `data` is most sensitive to."""
-        arrays = self._reader(False, None, columns, label, sheet).open(data if y is None else (data, y)).scored()
-        return self._wrapping(self._core.prune(arrays, as_integer("keep", keep), None)[0])
+        reader = self._reader(False, None, columns, label, sheet, encoding)
+        arrays = reader.open(data if y is None else (data, y)).scored()
+        smaller = self._wrapping(self._core.prune(arrays, as_integer("keep", keep), None)[0])
+        smaller._inputs, smaller._saved_as = [*self._inputs, *_paths_among(data)], self._saved_as
+        return smaller
 
     def save(self, path: StrPath) -> None:
-        """Writes one safetensors file, atomically."""
-        check_writable(Path(path))
+        """Writes one safetensors file, atomically. It replaces neither the model's .neural file nor its data."""
+        check_writable(Path(path), *self._inputs)
         self._core.save(Path(path))
 
-    def export(self, path: StrPath, *, to: str) -> list[Path]:
-        """Writes the model for "torch", "keras" or "onnx", and returns the files."""
+    def export(self, path: StrPath, *, to: str, force: bool = False) -> list[Path]:
+        """Writes the model for "torch", "keras" or "onnx", and returns the files.
+
+        Of the files whose names it chooses, it replaces only its own unchanged ones, unless `force` is given.
+        """
         from .export import export
 
-        return export(self._core, Path(path), to)
+        return export(self._core, Path(path), to, self._files(), as_flag("force", force))

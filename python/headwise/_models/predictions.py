@@ -35,6 +35,14 @@ def classify(output: NDArray[Any], spec: DataSpec) -> tuple[NDArray[Any], NDArra
     return names[output.argmax(axis=-1)], output.max(axis=-1)
 
 
+def with_blank_rows(output: NDArray[Any], spec: DataSpec, table: Table | None) -> NDArray[Any]:
+    """With NaN for each row that the model could not read, so that every later prediction stays with its row."""
+    if table is None or not table.blanks:
+        return output
+    batch_axis = int(len(spec.output_shape) > 1 and not spec.batch_first)
+    return np.insert(output, table.blank_places(), np.nan, axis=batch_axis)
+
+
 def as_text_cell(text: str) -> str:
     """A spreadsheet would run a cell that begins like a formula."""
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) and not is_number(text) else text
@@ -79,7 +87,7 @@ def write_predictions(path: Path, output: NDArray[Any], spec: DataSpec, table: T
     with atomic_path(path) as temporary:
         if path.suffix.lower() == ".npy":
             with temporary.open("wb") as binary:
-                np.save(binary, output)
+                np.save(binary, with_blank_rows(output, spec, table))
             return
         header, rows = _table(output, spec)
         if table is not None:

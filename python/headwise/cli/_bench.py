@@ -60,7 +60,7 @@ def bench(
     elif model or depth:
         raise ValueError("--model and --depth are for the table llama, which was not named")
     if plot is not None:
-        check_figure_path(plot)
+        check_figure_path(plot, model)
     own = [
         replace(
             shapes.parse_shape(text),

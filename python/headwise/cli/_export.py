@@ -5,6 +5,7 @@ import typer
 
 from .._models.model import Model
 from ._models import ModelPath, Network, Seed
+from ._output import Force
 
 
 def export(
@@ -13,9 +14,8 @@ def export(
     output: Annotated[Path, typer.Option("--output", "-o", help="A .py or .onnx file, or a folder.")],
     network: Network = "",
     seed: Seed = 0,
+    force: Force = False,
 ) -> None:
     """Write a model, with its weights, for PyTorch, Keras or ONNX Runtime."""
-    if output.is_file() and output.samefile(model_path):
-        raise ValueError(f"{output} is the model itself, and would be overwritten; choose another name")
-    written = Model.load(model_path, network=network, seed=seed).export(output, to=to)
+    written = Model.load(model_path, network=network, seed=seed).export(output, to=to, force=force)
     print(f"Wrote {', '.join(map(str, written))}.")

@@ -15,7 +15,7 @@ from .._inspect.capture import capture
 from .._inspect.roles import SCORES, copy_length, repeated_tokens, role_scores
 from .._inspect.table import HeadTable, for_json
 from .._io.files import FIGURE_SUFFIXES, check_writable
-from ._models import Network, is_ours, load_with_heads
+from ._models import Network, files_of, is_ours, load_with_heads
 from ._output import console, print_json, progress_bar, require
 
 _LEADERS = 8
@@ -28,9 +28,9 @@ class Method(str, Enum):
     attribution = "attribution"
 
 
-def _check_output(output: Path | None) -> None:
+def _check_output(output: Path | None, model: str) -> None:
     if output is not None:
-        check_writable(output)
+        check_writable(output, *files_of(model))
         if output.suffix.lower() not in (*FIGURE_SUFFIXES, ".csv"):
             raise ValueError(f"--output is {output}; expected a .png, .svg, .pdf or .csv file")
 
@@ -102,7 +102,7 @@ def heads(
     network: Network = "",
 ) -> None:
     """Find previous-token, duplicate-token, induction and first-token heads."""
-    _check_output(output)
+    _check_output(output, model)
     if is_ours(model):
         table = _score_ours(model, network, length, samples, seed)
     else:
@@ -135,7 +135,7 @@ def patch(
     as_json: AsJson = False,
 ) -> None:
     """Measure how much of the answer each head carries, by giving the corrupt run that head's clean output."""
-    _check_output(output)
+    _check_output(output, model)
     if is_ours(model):
         raise ValueError("patch takes a transformers language model; for a model of ours, use headwise.patch in Python")
     require("transformers", "torch", "transformers")

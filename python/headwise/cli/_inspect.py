@@ -8,10 +8,10 @@ from rich import filesize
 
 from .._inspect.capture import Capture, capture
 from .._inspect.table import for_json
-from .._io.files import check_writable
+from .._io.files import check_unnamed, check_writable
 from .._models.model import Model, checked_text
-from ._models import Columns, Network, Seed, Sheet, is_ours, load_with_heads, split_columns
-from ._output import print_json, progress_bar, require
+from ._models import Columns, Encoding, Network, Seed, Sheet, files_of, is_ours, load_with_heads, split_columns
+from ._output import Force, print_json, progress_bar, require
 
 
 def _parse_heads(texts: list[str]) -> list[tuple[int, int]]:
@@ -23,10 +23,12 @@ def _parse_heads(texts: list[str]) -> list[tuple[int, int]]:
     return pairs
 
 
-def _run_ours(model: Model, text: str | None, data: Path | None, columns: list[str], sheet: str | None) -> Capture:
+def _run_ours(
+    model: Model, text: str | None, data: Path | None, columns: list[str], sheet: str | None, encoding: str | None
+) -> Capture:
     with capture(model) as captured:
         # Choosing what to run is all that recording needs: the page then runs just its one sample.
-        reader = model._reader(False, columns=columns, sheet=sheet)
+        reader = model._reader(False, columns=columns, sheet=sheet, encoding=encoding)
         model._core_for(reader.open(data).inputs() if text is None else checked_text(text))
     return captured
 
@@ -69,24 +71,29 @@ def inspect(
     seed: Seed = 0,
     columns: Columns = "",
     sheet: Sheet = None,
+    encoding: Encoding = None,
+    force: Force = False,
 ) -> None:
     """Write one offline page that shows every attention head of a model."""
     from .._io.text import read_text
 
     if sum(source is not None for source in (text, text_file, data, image, audio)) != 1:
         raise ValueError("give one of --text, --text-file, --data, --image and --audio")
-    output = output or (None if as_json else Path("report.html"))
+    inputs = (*files_of(model), text_file, data, image, audio)
     if output is not None:
-        check_writable(output, Path(model), text_file, data, image, audio)
+        check_writable(output, *inputs)
+    elif not as_json:
+        output = Path("report.html")
+        check_unnamed(output, *inputs, force=force)
     chosen = _parse_heads(heads or [])
-    text = text if text_file is None else read_text(text_file)
+    text = text if text_file is None else read_text(text_file, encoding)
     labels: dict[str, Any] = {}
     if is_ours(model):
         if image is not None or target is not None or audio is not None:
             raise ValueError(
                 "--image, --audio and --target are for transformers models; give a model of ours --text or --data"
             )
-        captured = _run_ours(load_with_heads(model, network, seed), text, data, split_columns(columns), sheet)
+        captured = _run_ours(load_with_heads(model, network, seed), text, data, split_columns(columns), sheet, encoding)
     elif data is not None:
         raise ValueError(f"--data is for a model of ours, and there is no file {model}")
     else:

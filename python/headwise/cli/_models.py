@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from .._inspect.records import attention_nodes
+from .._io.files import FIGURE_SUFFIXES
 from .._models.model import Model
 
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A saved model, or a .neural file.")]
@@ -16,12 +17,21 @@ Columns = Annotated[
 ]
 Label = Annotated[str | None, typer.Option(help="The table's column that holds the label.")]
 Sheet = Annotated[str | None, typer.Option(help="The workbook's sheet, if several hold a table.")]
+Encoding = Annotated[
+    str | None, typer.Option(help="Of text files that are not Unicode, such as cp1252 for Western Excel's CSV.")
+]
 DATA_FILES = "An .npz, .npy, .csv, .tsv, .xlsx or text file."
 
 
 def is_ours(model: str | Path) -> bool:
     """Anything else is taken for a transformers model's name or folder."""
     return Path(model).is_file() or Path(model).suffix in (".neural", ".safetensors")
+
+
+def files_of(model: str) -> list[Path]:
+    """What a model is read from. In a transformers model's folder, that may be any file but a report on it."""
+    path, reports = Path(model), (".html", ".csv", *FIGURE_SUFFIXES)
+    return [file for file in path.iterdir() if file.suffix.lower() not in reports] if path.is_dir() else [path]
 
 
 def require_ours(taker: str, model: Path, advice: str) -> None:

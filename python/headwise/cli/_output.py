@@ -10,12 +10,17 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from .._io.files import FIGURE_SUFFIXES, check_writable
+
+Force = Annotated[
+    bool, typer.Option("--force", help="Replace a file that you did not name, even if it may be your own work.")
+]
 
 
 def console(stderr: bool = False) -> Console:
@@ -40,8 +45,8 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
 
 
-def check_figure_path(path: Path) -> None:
-    check_writable(path)
+def check_figure_path(path: Path, *inputs: Path | None) -> None:
+    check_writable(path, *inputs)
     if path.suffix.lower() not in FIGURE_SUFFIXES:
         raise ValueError(f"--plot is {path}; expected a .png, .svg or .pdf file")
 

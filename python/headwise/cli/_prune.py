@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from .._inspect.records import attention_nodes
 from .._io.files import check_writable
 from .._models.model import Model
-from ._models import Columns, Label, ModelPath, Network, Seed, Sheet, require_ours, split_columns
+from ._models import Columns, Encoding, Label, ModelPath, Network, Seed, Sheet, require_ours, split_columns
 from ._output import console, progress_bar
 
 _log = logging.getLogger("headwise")
@@ -26,6 +26,7 @@ def prune(
     columns: Columns = "",
     label: Label = None,
     sheet: Sheet = None,
+    encoding: Encoding = None,
 ) -> None:
     """Remove the heads that the loss is least sensitive to."""
     from .._diagnostics.bench.timing import median_seconds
@@ -33,7 +34,7 @@ def prune(
     require_ours("prune", model_path, "`headwise patch` ranks the heads of a transformers model.")
     check_writable(output, data, model_path)
     model = Model.load(model_path, network=network, seed=seed)
-    arrays = model._reader(False, None, split_columns(columns), label, sheet).open(data).scored()
+    arrays = model._reader(False, None, split_columns(columns), label, sheet, encoding).open(data).scored()
     with progress_bar() as advance:
         smaller, kept = model._core.prune(
             arrays, min(max(keep, -1), 2**62), lambda done, total: advance(done, total, "ranking heads")

@@ -6,7 +6,7 @@ import typer
 
 from .._io.files import check_writable
 from .._models.model import Model
-from ._models import DATA_FILES, Columns, Label, ModelPath, Network, Sheet, describe_metrics, split_columns
+from ._models import DATA_FILES, Columns, Encoding, Label, ModelPath, Network, Sheet, describe_metrics, split_columns
 from ._output import printable, progress_bar
 
 _log = logging.getLogger("headwise")
@@ -37,12 +37,18 @@ def _run_on_text(model: Model, text: str, max_tokens: int, temperature: float, s
 
 
 def _run_on_data(
-    model: Model, data: Path, output: Path | None, columns: list[str], label: str | None, sheet: str | None
+    model: Model,
+    data: Path,
+    output: Path | None,
+    columns: list[str],
+    label: str | None,
+    sheet: str | None,
+    encoding: str | None,
 ) -> None:
     from .._models.data.spec import DataSpec
     from .._models.predictions import write_predictions
 
-    source = model._reader(False, None, columns, label, sheet).open(data)
+    source = model._reader(False, None, columns, label, sheet, encoding).open(data)
     if output is None and not source.has_labels:
         raise ValueError(f"{data} has no labels to score; name them with --label, or give -o to save the predictions")
     metrics = None
@@ -73,6 +79,7 @@ def run(
     columns: Columns = "",
     label: Label = None,
     sheet: Sheet = None,
+    encoding: Encoding = None,
 ) -> None:
     """Run a model on data or on a text."""
     if (data is None) == (text is None):
@@ -87,4 +94,4 @@ def run(
     if data is None:
         _run_on_text(model, text or "", max_tokens, temperature, seed)
     else:
-        _run_on_data(model, data, output, split_columns(columns), label, sheet)
+        _run_on_data(model, data, output, split_columns(columns), label, sheet, encoding)

@@ -6,7 +6,7 @@ import typer
 from rich import box
 from rich.table import Table
 
-from ._output import console, progress_bar
+from ._output import Force, console, progress_bar
 
 
 def _numbers(option: str, texts: list[str] | None, default: list[int]) -> list[int]:
@@ -22,13 +22,14 @@ def study(
     lengths: Annotated[list[str] | None, typer.Option(help="Sequence lengths.", show_default="10,20,40")] = None,
     epochs: Annotated[int, typer.Option(min=1, max=1000, help="For each run.")] = 10,
     seeds: Annotated[int, typer.Option(min=1, max=100, help="Runs of each set-up.")] = 3,
+    force: Force = False,
 ) -> None:
     """Run the shifted-copy experiment on heads, positions, length and pruning, and write a report."""
     from .._lessons.study import commands, run_study
 
     grid = _numbers("--heads", heads, [1, 2, 4, 8]), _numbers("--lengths", lengths, [10, 20, 40])
     with progress_bar() as advance:
-        findings = run_study(out, *grid, epochs, seeds, advance)
+        findings = run_study(out, *grid, epochs, seeds, advance, force)
     table = Table("Claim", "Verdict", box=box.SIMPLE_HEAD)
     for finding in findings:
         table.add_row(finding.claim, finding.verdict)

@@ -1,13 +1,15 @@
 import json
 import logging
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from .._io.files import check_writable
+from .._io.files import check_unnamed, check_writable
+from .._models.checkpoints import is_saved_model
 from .._models.model import Model, Step, checked_seed
-from ._models import DATA_FILES, Columns, Label, Network, Sheet, describe_metrics, split_columns
+from ._models import DATA_FILES, Columns, Encoding, Label, Network, Sheet, describe_metrics, split_columns
 from ._output import check_figure_path, console, progress_bar
 
 _log = logging.getLogger("headwise")
@@ -32,7 +34,10 @@ def _starting_model(file: Path, output: Path, network: str, seed: int | None, re
         return model, None
     saved = Model.load(output)
     if _design(saved) != _design(model):
-        raise ValueError(f"{output} holds another network than {file}; leave out --resume to start afresh")
+        raise ValueError(
+            f"{output} holds another network than {file}; resume it with {output} in the place of {file}, "
+            "or leave out --resume to start afresh"
+        )
     if seed is not None and str(seed) != saved._state()["seed"]:
         raise ValueError(f"--seed is {seed}, but the run in {output} has the seed {saved._state()['seed']}")
     planned, before = (json.loads(each._core.graph())["training"]["epochs"] for each in (model, saved))
@@ -57,13 +62,23 @@ def train(
     plot: Annotated[
         Path | None, typer.Option(help="The curves. By default, the output's name with .curves.png.")
     ] = None,
+    encoding: Encoding = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace an unfinished run, or a file of yours that has the curves' name.")
+    ] = False,
 ) -> None:
     """Train a network on your data, with no framework."""
     check_writable(output, data, validation)
     if output.suffix == ".neural":
         raise ValueError(f"-o is {output}, which names a source file; a model's name usually ends in .safetensors")
-    plot = plot or output.with_suffix(".curves.png")
-    check_figure_path(plot)
+    if not is_saved_model(file):
+        check_writable(output, file)
+    if plot is None:
+        plot = output.with_suffix(".curves.png")
+        check_unnamed(plot, file, data, validation, force=force)
+    check_figure_path(plot, file, data, validation)
+    if os.path.realpath(plot) == os.path.realpath(output):
+        raise ValueError(f"the model and its curves would both be written to {plot}; choose another name for one")
     model, planned = _starting_model(file, output, network, seed, resume)
     out, epochs_before = console(), len(model.history)
     out.print("{network}: {parameters:,} parameters".format(**model.summary()))
@@ -97,6 +112,8 @@ def train(
             columns=split_columns(columns),
             label=label,
             sheet=sheet,
+            encoding=encoding,
+            force=force,
             on_step=on_step,
             on_epoch=on_epoch,
         )

@@ -3,11 +3,11 @@ from typing import Annotated
 
 import typer
 
-from .._io.files import check_writable
+from .._io.files import check_unnamed
 from .._lessons.worksheet import write_worksheet
 from .._models.model import Model
-from ._models import Network, Sheet, require_ours
-from ._output import progress_bar
+from ._models import Encoding, Network, Sheet, require_ours
+from ._output import Force, progress_bar
 
 
 def worksheet(
@@ -19,7 +19,9 @@ def worksheet(
             show_default="scores weights heads",
         ),
     ] = None,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The xlsx file.")] = Path("attention.xlsx"),
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The xlsx file.", show_default="attention.xlsx")
+    ] = None,
     tokens: Annotated[int | None, typer.Option(help="How many tokens.", show_default="3")] = None,
     text: Annotated[str | None, typer.Option(help="Words to label the rows with, or for --model to read.")] = None,
     matrix: Annotated[
@@ -41,13 +43,17 @@ def worksheet(
     solution: Annotated[bool, typer.Option(help="With --exercise: whether the file holds the answers.")] = True,
     seed: Annotated[int, typer.Option(min=0, help="Draws the numbers.")] = 0,
     sheet: Sheet = None,
+    encoding: Encoding = None,
+    force: Force = False,
 ) -> None:
     """Write a spreadsheet of the whole calculation, in which every step is a live formula."""
     if steps and not exercise:
         raise ValueError(f"{steps[0]!r} is taken as a step to leave blank, which needs --exercise; -o names the file")
     if model is not None:
         require_ours("--model", model, "`headwise inspect` shows the heads of a transformers model.")
-    check_writable(output, model)
+    if output is None:
+        output = Path("attention.xlsx")
+        check_unnamed(output, matrix, context, model, data, force=force)
     with progress_bar() as advance:
         write_worksheet(
             output,
@@ -69,6 +75,7 @@ def worksheet(
             seed=seed,
             sheet=sheet,
             solution=solution,
+            encoding=encoding,
             on_progress=lambda done, total: advance(done, total, "writing cells"),
         )
     print(f"Wrote {output}.")

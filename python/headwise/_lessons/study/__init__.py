@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from ..._inspect.page import png_address, templates
-from ..._io.files import atomic_path, write_text
+from ..._io.files import atomic_path, check_unnamed, write_text
 from ..._io.plots import save_figure
 from ..._models import shifted_copy
-from .figures import figures
+from .figures import FIGURE_NAMES, figures
 from .findings import Finding, accuracy, findings, spread
 from .runs import (
     BASELINE,
@@ -27,6 +27,11 @@ from .runs import (
 )
 
 MOST_LENGTH = 1024
+_FILES = (
+    *("report.html", "results.json", "baseline.neural", "baseline.safetensors"),
+    *(f"{name}.npz" for name in SAMPLES),
+    *(f"{name}.png" for name in FIGURE_NAMES),
+)
 
 
 def commands(folder: Path) -> list[str]:
@@ -42,7 +47,8 @@ def commands(folder: Path) -> list[str]:
 
 def _write_baseline(folder: Path, grid: Grid, source: str) -> None:
     write_text(folder / "baseline.neural", source)
-    grid.baseline[0].model.save(folder / "baseline.safetensors")
+    with atomic_path(folder / "baseline.safetensors") as temporary:  # Which lets the next study recognise it.
+        grid.baseline[0].model.save(temporary)
     for name, arrays in make_sets(BASELINE.length).items():
         with atomic_path(folder / f"{name}.npz") as temporary:
             np.savez_compressed(temporary, x=arrays["x"], y=arrays["y"])
@@ -55,6 +61,7 @@ def run_study(
     epochs: int,
     seeds: int,
     progress: Callable[[int, int, str], None],
+    force: bool = False,
 ) -> list[Finding]:
     if any(count < 1 or WIDTH % count for count in heads):
         raise ValueError(f"--heads has {heads}; expected counts that divide the model's width, {WIDTH}")
@@ -63,6 +70,8 @@ def run_study(
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file; expected a folder")
     folder.mkdir(parents=True, exist_ok=True)
+    for name in _FILES:
+        check_unnamed(folder / name, force=force)
     heads, lengths = sorted(set(heads)), sorted(set(lengths))
     setups = [
         *(BASELINE._replace(heads=count) for count in heads),
@@ -83,7 +92,7 @@ def run_study(
     write_text(folder / "results.json", json.dumps(results, indent=1))
     _write_baseline(folder, grid, source)
     pictures = {}
-    for name, figure in figures(grid):
+    for name, figure in zip(FIGURE_NAMES, figures(grid), strict=True):
         save_figure(figure, folder / f"{name}.png")
         pictures[name] = png_address((folder / f"{name}.png").read_bytes())
     groups = [[run for run in grid.runs if run.setup == setup] for setup in setups]

@@ -79,13 +79,14 @@ def _pruning(grid: Grid) -> Figure:
     return figure
 
 
-def figures(grid: Grid) -> Iterator[tuple[str, Figure]]:
-    yield (
-        "heads",
-        _curves("A. Heads", {f"{count} head{'s' * (count > 1)}": runs for count, runs in grid.by_heads.items()}),
-    )
+FIGURE_NAMES = ("heads", "positions", "maps", "lengths", "pruning")
+
+
+def figures(grid: Grid) -> Iterator[Figure]:
+    """In the order of FIGURE_NAMES."""
+    yield _curves("A. Heads", {f"{count} head{'s' * (count > 1)}": runs for count, runs in grid.by_heads.items()})
     both = {"with positions": grid.baseline, "without": grid.without_positions}
-    yield "positions", _curves("B. Positional encoding", both, whole_accuracy=True)
-    yield "maps", _maps(grid)
-    yield "lengths", _curves("C. Length", {f"length {length}": runs for length, runs in grid.by_length.items()})
-    yield "pruning", _pruning(grid)
+    yield _curves("B. Positional encoding", both, whole_accuracy=True)
+    yield _maps(grid)
+    yield _curves("C. Length", {f"length {length}": runs for length, runs in grid.by_length.items()})
+    yield _pruning(grid)

@@ -33,12 +33,12 @@ def _blanks(exercise: bool | str | Iterable[str]) -> set[str]:
     return blanks | {copy for name, copy in _COPIES.items() if name in blanks}
 
 
-def _read_matrix(name: str, given: Any, sheet: str | None) -> tuple[list[str] | None, Any]:
+def _read_matrix(name: str, given: Any, sheet: str | None, encoding: str | None) -> tuple[list[str] | None, Any]:
     from ..._models.data.arrays import numeric
     from .matrix_file import read_matrix
 
     if isinstance(given, (str, os.PathLike)):
-        return read_matrix(Path(given), name.title(), sheet)
+        return read_matrix(Path(given), name.title(), sheet, encoding)
     matrix = numeric(name, given).astype(np.float64)
     if matrix.ndim != 2 or not 1 <= len(matrix) <= MOST_TOKENS or not 1 <= matrix.shape[1] <= MOST_WIDTH:
         raise ValueError(f"{name} has shape {list(matrix.shape)}; expected up to [{MOST_TOKENS}, {MOST_WIDTH}]")
@@ -47,10 +47,12 @@ def _read_matrix(name: str, given: Any, sheet: str | None) -> tuple[list[str] | 
     return None, matrix
 
 
-def _side(name: str, count: int | None, text: str | None, given: Any, sheet: str | None = None) -> Side | None:
+def _side(
+    name: str, count: int | None, text: str | None, given: Any, sheet: str | None = None, encoding: str | None = None
+) -> Side | None:
     """The input or the context, from whichever of a count, a text and a matrix there are."""
     prefix = "" if name == "input" else "context_"
-    labels, matrix = (None, None) if given is None else _read_matrix(name, given, sheet)
+    labels, matrix = (None, None) if given is None else _read_matrix(name, given, sheet, encoding)
     counts = {} if matrix is None else {name: len(matrix)}
     if text is not None:
         labels = checked_text(text).split()
@@ -106,6 +108,7 @@ def write_worksheet(
     on_progress: Callable[[int, int], object] | None = None,
     sheet: str | None = None,
     solution: bool = True,
+    encoding: str | None = None,
 ) -> None:
     """Writes an xlsx file in which only the inputs and weights are constants.
 
@@ -118,12 +121,15 @@ def write_worksheet(
         on_progress: Gets the cells written so far, and their total.
         sheet: Of the workbook that is `input` or `data`, or else `context`.
         solution: False leaves an exercise's answers out of the file, and with them the marking.
+        encoding: Of a text file that is not Unicode, such as "cp1252".
     """
     from .trained import TrainedLayer
     from .workbook import write_workbook
 
     target, seed, causal, blanks = Path(path), checked_seed(seed), as_flag("causal", causal), _blanks(exercise)
     check_writable(target, *(Path(x) for x in (input, context, model, data) if isinstance(x, (str, os.PathLike))))
+    if isinstance(model, Model):
+        check_writable(target, *model._files())
     if target.suffix.lower() != ".xlsx":
         raise ValueError(f"{target} does not end in .xlsx, which spreadsheets need to open it")
 
@@ -131,8 +137,8 @@ def write_worksheet(
         raise ValueError("only an exercise has a solution to leave out")
 
     def sides() -> tuple[Side, Side | None]:
-        x = _side("input", tokens, text, input, sheet) or Side(["the", "cat", "sat"])
-        return x, _side("context", context_tokens, context_text, context, sheet if input is None else None)
+        x = _side("input", tokens, text, input, sheet, encoding) or Side(["the", "cat", "sat"])
+        return x, _side("context", context_tokens, context_text, context, sheet if input is None else None, encoding)
 
     if data is None and input is None and context is None:
         _refuse("without a workbook", sheet=sheet)
@@ -149,7 +155,8 @@ def write_worksheet(
             others = {"context_tokens": context_tokens, "context_text": context_text, "context": context}
             _refuse("with the text or data that a model runs on", tokens=tokens, input=input, **others)
             _refuse("with data", text=None if data is None else text)
-            given = checked_text(text) if data is None else model._reader(False, sheet=sheet).open(data).inputs()
+            reader = model._reader(False, sheet=sheet, encoding=encoding)
+            given = checked_text(text) if data is None else reader.open(data).inputs()
             example = trained.on_sample(given, bounded_integer("sample", sample, 0, 2**62))
         else:
             x, other = sides()

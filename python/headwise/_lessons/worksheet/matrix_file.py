@@ -54,11 +54,11 @@ def _strip_surroundings(table: Table) -> list[str] | None:
     return header if all(header[1:]) and len(header) > 1 else None
 
 
-def read_matrix(path: Path, name: str, sheet: str | None) -> tuple[list[str] | None, Matrix]:
+def read_matrix(path: Path, name: str, sheet: str | None, encoding: str | None) -> tuple[list[str] | None, Matrix]:
     """The tokens' labels, if the file has any, and their numbers."""
     if path.stat().st_size > _MOST_BYTES:
         raise ValueError(f"{path} is over {_MOST_BYTES >> 20} MB, far more than a worksheet takes")
-    table = read_table(path, SheetChoice(sheet, name, _has_numbers, takes_first=True, most_rows=_MOST_ROWS))
+    table = read_table(path, SheetChoice(sheet, name, _has_numbers, takes_first=True, most_rows=_MOST_ROWS), encoding)
     header = _strip_surroundings(table)
     columns = list(zip(*(row.cells for row in table.rows), strict=True))
     wordy = [

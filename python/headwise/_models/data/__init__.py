@@ -9,7 +9,7 @@ from typing import Any
 
 from ... import _core
 from ..._io.table_files import read_table
-from ..._io.text import read_text
+from ..._io.text import check_encoding, read_text
 from ..._io.workbooks import SheetChoice, is_workbook
 from .arrays import Arrays, is_numpy_file, numeric, read_numpy_file, select
 from .columns import choose_columns, names_to_remember
@@ -30,8 +30,11 @@ class Reader:
     columns: Sequence[str] = ()
     label: str | None = None
     sheet: str | None = None
+    #: Of a text file that is not Unicode.
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
+        check_encoding(self.encoding)
         if self.tokens not in (None, "words", "characters"):
             raise ValueError(f"tokens is {self.tokens!r}; expected 'words' or 'characters'")
         if self.columns and (isinstance(self.columns, str) or not all(isinstance(x, str) for x in self.columns)):
@@ -80,8 +83,9 @@ class Reader:
     def _open_file(self, path: Path, spec: DataSpec) -> Source:
         is_table = path.suffix.lower() in (".csv", ".tsv", ".tab") or is_workbook(path)
         if spec.task == "causal" and not is_table and (spec.has_vocabulary or not spec.is_trained):
-            return ArraySource(encode(self.model, spec, [read_text(path)], [], self.training, self.tokens))
-        table = read_table(path, SheetChoice(self.sheet))
+            text = read_text(path, self.encoding)
+            return ArraySource(encode(self.model, spec, [text], [], self.training, self.tokens))
+        table = read_table(path, SheetChoice(self.sheet), self.encoding)
         layout = choose_columns(table, spec, self.columns or (), self.label, self.training, self.tokens is not None)
         if self.training and not spec.columns:
             remember(self.model, columns=names_to_remember(layout, spec))

@@ -30,16 +30,15 @@ def _remembered_inputs(layout: Layout, spec: DataSpec) -> dict[str, list[int]] |
         return None
     found = {name: layout.find(name) for slot in spec.inputs for name in spec.columns[slot.name]}
     missing = [name for name, column in found.items() if column is None]
-    if missing and len(missing) < len(found):
-        raise ValueError(
-            f"{layout.table.path} has no column {missing[0]}, which the model was trained on; it has "
-            f"{layout.listing(range(layout.table.width))}. Rename one, or name the inputs in order with --columns"
-        )
     if missing:
-        _log.warning(
-            "%s has none of the columns that the model was trained on: %s", layout.table.path, ", ".join(missing)
+        some = ", ".join(missing[:12]) + ", …" * (len(missing) > 12)
+        lack = f"none of the columns that the model was trained on: {some}"
+        if len(missing) < len(found):
+            lack = f"no column {missing[0]}, which the model was trained on"
+        raise ValueError(
+            f"{layout.table.path} has {lack}; it has {layout.listing(range(layout.table.width))}. "
+            "Rename them, or name the inputs in order with --columns"
         )
-        return None
     return {slot.name: [found[name] or 0 for name in spec.columns[slot.name]] for slot in spec.inputs}
 
 
@@ -70,7 +69,7 @@ def choose_columns(
 ) -> Layout:
     """`says_text` is the user's word that it holds text."""
     expected = [*columns, *([label] if label else []), *(name for own in spec.columns.values() for name in own)]
-    layout = Layout(take_header(table, spec.names, expected))
+    layout = Layout(take_header(table, spec.names, expected, runs_on_text=spec.has_vocabulary and not training))
     labels = layout.require(label, "--label") if label else []
     inputs = None if columns else _remembered_inputs(layout, spec)
     if columns:

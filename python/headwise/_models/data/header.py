@@ -152,9 +152,20 @@ def _find_header(table: Table, array_names: Sequence[str], expected: Sequence[st
     return first, has_header
 
 
-def take_header(table: Table, array_names: Sequence[str], expected: Sequence[str]) -> Table:
+def _first_text(table: Table, first: int) -> int:
+    """With no header, what looks like a title may as well be a text that has no label."""
+    body = table.rows[first : first + _SAMPLE_ROWS]
+    column = max(range(table.width), key=lambda index: sum(map(len, {row.cells[index] for row in body})))
+    while first > 0 and (text := table.rows[first - 1].cells[column]) and not text.startswith(("# ", "##")):
+        first -= 1
+    return first
+
+
+def take_header(table: Table, array_names: Sequence[str], expected: Sequence[str], runs_on_text: bool) -> Table:
     """Without its title, and with its header apart. `expected` are names that the user gave or the model knows."""
     first, has_header = _find_header(table, array_names, expected)
+    if runs_on_text and not has_header:
+        first = _first_text(table, first)
     if first > 0:
         _log.info("%s: the rows above row %d are taken as a title", table.path, table.rows[first].number)
         table = table.starting_at(first)
@@ -170,4 +181,6 @@ def take_header(table: Table, array_names: Sequence[str], expected: Sequence[str
     for row in rows:
         if any(row.cells[width:]):
             raise table.error(row, f"it has more cells than the header{table.quoting_hint}")
-    return replace(table, rows=rows, header=head)
+    repeats = {row.number for row in table.rows[1:]} - {row.number for row in rows}
+    blanks = sorted(repeats | {number for number in table.blanks if number > table.rows[0].number})
+    return replace(table, rows=rows, blanks=blanks, header=head)

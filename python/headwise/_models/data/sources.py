@@ -21,7 +21,7 @@ _log = logging.getLogger("headwise")
 
 class Source(Protocol):
     has_labels: bool
-    #: The table's rows that `inputs` stand for, one for one.
+    #: The table whose `rows` the `inputs` stand for, one for one. Its `blanks` have no sample.
     rows: Table | None
 
     def inputs(self) -> Arrays:
@@ -64,10 +64,17 @@ def with_next_tokens(arrays: Arrays, spec: DataSpec, training: bool) -> Arrays:
 
 
 def encode(
-    model: _core.Model, spec: DataSpec, texts: list[str], targets: list[str], training: bool, tokens: str | None
+    model: _core.Model,
+    spec: DataSpec,
+    texts: list[str],
+    targets: list[str],
+    training: bool,
+    tokens: str | None,
+    in_windows: bool = True,
 ) -> Arrays:
+    """With `in_windows`, a causal model's texts are joined and cut anew, which gives them labels."""
     by_words = None if tokens is None else tokens == "words"
-    arrays, truncated, count, unknown = model.encode_texts(texts, targets, training, by_words)
+    arrays, truncated, count, unknown = model.encode_texts(texts, targets, training, by_words, in_windows)
     if not spec.has_vocabulary:
         vocabulary = json.loads(model.language())["source"]
         _log.info("the vocabulary has %d ids, for %s", len(vocabulary["tokens"]), vocabulary["unit"])
@@ -91,10 +98,11 @@ class TableSource:
         self._labelled = table
         if labels and not training and not layout.label_ends_row:
             self._labelled = replace(table, rows=[row for row in table.rows if any(row.cells[i] for i in labels)])
+        # A causal model predicts for each row's text, and is scored as it was trained, on the texts joined.
+        self._is_joined_to_score = layout.is_text and spec.task == "causal" and not training
         self._all_inputs = self._read_inputs(self._all)
-        self.has_labels = "y" in self._all_inputs or bool(labels and self._labelled.rows)
-        # A causal model's texts are joined, and cut anew.
-        self.rows = None if layout.is_text and spec.task == "causal" else self._all
+        self.has_labels = self._is_joined_to_score or "y" in self._all_inputs or bool(labels and self._labelled.rows)
+        self.rows: Table | None = self._all
 
     def inputs(self) -> Arrays:
         return self._in_layout(self._all_inputs)
@@ -103,6 +111,8 @@ class TableSource:
         layout, spec, table = self._layout, self._spec, self._labelled
         if not self.has_labels:
             raise ValueError(f"{table.path} has no labels; name their column with --label")
+        if self._is_joined_to_score:
+            return encode(self._model, spec, table.column(layout.roles[spec.names[0]][0]), [], False, self._tokens)
         if "y" in self._all_inputs:
             return self.inputs()
         if missing := len(layout.table.rows) - len(table.rows):
@@ -130,7 +140,9 @@ class TableSource:
         for row, *pair in zip(table.rows, texts, *targets, strict=True) if targets else ():
             if not all(pair):
                 raise table.error(row, "the source or the target is missing")
-        return encode(self._model, spec, texts, targets[0] if targets else [], self._training, self._tokens)
+        return encode(
+            self._model, spec, texts, targets[0] if targets else [], self._training, self._tokens, self._training
+        )
 
     def _in_layout(self, arrays: Arrays) -> Arrays:
         """Swaps the batch and the length where the network has the length first. Texts need no such thing."""

@@ -1,13 +1,14 @@
 """Writes a model for PyTorch, Keras or ONNX. It needs none of the frameworks, and the result needs no Headwise."""
 
 import json
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
 from ... import _core
-from ..._io.files import atomic_path
+from ..._io.files import atomic_path, check_unnamed, check_writable
 from .graph import Graph
 from .keras_source import keras_source
 from .torch_source import torch_source
@@ -26,31 +27,30 @@ def _main_file(path: Path, target: str) -> Path:
     return path
 
 
-def export(model: _core.Model, path: Path, to: str) -> list[Path]:
+def export(model: _core.Model, path: Path, to: str, inputs: Sequence[Path | None], force: bool) -> list[Path]:
     target = _TARGETS.get(str(to).lower())
     if target is None:
         raise ValueError(f"cannot export to {to!r}; expected torch, keras or onnx")
-    main = _main_file(path, target)
+    main, language = _main_file(path, target), json.loads(model.language())
+    weights, vocabulary = main.with_suffix(".weights.npz"), main.with_suffix(".vocabulary.json")
+    written = [main, *[weights] * (target != "onnx"), *[vocabulary] * bool(language["source"] or language["classes"])]
+    for file in written:
+        if file == path:
+            check_writable(file, *inputs)
+        else:
+            check_unnamed(file, *inputs, force=force)
     graph = Graph(model)
-    written: list[Path] = []
     # No file replaces an old one until all are written.
     with ExitStack() as stack:
-
-        def new_file(name: Path) -> Path:
-            written.append(name)
-            return stack.enter_context(atomic_path(name))
-
+        drafts = {file: stack.enter_context(atomic_path(file)) for file in written}
         if target == "onnx":
             from .onnx_graph import onnx_bytes
 
-            new_file(main).write_bytes(onnx_bytes(graph))
+            drafts[main].write_bytes(onnx_bytes(graph))
         else:
-            weights = main.with_suffix(".weights.npz")
             source, arrays = (torch_source if target == "torch" else keras_source)(graph, weights.name)
-            new_file(main).write_text(source, encoding="utf-8")
-            np.savez(new_file(weights), **arrays)  # type: ignore[arg-type]
-        language = json.loads(model.language())
-        if language["source"] or language["classes"]:
-            text = json.dumps(language, ensure_ascii=False, indent=1)
-            new_file(main.with_suffix(".vocabulary.json")).write_text(text, encoding="utf-8")
+            drafts[main].write_text(source, encoding="utf-8")
+            np.savez(drafts[weights], **arrays)  # type: ignore[arg-type]
+        if vocabulary in drafts:
+            drafts[vocabulary].write_text(json.dumps(language, ensure_ascii=False, indent=1), encoding="utf-8")
     return written
