@@ -2,13 +2,17 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
+
 #include "arguments.h"
 #include "engine/core/buffer.h"
 #include "engine/core/fail.h"
 #include "engine/core/integer.h"
 #include "engine/core/views.h"
 #include "engine/cpu/tensor_ops.h"
+#include "engine/layer/kv_cache.h"
 #include "headwise/multi_head_attention.h"
+#include "headwise/quantize.h"
 #include "model.h"
 #include "threads.h"
 
@@ -126,6 +130,74 @@ void with_parameter(MultiHeadAttention& layer, std::size_t index, nb::handle arr
                [&](const Context& context) { (layer.*Method)(projection_at(index), view, context); });
 }
 
+/// The first `length` tokens as (shape, bytes). The spare room is left out, since it may hold anything.
+nb::tuple saved_tokens(const Tensor& stored, Index length) {
+  const TensorView tokens = sliced(stored.view(), -2, {0, length});
+  const Tensor compact(tokens.dtype, tokens.shape);
+  const Context context{.threads = 1};
+  Team team(context);
+  cpu::copy_to(compact.view(), tokens, team);
+  return nb::make_tuple(to_tuple(tokens.shape), nb::bytes(compact.data(), static_cast<std::size_t>(compact.bytes())));
+}
+
+Tensor restored_tokens(nb::handle saved, DType type) {
+  Dims shape;
+  for (const Index size : nb::cast<std::vector<Index>>(saved[0])) shape.push_back(size);
+  const auto bytes = nb::cast<nb::bytes>(saved[1]);
+  const auto count = static_cast<Index>(bytes.size());
+  // No type takes less than half a byte for a number. That is checked first, so that the product cannot overflow.
+  if (shape.rank() < 3 || element_count(shape) / 2 > count ||
+      count != (is_quantized(type) ? quantized_bytes(type, shape) : element_count(shape) * size_of(type))) {
+    fail("the saved cache is damaged: it has ", count, " bytes for the shape ", shape);
+  }
+  Tensor tokens(type, shape);
+  std::memcpy(tokens.data(), bytes.data(), bytes.size());
+  return tokens;
+}
+
+/// Pickles hold this dictionary, so its keys must keep their meaning.
+nb::dict save_cache(KVCache& cache) {
+  KVCache::State& state = KVCache::State::of(cache);
+  const CacheClaim claim(state);
+  nb::dict saved;
+  saved["reserved"] = state.reserved;
+  if (state.length == 0) return saved;
+  saved["float64"] = state.keys.view().dtype == DType::float64;
+  saved["keys"] = saved_tokens(state.keys, state.length);
+  saved["values"] = saved_tokens(state.values, state.length);
+  saved["context"] = state.context;
+  return saved;
+}
+
+/// Fills a new cache, of the saved one's kind. It has no owner until a layer uses it.
+void restore_cache(KVCache& cache, const nb::dict& saved) {
+  if (saved.contains("keys")) {
+    KVCache::State& state = KVCache::State::of(cache);
+    const CacheClaim claim(state);
+    const DType type = state.kind.value_or(nb::cast<bool>(saved["float64"]) ? DType::float64 : DType::float32);
+    Tensor keys = restored_tokens(saved["keys"], type);
+    Tensor values = restored_tokens(saved["values"], type);
+    auto context = nb::cast<std::optional<Fingerprints>>(saved["context"]);
+    const Dims shape = keys.view().shape;
+    if (leading(shape, 1) != leading(values.view().shape, 1) ||
+        (context && std::ssize(*context) != (shape.rank() > 3 ? shape[0] : 1))) {
+      fail("the saved cache is damaged: its keys, values and context do not fit each other");
+    }
+    state.keys = std::move(keys);
+    state.values = std::move(values);
+    state.context = std::move(context);
+    state.owner = KVCache::State::no_owner;
+    state.length = shape[-2];
+  }
+  cache.reserve(nb::cast<Index>(saved["reserved"]));
+}
+
+void disown_cache(KVCache& cache) {
+  KVCache::State& state = KVCache::State::of(cache);
+  const CacheClaim claim(state);
+  state.owner = KVCache::State::no_owner;
+}
+
 }  // namespace
 
 void bind_layer(nb::module_& module) {
@@ -140,6 +212,9 @@ void bind_layer(nb::module_& module) {
            [](KVCache& cache, const std::vector<Index>& entries) {
              run_released(false, [&](const Context& context) { cache.reorder(entries, context); });
            })
+      .def("save", save_cache)
+      .def("restore", restore_cache)
+      .def("disown", disown_cache)
       .def("truncate", &KVCache::truncate);
   nb::class_<LayerTape>(module, "LayerTape").def(nb::init());
   nb::class_<Layer>(module, "Layer")

@@ -145,3 +145,76 @@ def test_a_reordered_cache_still_knows_its_context():
         cache.reorder([0, 2])
     with pytest.raises(ValueError, match="the layer has key_dim 4"):
         layer(x, cache=KVCache("q8_0"))
+
+
+def pickled(x):
+    return pickle.loads(pickle.dumps(x))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+@pytest.mark.parametrize(("kind", "dtype"), [(None, "f4"), (None, "f8"), ("q8_0", "f4"), ("q4_0", "f8")])
+@pytest.mark.parametrize("batch", [(), (3,), (2, 3)])
+def test_a_cache_is_copied_and_pickled_with_its_layer_or_alone(batch, kind, dtype, duplicate):
+    def build(seed):
+        return MultiHeadAttention(16, 4, key_dim=32, value_dim=64, kv_heads=2, rotary="halves", dtype=dtype, seed=seed)
+
+    layer, cache, x = build(0), KVCache(kind), torch.randn(*batch, 12, 16)
+    layer(x[..., :7, :], cache=cache, causal=True)
+    pairs = [duplicate((layer, cache)), duplicate((cache, layer))[::-1], (layer, duplicate(cache))]
+    pairs += [(build(0), duplicate(duplicate(cache))), (build(0), duplicate(cache).copy())]
+    with pytest.raises(ValueError, match="filled by another layer"):
+        build(1)(x, cache=pairs[0][1])
+    expected = layer(x[..., 7:, :], cache=cache, causal=True)
+    for its_layer, twin in pairs:
+        assert (len(twin), twin.kind) == (7, kind)
+        assert torch.equal(its_layer(x[..., 7:, :], cache=twin, causal=True), expected)
+        with pytest.raises(ValueError, match="filled by another layer"):
+            build(0)(x, cache=twin)
+
+
+def test_a_pickled_cache_follows_new_weights_and_knows_its_context():
+    layer, cache = MultiHeadAttention(8, 2, seed=0), pickled(KVCache())
+    x, context = torch.randn(2, 3, 8), torch.randn(2, 5, 8)
+    layer(x, context, cache=cache)
+    stale = pickled(cache)
+    layer.set_weights({"key_weight": np.eye(8)})
+    with pytest.raises(ValueError, match="other weights"):
+        layer(x, cache=stale)
+    stale.truncate(0)
+    expected = layer(x, context, cache=stale)
+    for arguments in ((x,), (x, context)):
+        assert torch.equal(layer(*arguments, cache=pickled(stale)), expected)
+    with pytest.raises(ValueError, match="context is not the one"):
+        layer(x, context + 1, cache=pickled(stale))
+
+
+def test_a_pickled_cache_holds_only_its_tokens():
+    layer, x, files = MultiHeadAttention(8, 2, seed=0), torch.randn(40, 8), []
+    for rest in (x[3:], -x[3:]):
+        cache = KVCache()
+        cache.reserve(1000)
+        layer(torch.cat([x[:3], rest]), cache=cache)
+        cache.truncate(3)
+        files.append(pickle.dumps(cache))
+    assert files[0] == files[1]
+    assert len(files[0]) < 600
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"keys": ((2, 3, 4), bytes(95))}, "95 bytes for the shape"),
+        ({"keys": ((24,), bytes(96))}, "96 bytes for the shape"),
+        ({"values": ((2, 2, 4), bytes(64))}, "do not fit each other"),
+        ({"context": [1, 2]}, "do not fit each other"),
+        ({"keys": ((2, 3, 2), bytes(48))}, "filled by another layer"),
+    ],
+)
+def test_a_damaged_cache_is_refused(change, message):
+    layer, cache, x = MultiHeadAttention(8, 2), KVCache(), torch.randn(3, 8)
+    layer(x, cache=cache)
+    state = cache.__getstate__()
+    state["tokens"] |= change
+    with pytest.raises(ValueError, match=message):
+        cache.__setstate__(state)
+        layer(x, cache=cache)

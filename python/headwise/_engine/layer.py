@@ -1,5 +1,6 @@
 """The multi-head layer, and its cache."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
@@ -25,6 +26,8 @@ _INPUTS = ("x", "context", "value")
 class KVCache:
     """The keys and values that one layer has seen so far. Pass it as `cache=`; `len` counts its tokens.
 
+    After `pickle` or `copy.deepcopy`, it serves a layer with the same settings and the same key and value weights.
+
     Args:
         kind: "q8_0" or "q4_0" keeps them quantized, for heads whose sizes are multiples of 32.
     """
@@ -34,6 +37,10 @@ class KVCache:
             check_kind(kind)
         self._kind = kind
         self._cache = _core.KVCache() if kind is None else _core.KVCache(kind)
+        #: The layer that last used it.
+        self._layer: MultiHeadAttention | None = None
+        #: In a copy that has not been used yet, that layer's digest. The layer may have been copied too.
+        self._layer_digest: bytes | None = None
 
     @property
     def kind(self) -> Kind | None:
@@ -61,13 +68,35 @@ class KVCache:
         """A cache that goes its own way from here, as the continuations of a shared prefix do."""
         other = KVCache(self._kind)
         other._cache = _core.KVCache(self._cache)
+        other._layer, other._layer_digest = self._layer, self._layer_digest
         return other
 
     def __copy__(self) -> "KVCache":
         return self.copy()
 
     def __deepcopy__(self, memo: Any) -> "KVCache":
-        return self.copy()
+        other = self.copy()
+        other._layer_digest = self._digest_of_owner()
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"kind": self._kind, "tokens": self._cache.save(), "layer_digest": self._digest_of_owner()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        KVCache.__init__(self, state["kind"])
+        self._cache.restore(state["tokens"])
+        self._layer_digest = state["layer_digest"]
+
+    def _digest_of_owner(self) -> bytes | None:
+        return self._layer_digest or (self._layer._digest() if self._layer is not None and len(self) > 0 else None)
+
+    def _offer_to(self, layer: "MultiHeadAttention") -> None:
+        """Lets a copy of its layer take a copied cache over. The engine refuses other layers for any other cache."""
+        if self._layer_digest is None or len(self) == 0:
+            return
+        if layer is not self._layer and layer._digest() != self._layer_digest:
+            raise ValueError("cache was filled by another layer, with other weights or settings; each needs its own")
+        self._cache.disown()
 
 
 class MultiHeadAttention:
@@ -138,6 +167,7 @@ class MultiHeadAttention:
         }
         flags = {"rotary": rotary is not None, "adjacent": rotary == "adjacent", "float64": self.dtype == np.float64}
         self._layer = _core.Layer(self._config | flags, ndarrays.as_seed(seed))
+        self._known_digest: bytes | None = None
         self.key_dim = self._layer.weight_shape(0)[1] // self.num_heads
         self.kv_heads = self._layer.weight_shape(1)[1] // self.key_dim
         self.value_dim = self._layer.weight_shape(2)[1] // self.kv_heads
@@ -184,6 +214,18 @@ class MultiHeadAttention:
         for name, array in arrays.items():
             write = self._layer.set_weight if array.ndim == 2 else self._layer.set_bias
             write(_PROJECTIONS.index(name.partition("_")[0]), array)
+        self._known_digest = None
+
+    def _digest(self) -> bytes:
+        """A hash of what decides its keys and values. Pickled caches hold it, so it must be computed as it is now."""
+        if self._known_digest is None:
+            rotary = [self._config[name] for name in ("rotary", "rotary_dim", "rotary_base")]
+            digest = hashlib.sha256(repr([self.kv_heads, *rotary]).encode())
+            for name, array in self.get_weights().items():
+                if name.startswith(("key", "value")):
+                    digest.update(array.data)
+            self._known_digest = digest.digest()
+        return self._known_digest
 
     def __call__(
         self,
@@ -205,7 +247,12 @@ class MultiHeadAttention:
         if cache is not None and not isinstance(cache, KVCache):
             raise TypeError(f"cache is a {type(cache).__name__}; expected a headwise.KVCache")
         call = _LayerCall(self, (x, context, value), training, options)
-        return call.framework.run_layer(call, cache, return_weights)
+        if cache is None:
+            return call.framework.run_layer(call, None, return_weights)
+        cache._offer_to(self)
+        result = call.framework.run_layer(call, cache, return_weights)
+        cache._layer, cache._layer_digest = self, None
+        return result
 
     def vjp(
         self,

@@ -42,13 +42,26 @@ struct Sources {
   [[nodiscard]] Index keys() const { return cached + context.shape[-2]; }
 };
 
-Sources find_sources(const LayerSizes& sizes, std::uint64_t layer, const LayerInputs& inputs,
+/// A filled cache serves the layer that filled it. One that was restored has no owner, and must fit the layer.
+void check_owner(const KVCache::State& cache, const LayerSizes& sizes, DType type, std::uint64_t layer) {
+  if (cache.owner == layer) return;
+  const auto fits = [&](const Tensor& stored, Index size) {
+    const MutableTensorView& view = stored.view();
+    return view.dtype == cache.kind.value_or(type) && view.shape[-3] == sizes.kv_heads && view.shape[-1] == size;
+  };
+  if (cache.owner != KVCache::State::no_owner || !fits(cache.keys, sizes.key_dim) ||
+      !fits(cache.values, sizes.value_dim)) {
+    fail("cache was filled by another layer; each needs its own");
+  }
+}
+
+Sources find_sources(const LayerSizes& sizes, DType type, std::uint64_t layer, const LayerInputs& inputs,
                      const KVCache::State* cache) {
   check_tokens("x", inputs.x, sizes.embed_dim);
   Sources sources{
       inputs.context.value_or(inputs.x), {}, cache != nullptr ? cache->length.load() : 0, inputs.context.has_value()};
   sources.value = inputs.value.value_or(sources.context);
-  if (sources.cached > 0 && cache->owner != layer) fail("cache was filled by another layer; each needs its own");
+  if (sources.cached > 0) check_owner(*cache, sizes, type, layer);
   if (sources.cached > 0 && cache->context) {
     const auto nothing = [&](Index width) {
       const Dims shape = joined(leading(cache->keys.view().shape, 3), {0, width});
@@ -108,7 +121,7 @@ Dims with_width(const TensorView& tokens, Index width) { return joined(leading(t
 Dims MultiHeadAttention::weights_shape(const LayerInputs& inputs) const {
   KVCache::State* cache = inputs.cache != nullptr ? inputs.cache->state_.get() : nullptr;
   const std::optional<CacheClaim> claim = claim_if_any(cache);
-  const Index keys = find_sources(state_->sizes, state_->id, inputs, cache).keys();
+  const Index keys = find_sources(state_->sizes, config().dtype, state_->id, inputs, cache).keys();
   return joined(leading(inputs.x.shape, 2), {state_->sizes.heads, inputs.x.shape[-2], keys});
 }
 
@@ -118,7 +131,7 @@ void MultiHeadAttention::forward(const LayerInputs& inputs, const LayerOutputs& 
   const DType type = config().dtype;
   KVCache::State* cache = inputs.cache != nullptr ? inputs.cache->state_.get() : nullptr;
   const std::optional<CacheClaim> claim = claim_if_any(cache);
-  const Sources sources = find_sources(sizes, state_->id, inputs, cache);
+  const Sources sources = find_sources(sizes, type, state_->id, inputs, cache);
   check_batches(inputs.x, sources.context);
   check_result("output", outputs.output, with_width(inputs.x, sizes.output_dim));
   if (cache != nullptr && outputs.tape != nullptr) fail("cache was given, but a call with a cache has no gradients");

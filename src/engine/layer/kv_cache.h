@@ -15,6 +15,9 @@ using Fingerprints = std::vector<std::uint64_t>;
 [[nodiscard]] Fingerprints fingerprints(const TensorView& tokens, Team& team);
 
 struct KVCache::State {
+  /// The owner of a cache that the next layer may take over, if the shapes fit. No layer has this id.
+  static constexpr std::uint64_t no_owner = ~std::uint64_t{0};
+
   std::optional<DType> kind;
   /// The least capacity.
   Index reserved = 0;
@@ -29,6 +32,9 @@ struct KVCache::State {
 
   /// Makes room for tensors of these shapes, keeping the first `length` tokens.
   void make_room(DType type, const Dims& key_shape, const Dims& value_shape, Team& team);
+
+  /// For the Python bindings, which save and restore a cache.
+  [[nodiscard]] static State& of(KVCache& cache) { return *cache.state_; }
 };
 
 /// Holds a cache for a call. Throws if another call holds it.
