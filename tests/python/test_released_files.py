@@ -1,4 +1,4 @@
-"""What a release wrote must open in every later one. tests/data/0.1.0/write.py says how these were made."""
+"""What a release wrote must open in every later one. write.py in each folder says how its files were made."""
 
 import hashlib
 import pickle
@@ -11,6 +11,7 @@ from networks import graph_of
 
 import headwise
 import headwise.torch
+import headwise.transformers
 
 ROOT = Path(__file__).parents[2]
 FILES = ROOT / "tests/data/0.1.0"
@@ -37,6 +38,18 @@ def test_a_converted_model(calls):
     with torch.no_grad():
         assert_as_released("converted", torch.load(FILES / "converted.pt", weights_only=False)(X))
     assert calls() == (1, 0, 0)
+
+
+@pytest.mark.parametrize("kind", [None, "q8_0"])
+@torch.no_grad()
+def test_a_pickled_cache_for_transformers(kind):
+    saved = pickle.loads((ROOT / "tests/data/0.2.0/caches.pickle").read_bytes())
+    cache, states = saved["caches"][kind], saved["states"]
+    assert (type(cache), cache.kind, cache.get_seq_length(0)) == (headwise.transformers.Cache, kind, 6)
+    expected = states if kind is None else headwise.quantize(states, kind).data
+    for layer, kept in zip(cache.layers, (3, 7), strict=True):
+        layer.update(*states[..., 6:, :])
+        assert torch.equal(torch.stack([layer.keys, layer.values]), expected[..., -kept:, :])
 
 
 def test_a_keras_file(calls):

@@ -1,10 +1,17 @@
 import copy
+import io
+import itertools
 import pickle
+import threading
+import types
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import transformers as hf
-from model_checks import assert_close, padded_tokens, random_twins
+from model_checks import assert_close, assert_same_generation, padded_tokens, random_twins
+from sweep.compare import build
 from transformers.cache_utils import DynamicLayer
 
 import headwise
@@ -105,15 +112,180 @@ def test_gradients_flow_through_the_exact_kind():
     torch.testing.assert_close(gradients(Cache(model.config)), gradients(hf.DynamicCache(config=model.config)))
 
 
-def test_plain_generate_gets_our_layers_for_our_models_alone():
-    models, tokens = random_twins(hf.AutoModelForCausalLM, CONFIGS["llama"]), torch.randint(5, 90, (1, 5))
+def assert_compact(cache):
+    for x in (x for layer in cache.layers for x in (layer.keys, layer.values)):
+        assert x.is_contiguous() and x.untyped_storage().nbytes() == x.nbytes
 
-    def layer_type(model, **arguments):
-        result = model.generate(tokens, return_dict_in_generate=True, **LENGTH, **arguments)
-        return type(result.past_key_values.layers[0])
 
-    assert layer_type(models[0]) is type(Cache(models[0].config).layers[0])
-    assert layer_type(models[1]) is layer_type(models[0], past_key_values=hf.DynamicCache()) is DynamicLayer
+def generated_cache(model, **arguments):
+    torch.manual_seed(1)
+    return model.generate(**arguments, **LENGTH, return_dict_in_generate=True).past_key_values
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_generate_returns_the_stock_cache_with_compact_tensors(name):
+    models, inputs = random_twins(hf.AutoModelForCausalLM, CONFIGS[name]), padded_tokens("right", 8)
+    one = {"input_ids": inputs["input_ids"][:1].repeat(1, 2)}
+    for way in (one, one | {"num_beams": 3}, one | {"prompt_lookup_num_tokens": 3}):
+        ours, stock = (generated_cache(model, **way) for model in models)
+        assert_compact(ours)
+        assert (type(ours), vars(ours).keys()) == (type(stock), vars(stock).keys())
+        for layer, expected in zip(ours.layers, stock.layers, strict=True):
+            assert (type(layer), vars(layer).keys()) == (type(expected), vars(expected).keys())
+            assert_close(torch.stack([layer.keys, layer.values]), torch.stack([expected.keys, expected.values]))
+        assert b"headwise" not in pickle.dumps(ours)
+        with torch.no_grad():
+            ours.update(*torch.ones(2, len(ours.layers[1].keys), 2, 1, 32), 1)
+        assert ours.layers[1].keys.is_contiguous()
+
+
+def watch_caches(model, look):
+    """Calls `look` with the cache after each step."""
+
+    def hook(module, arguments, output):
+        look(output.past_key_values)
+
+    model.register_forward_hook(hook)
+
+
+def test_generate_seldom_moves_the_stock_cache_of_our_models_and_their_assistants():
+    (ours, eager), assistant = random_twins(hf.AutoModelForCausalLM, CONFIGS["gemma2"]), our_model("llama")
+    tokens, seen = torch.randint(5, 90, (1, 9)), []
+    for model in (ours, eager, assistant):
+        watch_caches(model, lambda cache, model=model: seen.append((model, cache.layers[1], cache.layers[1].keys)))
+
+    def copies(model, **arguments):
+        seen.clear()
+        model.generate(tokens, **LENGTH, **arguments)
+        assert {type(layer) for _, layer, _ in seen} == {DynamicLayer}
+        return len({keys.data_ptr() for _, _, keys in seen})
+
+    assert copies(ours) == 2
+    assert copies(eager) == copies(ours, past_key_values=hf.DynamicCache(config=ours.config)) == 10
+    seen.clear()
+    eager.generate(tokens, assistant_model=assistant, **LENGTH)
+    drafts = [keys for owner, _, keys in seen if owner is assistant]
+    assert len(drafts) > 5 and not any(keys.is_contiguous() for keys in drafts[1:])
+
+
+def test_an_interrupted_generate_leaves_a_stock_cache_and_a_finished_one_nothing():
+    model, tokens, caches = our_model("llama"), torch.randint(5, 90, (1, 9)), []
+    watch_caches(model, lambda cache: caches.append(weakref.ref(cache.layers[0])))
+    model.generate(tokens, **LENGTH)
+    assert caches[0]() is None
+
+    def interrupt(cache):
+        caches.append(cache)
+        if cache.get_seq_length() == 12:
+            raise KeyboardInterrupt
+
+    watch_caches(model, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        model.generate(tokens, **LENGTH)
+    assert_compact(caches[-1])
+
+
+def test_threads_that_generate_at_once_each_get_their_own_cache():
+    model, prompts = our_model("gemma2"), torch.randint(5, 90, (2, 1, 9))
+    expected = [generated_cache(model, input_ids=x).layers[1].keys for x in prompts]
+    barrier = threading.Barrier(2, timeout=60)
+    watch_caches(model, lambda cache: barrier.wait())
+    with ThreadPoolExecutor(2) as pool:
+        for cache, keys in zip(pool.map(lambda x: generated_cache(model, input_ids=x), prompts), expected, strict=True):
+            assert_compact(cache)
+            assert_close(cache.layers[1].keys, keys)
+
+
+@pytest.mark.parametrize("kind", [None, "q8_0"])
+@torch.no_grad()
+def test_our_cache_saves_only_its_tokens(kind, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda x, shape, **kind: x.new_full(shape, 77, **kind))
+    cache = Cache(CONFIGS["gemma2"], kind)
+    for length, layer in itertools.product((9, 1, 1), (0, 1)):
+        cache.update(*torch.zeros(2, 1, 2, length, 32), layer)
+    for layer in cache.layers:
+        assert not layer.keys.is_contiguous() and not any(layer.keys.untyped_storage().tolist())
+    torch.save(cache, file := io.BytesIO())
+    for loaded in (pickle.loads(pickle.dumps(cache)), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        assert_compact(loaded)
+        assert all(torch.equal(x.keys, y.keys) for x, y in zip(loaded.layers, cache.layers, strict=True))
+
+
+@pytest.mark.parametrize("kind", ["stock", None, "q8_0"])
+@pytest.mark.parametrize("interrupted", [0, 8])
+@torch.no_grad()
+def test_a_cache_whose_layers_differ_in_length_is_refused(kind, interrupted):
+    model, tokens = our_model("llama"), torch.randint(5, 90, (1, 8))
+    cache = hf.DynamicCache(config=model.config) if kind == "stock" else Cache(model.config, kind)
+    if interrupted:
+        model(tokens, past_key_values=cache)
+    cache.update(*torch.randn(2, 1, 2, 3, 32), 0)
+    with pytest.raises(ValueError, match=f"mask is for {interrupted + 11} keys, but this layer has {interrupted + 8}"):
+        model(tokens, past_key_values=cache)
+
+
+@pytest.mark.skipif(not hasattr(hf, "DoryConfig"), reason="this transformers has no Dory")
+@pytest.mark.parametrize("mode", ["last_loop", "per_loop"])
+def test_a_model_that_checks_or_copies_its_cache_layers(mode):
+    sizes = SIZES | {"num_hidden_layers": 3, "n_input_layers": 1, "n_output_layers": 1}
+    models = random_twins(hf.AutoModelForCausalLM, hf.DoryConfig(**sizes, recurrent_kv_cache_mode=mode))
+    tokens = torch.randint(5, 90, (1, 5))
+    assert_same_generation(models, {"input_ids": tokens})
+    ours = models[0].generate(tokens, past_key_values=Cache(models[0].config), **LENGTH)
+    assert torch.equal(ours, models[1].generate(tokens, **LENGTH))
+
+
+@torch.no_grad()
+def test_cross_attention_among_the_layers_stays_unquantized():
+    sizes = {name: size for name, size in SIZES.items() if name != "head_dim"} | {"hidden_size": 128}
+    config = hf.MllamaTextConfig(**sizes, cross_attention_layers=[1])
+    model = build(hf.MllamaTextModel, config, "headwise")
+    tokens, image, cache = torch.randint(5, 90, (1, 4)), torch.randn(1, 6, 128), Cache(config, "q8_0")
+    model(tokens[:, :3], cross_attention_states=image, past_key_values=cache)
+    step = model(tokens[:, 3:], past_key_values=cache)[0]
+    assert [layer.keys.dtype for layer in cache.layers] == [torch.uint8, torch.float32]
+    assert_close(step, model(tokens, cross_attention_states=image, past_key_values=Cache(config, "q8_0"))[0][:, 3:])
+
+
+def test_an_encoder_decoders_cross_attention_stays_unquantized():
+    config = hf.T5Config(vocab_size=100, d_model=32, d_kv=32, d_ff=8, num_layers=1, decoder_start_token_id=0)
+    model, inputs = random_twins(hf.AutoModelForSeq2SeqLM, config)[0], padded_tokens("right")
+    ours, expected = (
+        generated_cache(model, **inputs, past_key_values=hf.EncoderDecoderCache(Cache(config, "q4_0"), cross))
+        for cross in (Cache(config, "q4_0"), hf.DynamicCache())
+    )
+    assert ours.self_attention_cache.layers[0].keys.dtype == torch.uint8
+    for part in ("self_attention_cache", "cross_attention_cache"):
+        assert torch.equal(getattr(ours, part).layers[0].keys, getattr(expected, part).layers[0].keys)
+    assert_compact(generated_cache(model, **inputs).self_attention_cache)
+
+
+@pytest.mark.usefixtures("fresh_warnings")
+@pytest.mark.parametrize(
+    "read", [lambda cache: (cache.layers[0].keys, cache.layers[0].values), lambda cache: next(iter(cache))[:2]]
+)
+@torch.no_grad()
+def test_any_model_that_reads_a_quantized_layer_gets_numbers(read):
+    cache, states = Cache(CONFIGS["llama"], "q8_0"), torch.randn(2, 1, 2, 5, 32).bfloat16()
+    cache.update(*states, 0)
+    rounded = headwise.quantize(states, "q8_0")
+    keys, values = types.FunctionType(read.__code__, {"__name__": "transformers_modules.someone.modeling_new"})(cache)
+    assert (keys.shape, keys.dtype) == (states[0].shape, torch.bfloat16)
+    assert torch.equal(torch.stack(read(cache)), rounded.data)
+    with pytest.warns(headwise.FallbackWarning, match="dequantized whole"):
+        assert torch.equal(keys, rounded.dequantize()[0].bfloat16())
+    values[..., :5, :] = 1
+    assert torch.equal(cache.update(*states, 0)[1], torch.cat([torch.ones_like(states[1]), states[1]], -2))
+
+
+@torch.no_grad()
+def test_a_step_on_our_cache_compiles_whole():
+    model, tokens = our_model("gemma2"), torch.randint(5, 90, (1, 9))
+    cache = Cache(model.config)
+    model(tokens[:, :8], past_key_values=cache)
+    step = torch.compile(model, fullgraph=True, backend="eager")(tokens[:, 8:], past_key_values=cache).logits
+    assert_close(step, model(tokens).logits[:, 8:])
+    assert cache.layers[1].keys.shape[2] == 9
 
 
 @pytest.mark.usefixtures("fresh_warnings")
@@ -151,9 +323,11 @@ def test_continuous_batching_reads_the_pages_where_they_lie(name, monkeypatch):
     assert headwise.call_counts()["forward"] - before >= 20
 
 
-def test_continuous_batching_without_kernels_stays_with_transformers(monkeypatch):
+def test_continuous_batching_without_kernels_stays_with_transformers(monkeypatch, calls):
     model, prompts = our_model("llama"), [[5, 6, 7], [8]]
     expected = generate_batch(model, prompts)
     monkeypatch.setenv("HEADWISE_FORCE_FALLBACK", "1")
+    calls()
     assert generate_batch(model, prompts) == expected
+    assert calls()[0] == 0
     assert model.config._attn_implementation == "headwise"

@@ -12,12 +12,15 @@ from sweep import unpadding
 from sweep.compare import build, compare
 from sweep.configs import small_settings
 from torch.utils.flop_counter import FlopCounterMode
+from transformers.models.recurrent_gemma import modeling_recurrent_gemma as recurrent_gemma
 
 import headwise
+from headwise._engine.hosts import too_old_reason
 
 pytestmark = pytest.mark.usefixtures("fresh_warnings")
 TWO_LAYERS = hf.BertConfig(num_hidden_layers=2)
 may_fall_back = pytest.mark.filterwarnings("ignore::headwise.FallbackWarning")
+needs_inkling = pytest.mark.skipif(not hasattr(hf, "Inkling2TextModel"), reason="this transformers has no Inkling 2")
 
 
 def small(name, implementations=("headwise", "eager"), **settings):
@@ -34,8 +37,12 @@ def small(name, implementations=("headwise", "eager"), **settings):
         ("BartForConditionalGeneration", "served"),
         ("CLIPModel", "served"),
         ("DeepseekV32ForCausalLM", "served"),
-        ("Inkling2ForCausalLM", "served"),
-        ("RecurrentGemmaForCausalLM", "served"),
+        ("GlmMoeDsaForCausalLM", "served"),
+        pytest.param("Inkling2ForCausalLM", "served", marks=needs_inkling),
+        (
+            "RecurrentGemmaForCausalLM",
+            "served" if hasattr(recurrent_gemma, "ALL_ATTENTION_FUNCTIONS") else "left to eager",
+        ),
         ("BigBirdPegasusModel", "served in part"),
         ("GitForCausalLM", "left to eager"),
         ("BloomForCausalLM", "left to eager"),
@@ -127,10 +134,12 @@ def test_cross_attention_without_a_mask_sees_every_key():
     )
 
 
+@needs_inkling
 def test_sinks_for_each_token_have_eagers_gradients():
     tokens, models = torch.randint(5, 90, (2, 9)), small("Inkling2TextModel")
     for model in models:
         model(tokens)[0][..., 0].sum().backward()
+    assert any("sink" in name and x.grad is not None for name, x in models[1].named_parameters())
     for ours, eager in zip(*(model.parameters() for model in models), strict=True):
         if eager.grad is not None:
             torch.testing.assert_close(ours.grad, eager.grad, atol=1e-4, rtol=1e-3)
@@ -216,7 +225,7 @@ def test_returned_maps_have_eagers_gradient(name):
     assert_close(*(torch.stack(torch.autograd.grad(x.loss, x.attentions)) for x in results))
 
 
-def test_whisper_comes_back_after_token_timestamps(calls):
+def test_whisper_is_served_during_token_timestamps_and_after(calls):
     sizes = {
         "d_model": 32,
         "encoder_layers": 1,
@@ -226,10 +235,54 @@ def test_whisper_comes_back_after_token_timestamps(calls):
     }
     tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
     config = hf.WhisperConfig(**sizes, **tokens, vocab_size=100, max_source_positions=25, begin_suppress_tokens=None)
-    model, audio = random_twins(hf.AutoModelForSpeechSeq2Seq, config)[0], torch.randn(1, 80, 50)
-    model.generation_config.alignment_heads = [[0, 0]]
-    model.generate(audio, max_new_tokens=3, return_token_timestamps=True)
-    model.set_attn_implementation("headwise")
-    calls()
-    model.generate(audio, max_new_tokens=1)
+    (ours, eager), audio = random_twins(hf.AutoModelForSpeechSeq2Seq, config), torch.randn(1, 80, 50)
+    results = []
+    for model in (ours, eager):
+        model.generation_config.alignment_heads = [[0, 0]]
+        results.append(model.generate(audio, max_new_tokens=5, min_new_tokens=5, return_token_timestamps=True))
+    assert calls()[0] == 1 + 2 * 5
+    assert results[1]["token_timestamps"].any()
+    for name in ("sequences", "token_timestamps"):
+        assert torch.equal(results[0][name], results[1][name])
+    ours.generate(audio, max_new_tokens=1)
     assert calls()[0] == 3
+    ours.config._attn_implementation = "eager"
+    ours.generate(audio, max_new_tokens=1)
+    assert calls()[0] == 0
+
+
+@pytest.mark.parametrize("heads", [(), (2,)])
+@pytest.mark.parametrize("additive", [False, True])
+def test_keys_that_are_selected_by_index_are_the_only_ones_seen(heads, additive):
+    q, causal = torch.randn(1, 2, 6, 4), torch.ones(1, 1, 6, 6).tril().bool()
+    indices = torch.randint(-1, 7, (1, *heads, 6, 3), dtype=torch.int32)
+    indices[..., 0] = torch.arange(6)
+    mask = torch.where(causal, 0, torch.finfo().min) if additive else causal
+    output = hf.AttentionInterface()["headwise"](torch.nn.Module(), q, q, q, mask, indices=indices)[0]
+    selected = (indices[..., None] == torch.arange(6)).any(-2)
+    torch.testing.assert_close(output, headwise.attention(q, q, q, mask=causal & selected).transpose(1, 2))
+
+
+def test_a_padding_mask_may_be_refilled_before_the_backward_pass():
+    inputs, gradients = padded_tokens("right"), []
+    for model in small("LlamaModel"):
+        mask = inputs["attention_mask"].bool()
+        loss = model(inputs["input_ids"], attention_mask=mask, use_cache=False)[0][..., 0].sum()
+        mask.fill_(True)
+        gradients.append(torch.autograd.grad(loss, model.embed_tokens.weight)[0])
+    assert_close(*gradients)
+
+
+def test_a_transformers_that_is_too_old_keeps_its_models_and_caches(monkeypatch, calls):
+    model = small("LlamaModel", ["headwise"])[0]
+    for module in ("_attention", "_cache", "_loading"):
+        monkeypatch.setattr(f"headwise.transformers.{module}.TOO_OLD", too_old_reason("transformers", "5.18.2"))
+    tokens = torch.randint(5, 90, (1, 5))
+    with pytest.warns(headwise.FallbackWarning, match="needs transformers 5.19 or later, and this is 5.18.2"):
+        ours, eager = small("LlamaModel")
+    with pytest.warns(headwise.FallbackWarning, match="cache stays transformers' own"):
+        cache = headwise.transformers.Cache(ours.config, "q8_0")
+    assert torch.equal(ours(tokens, past_key_values=cache)[0], eager(tokens)[0])
+    assert calls()[0] == 0
+    with pytest.raises(RuntimeError, match="needs transformers"):
+        model(tokens)

@@ -16,6 +16,7 @@ from ._lazy import as_stored
 from ._masks import options_of
 from ._packing import packed
 from ._padding import texts_of
+from ._version import TOO_OLD
 
 try:
     from transformers.utils.output_capturing import _active_collector
@@ -44,13 +45,29 @@ def _from_flags(queries: int, keys: int, causal: bool, window: int | None) -> Op
 
 
 def _from_mask(mask: Tensor, query: Tensor, keys: int) -> Options:
+    if mask.shape[-1] != keys and mask.shape[-1] != 1:
+        raise ValueError(
+            f"the attention mask is for {mask.shape[-1]} keys, but this layer has {keys}. If a call was interrupted, "
+            "its cache's layers have different lengths, and it cannot be used again"
+        )
     if mask.shape[-1] == keys and mask.shape[-2] == query.shape[2] and (options := options_of(mask)) is not None:
         return options
-    mask = mask[..., :keys]
     if not mask.is_floating_point():
         return Options(mask=mask.bool())
     # PyTorch's fused kernels take a bias only in the type of the queries.
     return Options(bias=_tensors.autocast(mask) if _device.lack_of_kernels(query) else mask)
+
+
+def _selected(mask: Tensor, indices: Tensor, keys: int) -> Tensor:
+    """`mask`, with each query seeing only the keys in `indices`, which is `[batch, (heads,) queries, count]`.
+
+    Up to transformers 5.25, sparse models do this themselves only under the names "eager" and "sdpa". Doing it twice
+    changes nothing. An index that is out of range selects no key.
+    """
+    indices = indices.unsqueeze(1) if indices.dim() == 3 else indices
+    indices = indices.long().where((indices >= 0) & (indices < keys), keys)
+    hidden = indices.new_ones((*indices.shape[:-1], keys + 1), dtype=torch.bool).scatter(-1, indices, False)[..., :keys]
+    return torch.where(hidden, torch.finfo(mask.dtype).min, mask) if mask.is_floating_point() else mask.bool() & ~hidden
 
 
 def attention_forward(
@@ -69,6 +86,8 @@ def attention_forward(
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes `[batch, heads, length, size]`, and returns `[batch, queries, heads, size]` and perhaps the weights."""
+    if TOO_OLD:  # Only a model that was not loaded or switched in the usual way gets here.
+        raise RuntimeError(TOO_OLD)
     requests, key_kind, value_kind = kwargs.get("headwise_requests"), None, None
     wants_maps = _maps_are_wanted(kwargs.get("output_attentions"))
     texts = texts_of(attention_mask)
@@ -83,7 +102,9 @@ def attention_forward(
         q, k, v, options = ragged(requests, query, key, value)
     elif is_ragged and texts is not None and texts.options is not None:
         (q, k, v), options = (x.squeeze(0).transpose(0, 1) for x in (query, key, value)), texts.options
-    elif attention_mask is not None:
+    elif attention_mask is not None and kwargs.get("block_indices") is None:
+        if kwargs.get("indices") is not None:
+            attention_mask = _selected(attention_mask, kwargs["indices"], key.shape[2])
         options = _from_mask(attention_mask, query, key.shape[2])
     elif kwargs.get("indices") is not None or kwargs.get("block_indices") is not None:
         raise NotImplementedError(f'{type(module).__name__} selects keys by index; use attn_implementation="eager"')

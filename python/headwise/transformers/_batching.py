@@ -67,7 +67,8 @@ def _obstacle(model: Any) -> str | None:
         return reason
     if model.device.type != "cpu":
         return "only the CPU kernels take pages"
-    if getattr(model.config.get_text_config(decoder=True), "num_kv_shared_layers", 0):
+    config = model.config.get_text_config(decoder=True)
+    if getattr(config, "num_kv_shared_layers", 0) or "reuse" in (getattr(config, "kv_sharing_modes", None) or ()):
         return "some layers read the keys of others"
     # Models that can take flash attention hand the requests' bounds on to their attention.
     return None if model._supports_flash_attn else f"{type(model).__name__} needs a dense mask"

@@ -1,11 +1,14 @@
 """transformers' dynamic cache, without its copy for each token, and perhaps quantized."""
 
+import copy
 import functools
+import sys
+from collections.abc import Container
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationMixin, PreTrainedConfig
+from transformers import PreTrainedConfig
 from transformers.cache_utils import (
     CacheLayerMixin,
     DynamicCache,
@@ -14,12 +17,13 @@ from transformers.cache_utils import (
     EncoderDecoderCache,
 )
 
-from .._engine.blocks import BLOCK_SIZE, Kind, check_kind
+from .._engine.blocks import BLOCK_SIZE, Kind, check_kind, shape_of_numbers
 from ..torch import _ops, _tensors
 from ..torch._quantized import dequantize
+from ._growth import Growth, compact
 from ._lazy import Blocks, LazyTensor
-from ._loading import NAME
-from ._room import Room
+from ._model_code import caller_of, is_model_code
+from ._version import TOO_OLD
 
 
 def _dequantized(blocks: Blocks, dtype: torch.dtype) -> Tensor:
@@ -28,15 +32,64 @@ def _dequantized(blocks: Blocks, dtype: torch.dtype) -> Tensor:
 
 
 class GrowingLayer(DynamicLayer):  # type: ignore[misc]
-    """If it has a kind, `keys` and `values` are the bytes, which can be cropped and reordered as numbers can."""
+    """If it has a kind, `keys` and `values` are the bytes, which can be cropped and reordered as numbers can.
 
-    keys: Tensor
-    values: Tensor
+    A model that computes with those itself expects numbers, so the layer then gives up its kind.
+    """
+
+    #: Of the numbers that the bytes stand for.
+    _number_type = torch.float32
 
     def __init__(self, kind: Kind | None = None, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.kind = kind
-        self._rooms = Room(self.kind), Room(self.kind)
+        self._growth = Growth(kind)
+
+    @property
+    def keys(self) -> Tensor:
+        return self._keys if self.kind is None else self._for_reader(self._keys)
+
+    @keys.setter
+    def keys(self, keys: Tensor) -> None:
+        self._keys = keys
+
+    @property
+    def values(self) -> Tensor:
+        return self._values if self.kind is None else self._for_reader(self._values)
+
+    @values.setter
+    def values(self, values: Tensor) -> None:
+        self._values = values
+
+    def _for_reader(self, stored: Tensor) -> Tensor:
+        """A model gets a stand-in for the numbers, since many look only at its shape or device."""
+        # A cache's `__iter__` reads its layers for whoever iterates.
+        if torch.compiler.is_compiling() or not is_model_code(caller_of(sys._getframe(1), through="__iter__")):
+            return stored
+        if self.kind is None or stored is None or stored.numel() == 0:
+            return stored
+        blocks = Blocks(stored, self.kind)
+        shape = shape_of_numbers(stored.shape, self.kind)
+        return LazyTensor(blocks, functools.partial(self._numbers_of, blocks), shape, self._number_type, stored.device)
+
+    def _numbers_of(self, blocks: Blocks) -> Tensor:
+        """They are the layer's own from then on, so that a model may also change them in place."""
+        if blocks.data is self._keys or blocks.data is self._values:
+            self.unquantize()
+        numbers: Tensor | None = getattr(blocks.data, "_headwise_numbers", None)
+        return _dequantized(blocks, self._number_type) if numbers is None else numbers
+
+    def unquantize(self) -> None:
+        """From now on it holds numbers."""
+        if self.kind is not None and self.is_initialized:
+            stored = self._keys, self._values
+            self._keys, self._values = (
+                _dequantized(Blocks(x, self.kind), self._number_type) if x.numel() else x.to(self._number_type)
+                for x in stored
+            )
+            for x, numbers in zip(stored, (self._keys, self._values), strict=True):
+                x._headwise_numbers = numbers  # type: ignore[attr-defined]
+        self.kind, self._growth = None, Growth()
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         super().lazy_initialization(key_states, value_states)
@@ -48,13 +101,8 @@ class GrowingLayer(DynamicLayer):  # type: ignore[misc]
                 f"kind is {self.kind!r}, but the model's keys and values have sizes {key_states.shape[-1]} and "
                 f"{value_states.shape[-1]}; expected multiples of {BLOCK_SIZE}"
             )
-        self.keys, self.values = self.keys.byte(), self.values.byte()
-
-    def _append(self, key_states: Tensor, value_states: Tensor) -> None:
-        if not self.is_initialized:
-            self.lazy_initialization(key_states, value_states)
-        self.keys = self._rooms[0].appended(self.keys, key_states)
-        self.values = self._rooms[1].appended(self.values, value_states)
+        self._number_type = key_states.dtype
+        self._keys, self._values = self._keys.byte(), self._values.byte()
 
     def _as_numbers(self, stored: Tensor, like: Tensor) -> Tensor:
         if self.kind is None:
@@ -66,52 +114,48 @@ class GrowingLayer(DynamicLayer):  # type: ignore[misc]
         return LazyTensor(blocks, build, (*stored.shape[:-1], like.shape[-1]), like.dtype, like.device)
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        self._append(key_states, value_states)
-        return self._as_numbers(self.keys, key_states), self._as_numbers(self.values, value_states)
+        keys, values = self._growth.update(self, key_states, value_states)
+        return self._as_numbers(keys, key_states), self._as_numbers(values, value_states)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        if self.get_seq_length() > 0:
-            self.keys = self._rooms[0].reordered(self.keys, beam_idx.to(self.keys.device))
-            self.values = self._rooms[1].reordered(self.values, beam_idx.to(self.values.device))
+        self._growth.reorder(self, beam_idx)
 
     def reset(self) -> None:
         super().reset()
-        self._rooms = Room(self.kind), Room(self.kind)
+        self._growth = Growth(self.kind)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only the tokens are saved, and not the memory around them."""
+        state = {name: x for name, x in vars(self).items() if name not in ("_keys", "_values", "_growth")}
+        return state | {"keys": compact(self._keys), "values": compact(self._values)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self, name, value)
+        self._growth = Growth(self.kind)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "GrowingLayer":
+        """By way of `__getstate__`, the tokens would be copied twice."""
+        twin = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
 
 class GrowingSlidingLayer(GrowingLayer, DynamicSlidingWindowLayer):  # type: ignore[misc]
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        self._append(key_states, value_states)
-        self.cumulative_length += key_states.shape[-2]
-        keys, values = (_last(x, self.sliding_window - 1 + key_states.shape[-2]) for x in (self.keys, self.values))
-        if not self.record_past:  # Or else `crop` drops what has left the window.
-            self.keys = self._rooms[0].trimmed(_last(keys, self.sliding_window - 1))
-            self.values = self._rooms[1].trimmed(_last(values, self.sliding_window - 1))
-        return self._as_numbers(keys, key_states), self._as_numbers(values, value_states)
+    pass
 
 
-def _last(x: Tensor, count: int) -> Tensor:
-    return x[..., max(x.shape[-2] - count, 0) :, :]
-
-
-def _replace_layers(cache: DynamicCache, kind: Kind | None) -> None:
-    """Of an empty cache. Layers with a state of their own, such as a hybrid's, stay as they are."""
-    for index, layer in enumerate(cache.layers):
-        if type(layer) is DynamicLayer:
-            cache.layers[index] = GrowingLayer(kind)
-        elif type(layer) is DynamicSlidingWindowLayer:
-            cache.layers[index] = GrowingSlidingLayer(kind, sliding_window=layer.sliding_window)
-            cache.layers[index].record_past = layer.record_past
-        elif kind is not None and isinstance(layer, CacheLayerMixin):
-            _tensors.fall_back(f"a cache's {type(layer).__name__} stays transformers' own, and is not quantized")
-    if cache.layer_class_to_replicate is DynamicLayer:
-        cache.layer_class_to_replicate = functools.partial(GrowingLayer, kind)
+def _layers_read_directly(config: PreTrainedConfig) -> Container[int]:
+    """Those that a config gives away. Any other is noticed only when it is read, after it has been rounded."""
+    if getattr(config, "recurrent_kv_cache_mode", None) == "last_loop":  # Dory, which also checks their type.
+        return range(config.n_input_layers, config.n_input_layers + config.n_recurrent_layers)
+    return getattr(config, "cross_attention_layers", None) or ()
 
 
 class Cache(DynamicCache):  # type: ignore[misc]
     """For `past_key_values=`: a `DynamicCache` that does not copy itself for each token.
 
-    A model with `attn_implementation="headwise"` gets the exact kind from `generate` unasked.
+    `generate` needs none for that, if the model has `attn_implementation="headwise"`.
 
     Args:
         config: The model's. Sliding layers keep only their window.
@@ -125,22 +169,36 @@ class Cache(DynamicCache):  # type: ignore[misc]
             check_kind(kind)
         super().__init__(config=config)
         self.kind = kind
-        _replace_layers(self, kind)
+        if TOO_OLD:
+            _tensors.fall_back(f"{TOO_OLD}, so a cache stays transformers' own, and is not quantized")
+        else:
+            self._replace_layers(_layers_read_directly(config.get_text_config(decoder=True)))
+
+    def _replace_layers(self, left: Container[int]) -> None:
+        """Layers with a state of their own, such as a hybrid's, stay as they are too."""
+        for index, layer in enumerate(self.layers):
+            if index in left:
+                continue
+            if type(layer) is DynamicLayer:
+                self.layers[index] = GrowingLayer(self.kind)
+            elif type(layer) is DynamicSlidingWindowLayer:
+                self.layers[index] = GrowingSlidingLayer(self.kind, sliding_window=layer.sliding_window)
+            elif self.kind is not None and isinstance(layer, CacheLayerMixin):
+                _tensors.fall_back(f"a cache's {type(layer).__name__} stays transformers' own, and is not quantized")
+        if getattr(self, "layer_class_to_replicate", None) is DynamicLayer:
+            self.layer_class_to_replicate = functools.partial(GrowingLayer, self.kind)
 
 
-def patch_generation() -> None:
-    """Where `generate` makes its default cache for one of our models, that gets our layers. They give the same bits."""
-    prepare = GenerationMixin._prepare_cache_for_generation
+def patch_cross_attention() -> None:
+    """Every encoder-decoder reads its cross-attention's layers directly, so they are never quantized."""
+    initialize = EncoderDecoderCache.__init__
 
-    @functools.wraps(prepare)
-    def prepare_and_replace(self: Any, generation_config: Any, model_kwargs: Any, *args: Any, **kwargs: Any) -> Any:
-        given = {name for name, value in model_kwargs.items() if value is not None}
-        result = prepare(self, generation_config, model_kwargs, *args, **kwargs)
-        if self.config.get_text_config(decoder=True)._attn_implementation == NAME:
-            for made in (value for name, value in model_kwargs.items() if name not in given):
-                cache = made.self_attention_cache if isinstance(made, EncoderDecoderCache) else made
-                if type(cache) is DynamicCache and not cache.offloading:
-                    _replace_layers(cache, None)
-        return result
+    @functools.wraps(initialize)
+    def initialize_unquantized(self: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(self, *args, **kwargs)
+        if isinstance(self.cross_attention_cache, Cache):
+            for layer in self.cross_attention_cache.layers:
+                if isinstance(layer, GrowingLayer):
+                    layer.unquantize()
 
-    GenerationMixin._prepare_cache_for_generation = prepare_and_replace
+    EncoderDecoderCache.__init__ = initialize_unquantized

@@ -15,6 +15,8 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from .._engine.fallback import report_fallback
+from ._model_code import caller_of, is_model_code
+from ._version import TOO_OLD
 
 NAME = "headwise"
 
@@ -64,6 +66,8 @@ def _tables_of_layers(model: PreTrainedModel) -> list[dict[str, type]]:
 
 
 def obstacle(model: PreTrainedModel) -> str | None:
+    if TOO_OLD:
+        return f"cannot be served ({TOO_OLD})"
     layers: set[type] = {type(x) for x in model.modules()}
     if not any(map(is_caller, layers)):
         return "does not call registered attention functions"
@@ -129,7 +133,7 @@ class _ImportingName(str):
 
 def patch_loading() -> None:
     choose, post_init = PreTrainedModel.get_correct_attn_implementation, PreTrainedModel.post_init
-    switch = PreTrainedModel.set_attn_implementation
+    switch, name_in_config = PreTrainedModel.set_attn_implementation, PreTrainedConfig._attn_implementation
 
     @functools.wraps(choose)
     def choose_and_fill_tables(self: PreTrainedModel, *args: Any, **kwargs: Any) -> str:
@@ -154,6 +158,14 @@ def patch_loading() -> None:
         switch(self, attn_implementation, *args, **kwargs)
         _review(self)
 
+    def set_unless_for_maps(self: PreTrainedConfig, value: Any) -> None:
+        # For token timestamps, Whisper's `generate` switches to eager and never back. It only needs the maps.
+        if value == "eager" and vars(self).get("_attn_implementation_internal") == NAME:
+            caller = caller_of(sys._getframe(), through="setattr__")
+            if caller.f_code.co_name == "generate" and is_model_code(caller):
+                return
+        name_in_config.fset(self, value)
+
     def state_of(self: PreTrainedConfig) -> Any:
         is_switched = vars(self).get("_attn_implementation_internal") == NAME
         return {**vars(self), "_attn_implementation_internal": _ImportingName(NAME)} if is_switched else vars(self)
@@ -161,4 +173,5 @@ def patch_loading() -> None:
     PreTrainedModel.get_correct_attn_implementation = choose_and_fill_tables
     PreTrainedModel.post_init = post_init_and_review
     PreTrainedModel.set_attn_implementation = switch_and_review
+    PreTrainedConfig._attn_implementation = name_in_config.setter(set_unless_for_maps)
     PreTrainedConfig.__getstate__ = state_of

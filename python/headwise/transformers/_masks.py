@@ -51,7 +51,8 @@ def _padding(attention_mask: Tensor | None, kv_length: int, kv_offset: int) -> T
     if attention_mask is None:
         return None
     padding: Tensor = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-    return padding[:, None, None, kv_offset : kv_offset + kv_length].bool()
+    # A copy, since the caller may refill their mask before the backward pass.
+    return padding[:, None, None, kv_offset : kv_offset + kv_length].to(torch.bool, copy=True)
 
 
 def _eager_has_none(arguments: dict[str, Any]) -> bool:

@@ -46,9 +46,8 @@ class Room:
             _core.quantize(new, target, self._kind)
         else:
             target.copy_(new if self._kind is None else quantize(new, self._kind))
-        self._end += count
-        view: Tensor = self._memory.narrow(-2, first, self._end - first)
-        self._last = view, first, given
+        view: Tensor = self._memory.narrow(-2, first, self._end + count - first)
+        self._end, self._last = self._end + count, (view, first, given)  # Together, in case of an interrupt.
         return view
 
     def trimmed(self, held: Tensor) -> Tensor:
@@ -103,6 +102,8 @@ class Room:
     def _move(self, held: Tensor, more: int) -> Tensor:
         length = held.shape[-2]
         self._hold(held.new_empty((*held.shape[:-2], _capacity(length + more), held.shape[-1])), length)
+        # Whoever saves a view saves all of its memory, which may have held another request's keys.
+        self._memory[..., length:, :].zero_()
         view: Tensor = self._memory.narrow(-2, 0, length).copy_(held)
         return view
 

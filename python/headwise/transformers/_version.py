@@ -1,0 +1,8 @@
+"""Whether the installed transformers can be served."""
+
+from transformers import __version__
+
+from .._engine.hosts import too_old_reason
+
+#: Why not, or None. What older releases pass to attention has not been checked, so their models run as eager.
+TOO_OLD = too_old_reason("transformers", __version__)
