@@ -50,10 +50,13 @@ def tokens_seen(model):
 
 
 def assert_same_gradients(ours, stock):
+    """Each against its own size. The floor is for those, such as a key's bias, that are nothing but rounding."""
+    floor = 1e-6 * max(float(x.grad.abs().max()) for x in stock.parameters() if x.grad is not None)
+    assert floor > 0
     for (name, x), y in zip(ours.named_parameters(), stock.parameters(), strict=True):
         assert (x.grad is None) == (y.grad is None), name
         if x.grad is not None:
-            torch.testing.assert_close(x.grad, y.grad, rtol=1e-3, atol=1e-4 * max(1, float(y.grad.abs().max())))
+            assert (x.grad - y.grad).abs().max() <= 1e-4 * y.grad.abs().max() + floor, name
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -154,8 +157,17 @@ def test_other_forms_of_a_call():
         assert_close(call(ours)[real], call(stock)[real])
         assert not call(ours)[~real].any()
     assert_close(ours(inputs["input_ids"])[0], stock(inputs["input_ids"])[0])
+
+
+@torch.no_grad()
+def test_autocast_rounds_no_more_than_in_the_stock_model():
+    (ours, stock), inputs = twins(initializer_range=0.2), batch("left")
+    real, seen = inputs["attention_mask"].bool(), tokens_seen(ours)
+    exact = stock(**inputs)[0][real]
     with torch.autocast("cpu"):
-        torch.testing.assert_close(ours(**inputs)[0][real], stock(**inputs)[0][real], atol=0.2, rtol=0)
+        errors = [(model(**inputs)[0][real] - exact).norm() / exact.norm() for model in (ours, stock)]
+    assert 0 < errors[0] < 1.5 * errors[1] < 0.03
+    assert max(seen) < real.numel()
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedConfig
 
 import headwise.transformers
-from headwise.transformers._unpadded import PaddedRunWarning
+from headwise.transformers._unpad_run import PaddedRunWarning
 
 from .compare import GAIN, TOLERANCE, Outcome, difference, first_that_runs, is_chaotic, run, summary
 from .inputs import BATCH, LENGTH, padding

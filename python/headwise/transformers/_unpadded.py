@@ -6,60 +6,35 @@ checkpointing included, sees the usual batch.
 
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import MethodType
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import Cache
 
+from .._engine.options import Options
 from ._attention import recorded_outputs
 from ._lazy import LazyTensor
 from ._masks import options_of
 from ._padding import Packing, packed_mask
+from ._unpad_heads import (
+    LabelShifts,
+    Pooling,
+    takes_another_text,
+    with_zeros_at_padding,
+    without_answers_in_padding,
+)
+from ._unpad_run import Run, current_run, running, warn
 
 #: Beside the hidden states, a layer's arguments that have an entry for each token, and the axis of the tokens.
 _FOR_EACH_TOKEN = {"position_ids": 1, "position_embeddings": 1, "per_layer_input": 1, "cache_position": 0}
-_IGNORED_LABEL = -100
-
-#: The token from which a model's head sums up a text. CLIP's is the first end token, or that of the highest number.
-Pooling = Literal["first", "last", "end", "highest"] | None
-
-
-@dataclass
-class Run:
-    """One call of a model."""
-
-    #: Why its layers must run on the padding too.
-    obstacle: str | None = None
-    #: The position in each row that its head reads, as `[batch or 1, 1]`.
-    pooled: Tensor | None = None
-    #: Set by the first layer that packs.
-    packing: Packing | None = None
-    #: The last tensor that was given zeros at its padding.
-    zeroed: list[Tensor] = field(default_factory=list)
-
-
-current_run: ContextVar[Run | None] = ContextVar("headwise.unpad", default=None)
-
-
-class PaddedRunWarning(UserWarning):
-    """A call of an unpadded model runs as it would without `unpad`. Its argument is the reason."""
-
-    def __str__(self) -> str:
-        return f"Headwise runs this call on its padding too, since {self.args[0]}"
-
-
-def _warn(reason: str) -> None:
-    warnings.warn(PaddedRunWarning(reason), stacklevel=1)
-
-
-# A compiler calls it once, while it traces.
-_warn._dynamo_marked_constant = True  # type: ignore[attr-defined]
+#: Where transformers' layers and PyTorch's `checkpoint_wrapper` keep the function that checkpoints.
+_CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
+#: What a wrong shape raises. Their subclasses, such as running out of memory, mean something else.
+_SHAPE_ERRORS = (RuntimeError, ValueError, IndexError)
 
 
 @functools.cache
@@ -88,87 +63,90 @@ class Forward:
         return dict(zip(_parameters(type(self.module).forward), args, strict=False)) | kwargs
 
 
-def _padding_in_loss(model: nn.Module, named: Mapping[str, Any]) -> str | None:
-    mask, labels = named.get("attention_mask"), named.get("labels")
-    if named.get("start_positions") is not None:
-        return "the loss of an answer's span counts the padding"
-    if not isinstance(mask, Tensor) or not isinstance(labels, Tensor) or labels.shape != mask.shape:
-        return None
-    if labels.is_floating_point() or type(model).__name__.endswith("ForSequenceClassification"):
-        return None
-    counts, is_padding = labels != _IGNORED_LABEL, mask.to(labels.device) == 0
-    if model.can_generate():  # type: ignore[operator]
-        counts, is_padding = counts[:, 1:], is_padding[:, :-1]
-    if (counts & is_padding).any():
-        return f"a label is predicted from a padding token; set those labels to {_IGNORED_LABEL}"
-    return None
-
-
-def end_token(config: Any) -> int:
-    """−1 if it has none, or several."""
-    token = getattr(config, "eos_token_id", None)
-    return token if isinstance(token, int) and 0 <= token < config.vocab_size else -1
-
-
-def pooled_positions(model: Any, pooling: Pooling, tokens: Tensor | None) -> Tensor | None:
-    """transformers finds the last token by its number, and not by the mask."""
-    if pooling is None:
-        return None
-    config = model.config.get_text_config()
-    filler = getattr(config, "pad_token_id", None)
-    if pooling == "first" or tokens is None or (pooling == "last" and filler is None):
-        return torch.tensor([[0 if pooling == "first" else -1]])
-    tokens = tokens.reshape(-1, tokens.shape[-1])
-    if pooling != "last":
-        return torch.argmax(tokens if pooling == "highest" else (tokens == end_token(config)).int(), 1, keepdim=True)
-    return torch.argmax(torch.arange(tokens.shape[1], device=tokens.device) * (tokens != filler), 1, keepdim=True)
+def installed_forward(module: nn.Module) -> Forward | None:
+    """Another library, such as accelerate, may have wrapped it since."""
+    forward: Any = vars(module).get("forward")
+    found = inspect.unwrap(forward, stop=lambda x: isinstance(x, Forward))
+    return found if isinstance(found, Forward) else None
 
 
 class ModelForward(Forward):
     """Lets the layers pack, and puts zeros at the padding of the outputs."""
 
     pooling: Pooling = None
+    label_shifts: LabelShifts = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            _warn("it is being compiled or exported")
+            warn("it is being compiled or exported")
             return self.original(*args, **kwargs)
-        run = outer = current_run.get()
-        if run is None:
-            named = self.named(args, kwargs)
-            pooled = pooled_positions(self.module, self.pooling, named.get("input_ids"))
-            run = Run(_padding_in_loss(self.module, named), pooled)
+        run = self.new_run(args, kwargs)
+        if (outer := running()) is not None and outer.holds(self.module):
+            run.outer, run.may_pack, run.decline = outer, outer.may_pack, outer.decline
+            return self.call(run, args, kwargs)
+        if torch.is_grad_enabled():
+            _keep_masks_from_checkpoints(self.module)
+        try:
+            return self.call(run, args, kwargs)
+        except _SHAPE_ERRORS as error:
+            if error is not run.failure:
+                raise
+            reason = f"a layer or a hook on its parts needs the batch's rows ({type(error).__name__}: {error})"
+            run.failure = None  # Its traceback holds the first attempt's tensors.
+        # If the padded batch fails too, the error is the user's own, and needs no warning.
+        output = self.call(self.new_run(args, kwargs, may_pack=False), args, kwargs)
+        warn(reason)
+        return output
+
+    def new_run(self, args: tuple[Any, ...], kwargs: dict[str, Any], may_pack: bool = True) -> Run:
+        return Run(self.module, self.named(args, kwargs), self.pooling, self.label_shifts, may_pack=may_pack)
+
+    def call(self, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         token = current_run.set(run)
         try:
             output = self.original(*args, **kwargs)
         finally:
+            run.is_over = True
             current_run.reset(token)
-        if run.packing is None:
+        if (packing := run.sole_packing()) is None:
             return output
-        if outer is None and run.packing.kept is not run.packing.real:
-            return _zeroed(output, run.packing.real, [])
-        return _zeroed(output, run.packing.kept, run.zeroed)
+        output = without_answers_in_padding(self.module, output, packing.real)
+        if takes_another_text(self.module, run.arguments, packing.real.shape):
+            return output
+        if run.outer is None and packing.kept is not packing.real:
+            return with_zeros_at_padding(output, packing.real, [])
+        return with_zeros_at_padding(output, packing.kept, run.zeroed)
 
 
-def _zeroed(output: Any, kept: Tensor, done: list[Tensor]) -> Any:
-    copies: dict[int, Tensor] = {}
+@dataclass
+class _Unsaved:
+    """Checkpointing passes on as it is whatever is no tensor."""
 
-    def zeroed(x: Any, name: str = "") -> Any:
-        if type(x) is tuple:
-            # A copy of a hidden state would not lie on the path to the loss, and would get no gradient.
-            return tuple(copies.get(id(y), y) if getattr(y, "requires_grad", True) else zeroed(y) for y in x)
-        axes = 2 if name in ("start_logits", "end_logits") else 3
-        if not isinstance(x, Tensor) or x.dim() != axes or x.shape[:2] != kept.shape:
-            return x
-        if id(x) not in copies and not any(x is y for y in done):
-            copies[id(x)] = x.where((kept if axes == 2 else kept[..., None]).to(x.device), 0)
-        return copies.get(id(x), x)
+    mask: LazyTensor
 
-    if isinstance(output, dict):
-        for name, value in list(output.items()):
-            output[name] = zeroed(value, name)
-        return output
-    return tuple(map(zeroed, output)) if isinstance(output, tuple) else zeroed(output)
+
+@dataclass(eq=False)
+class CheckpointAroundMask:
+    """Checkpointing saves a layer's tensors. A hook that offloads those would give back a plain copy of the mask."""
+
+    checkpoint: Callable[..., Any]
+
+    def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not any(isinstance(x, LazyTensor) for x in args):
+            return self.checkpoint(function, *args, **kwargs)
+
+        def with_mask(*given: Any, **named: Any) -> Any:
+            return function(*(x.mask if isinstance(x, _Unsaved) else x for x in given), **named)
+
+        return self.checkpoint(with_mask, *(_Unsaved(x) if isinstance(x, LazyTensor) else x for x in args), **kwargs)
+
+
+def _keep_masks_from_checkpoints(model: nn.Module) -> None:
+    """Checkpointing may be turned on at any time after `unpad`."""
+    for members in map(vars, model.modules()):
+        for name in _CHECKPOINT_FUNCTIONS:
+            if callable(members.get(name)) and not isinstance(members[name], CheckpointAroundMask):
+                members[name] = CheckpointAroundMask(members[name])
 
 
 def _layer_obstacle(layer: nn.Module, named: Mapping[str, Any], shape: torch.Size) -> str | None:
@@ -206,8 +184,8 @@ class LayerForward(Forward):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self.original(*args, **kwargs)
-        named = self.named(args, kwargs)
-        mask = self._packed_mask(named)
+        named, run = self.named(args, kwargs), running()
+        mask = self._packed_mask(run, named)
         if mask is None:
             return self.original(*args, **kwargs)
         packing: Packing = mask.compact.packing
@@ -216,62 +194,83 @@ class LayerForward(Forward):
             if name in named:
                 named[name] = _packed_argument(packing, named[name], axis)
         named["attention_mask"] = mask
-        output = self.original(*(named[name] for name in names[: len(args)]), **{x: named[x] for x in kwargs})
+        try:
+            output = self.original(*(named[name] for name in names[: len(args)]), **{x: named[x] for x in kwargs})
+            states = output[0] if type(output) in (tuple, list) else output
+            if isinstance(states, Tensor) and states.shape[:2] != (1, len(packing.index)):
+                raise ValueError(f"{type(self.module).__name__} gave the shape {list(states.shape)} for packed tokens")
+        except _SHAPE_ERRORS as error:
+            if run is not None and type(error) in _SHAPE_ERRORS:
+                run.root.failure = error
+            raise
 
         def padded(x: Any) -> Any:
             is_packed = isinstance(x, Tensor) and x.dim() == 3 and x.shape[:2] == (1, len(packing.index))
-            return _padded_in_run(packing, x) if is_packed else x
+            return _padded_in_run(run, packing, x) if is_packed else x
 
         return type(output)(map(padded, output)) if type(output) in (tuple, list) else padded(output)
 
-    def _packed_mask(self, named: Mapping[str, Any]) -> LazyTensor | None:
+    def _packed_mask(self, run: Run | None, named: Mapping[str, Any]) -> LazyTensor | None:
         """The mask keeps the answer, since checkpointing runs a layer again after the model's call has ended."""
         mask = named.get("attention_mask")
-        if not isinstance(mask, Tensor):
-            return None
-        answers: dict[int, LazyTensor | None] = vars(mask).get("_headwise_packed", {})
-        if (run := current_run.get()) is not None:
-            known = next((x for x in answers.values() if x is not None), None)
-            answers[id(self)] = self._plan(run, mask, named, known)
+        answers: dict[int, LazyTensor | None] = getattr(mask, "_headwise_packed", {})
+        if run is not None:
+            answers[id(self)] = self._plan(run, named)
             if answers[id(self)] is not None:
                 vars(mask)["_headwise_packed"] = answers
         return answers.get(id(self))
 
-    def _plan(self, run: Run, mask: Tensor, named: Mapping[str, Any], known: LazyTensor | None) -> LazyTensor | None:
-        pattern = options_of(mask)
-        if pattern is not None and pattern.mask is None and pattern.bias is None:
-            return None
-        if pattern is not None and (pattern.offset or mask.shape[-1] != mask.shape[-2] or mask.shape[-1] == 1):
-            return None  # A later step of generation, whose tokens are real.
-        if pattern is None or pattern.mask is None or pattern.mask.shape[-2] != 1 or pattern.segments is not None:
-            _warn("its mask is not plain padding with a causal or sliding pattern")
+    def _plan(self, run: Run, named: Mapping[str, Any]) -> LazyTensor | None:
+        mask, states = named.get("attention_mask"), named.get(_parameters(type(self.module).forward)[0])
+        pattern = _padded_pattern(run, mask) if run.may_pack and isinstance(mask, Tensor) else None
+        if mask is None or pattern is None:
+            if isinstance(states, Tensor) and torch._C._get_tracing_state() is None:
+                run.note_padding(states.shape[:2], None)
             return None
         real = pattern.mask[:, 0, 0]
-        is_traced = torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state() is not None
-        if is_traced or type(real) is not Tensor or real.is_meta:
-            _warn("it is being traced")
-        elif reason := run.obstacle or _layer_obstacle(self.module, named, real.shape):
-            _warn(reason)
-        elif known is not None:
-            return known
-        elif real.any():
-            run.packing = Packing(real, run.pooled)
-            return packed_mask(run.packing, mask, pattern)
+        run.note_padding(real.shape, pattern.mask)
+        known = run.packed_masks.get(id(mask))
+        if reason := (not known and run.unsupported_reason(real)) or _layer_obstacle(self.module, named, real.shape):
+            run.decline(reason)
+            return None
+        if known is None and real.any():
+            # The backward pass reads `real`, which may be a view of a mask that the caller fills again.
+            known = run.packed_masks[id(mask)] = mask, packed_mask(run.pack(real.clone()), mask, pattern)
+        return None if known is None else known[1]
+
+
+def _padded_pattern(run: Run, mask: Tensor) -> Options | None:
+    """The mask as options, if it has padding that packing can leave out."""
+    pattern = options_of(mask)
+    if pattern is not None and pattern.mask is None and pattern.bias is None:
         return None
+    if pattern is not None and (pattern.offset or mask.shape[-1] != mask.shape[-2] or mask.shape[-1] == 1):
+        return None  # A later step of generation, whose tokens are real.
+    if pattern is None or pattern.mask is None or pattern.mask.shape[-2] != 1 or pattern.segments is not None:
+        run.decline("its mask is not plain padding with a causal or sliding pattern")
+        return None
+    is_traced = torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state() is not None
+    if is_traced or type(pattern.mask) is not Tensor or pattern.mask.is_meta:
+        run.decline("it is being traced")
+        return None
+    return pattern
 
 
-def _padded_in_run(packing: Packing, x: Tensor) -> Tensor:
+def _padded_in_run(run: Run | None, packing: Packing, x: Tensor) -> Tensor:
     padded = packing.padded(x)
-    if (run := current_run.get()) is not None:
-        run.zeroed = [padded]
+    if run is not None:
+        run.note_zeroed(padded)
     return padded
 
 
 class HeadForward(Forward):
     """Runs the projection onto the vocabulary, which may cost more than all the layers, on the real tokens alone."""
 
-    def __call__(self, x: Tensor) -> Any:
-        run = None if torch.compiler.is_compiling() else current_run.get()
-        if run is None or run.packing is None or x.shape[:-1] != run.packing.real.shape:
-            return self.original(x)
-        return _padded_in_run(run.packing, self.original(run.packing.packed(x)))
+    def __call__(self, input: Tensor) -> Any:  # noqa: A002  # As `nn.Linear` names it.
+        run = None if torch.compiler.is_compiling() else running()
+        packing = None if run is None else run.sole_packing()
+        if run is None or packing is None or input.shape[:-1] != packing.real.shape:
+            return self.original(input)
+        if not run.holds(self.module) or takes_another_text(run.model, run.arguments, packing.real.shape):
+            return self.original(input)
+        return _padded_in_run(run, packing, self.original(packing.packed(input)))

@@ -1,0 +1,116 @@
+"""What a model's head and loss read of a padded batch, and what its outputs then hold at the padding."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from . import _loading
+
+IGNORED_LABEL = -100
+#: A span's score at the padding. It loses to every real token's, and the sum of two is finite in float16.
+_NO_ANSWER = -10_000.0
+#: The arguments of a call that describe the text of its `attention_mask`, beside any labels.
+_OF_ONE_TEXT = {"input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "position_ids"}
+
+#: The token from which a model's head sums up a text. CLIP's is the first end token, or that of the highest number.
+Pooling = Literal["first", "last", "end", "highest"] | None
+#: How many places before a label the token may stand that predicts it. Empty if a label is for a whole text, and None
+#: if that is not known.
+LabelShifts = tuple[int, ...] | None
+
+
+def end_token(config: Any) -> int:
+    """−1 if it has none, or several."""
+    token = getattr(config, "eos_token_id", None)
+    return token if isinstance(token, int) and 0 <= token < config.vocab_size else -1
+
+
+def pooled_positions(model: Any, pooling: Pooling, tokens: Tensor | None) -> Tensor | None:
+    """`[batch or 1, 1]`. transformers finds the last token by its number, and not by the mask."""
+    if pooling is None:
+        return None
+    config = model.config.get_text_config()
+    filler = getattr(config, "pad_token_id", None)
+    if pooling == "first" or tokens is None or (pooling == "last" and filler is None):
+        return torch.tensor([[0 if pooling == "first" else -1]])
+    tokens = tokens.reshape(-1, tokens.shape[-1])
+    if pooling != "last":
+        return torch.argmax(tokens if pooling == "highest" else (tokens == end_token(config)).int(), 1, keepdim=True)
+    return torch.argmax(torch.arange(tokens.shape[1], device=tokens.device) * (tokens != filler), 1, keepdim=True)
+
+
+def padding_in_loss(model: Any, arguments: Mapping[str, Any], shifts: LabelShifts, real: Tensor) -> str | None:
+    """Why the loss of a call would change if the tokens outside `real` were not computed."""
+    if arguments.get("start_positions") is not None:
+        return "the loss of an answer's span counts the padding"
+    if (chosen := arguments.get("logits_to_keep")) is not None:
+        real = real[:, -chosen:] if isinstance(chosen, int) else real[:, chosen]
+    for name, labels in arguments.items():
+        if "label" not in name or not isinstance(labels, Tensor):
+            continue
+        if labels.shape[:2] != real.shape and labels.numel() != real.numel():
+            continue
+        counts = (labels.to(real.device) != IGNORED_LABEL).reshape(*real.shape, -1).any(-1)
+        unknown = (0, 1) if name != "shift_labels" and model.can_generate() else (0,)
+        for shift in shifts if name == "labels" and shifts is not None else unknown:
+            if (counts[:, shift:] & ~real[:, : real.shape[1] - shift]).any():
+                return f"a label is predicted from a padding token; set those {name} to {IGNORED_LABEL}"
+    return None
+
+
+def takes_another_text(model: nn.Module, arguments: Mapping[str, Any], shape: torch.Size) -> bool:
+    """Whether a user's own model is given more of this `[batch, length]` than one text, and so may return that."""
+    return not type(model).forward.__module__.startswith("transformers.") and any(
+        isinstance(x, Tensor) and x.shape[:2] == shape and name not in _OF_ONE_TEXT and "label" not in name
+        for name, x in arguments.items()
+    )
+
+
+def _finds_spans(kind: Any) -> bool:
+    return (
+        "start_logits" in _loading.vocabulary(kind) or "start_positions" in inspect.signature(kind.forward).parameters
+    )
+
+
+def without_answers_in_padding(model: nn.Module, output: Any, real: Tensor) -> Any:
+    """An answer is the span with the highest scores, and real tokens' scores may all be negative."""
+
+    def lowered(x: Any) -> Any:
+        is_score = isinstance(x, Tensor) and x.is_floating_point() and x.shape == real.shape
+        return x.where(real.to(x.device), _NO_ANSWER) if is_score else x
+
+    if isinstance(output, dict):
+        for name in {"start_logits", "end_logits"} & output.keys():
+            output[name] = lowered(output[name])
+    elif isinstance(output, tuple) and _finds_spans(type(model)):
+        return _like(output, [lowered(x) for x in output])
+    return output
+
+
+def with_zeros_at_padding(output: Any, kept: Tensor, done: list[Tensor]) -> Any:
+    """For each `[batch, length, size]` in `output`, except those of `done`, which have their zeros."""
+    copies: dict[int, Tensor] = {}
+
+    def zeroed(x: Any) -> Any:
+        if type(x) is tuple:
+            # A copy of a hidden state would not lie on the path to the loss, and would get no gradient.
+            return tuple(copies.get(id(y), y) if getattr(y, "requires_grad", True) else zeroed(y) for y in x)
+        if not isinstance(x, Tensor) or x.dim() != 3 or x.shape[:2] != kept.shape:
+            return x
+        if id(x) not in copies and not any(x is y for y in done):
+            copies[id(x)] = x.where(kept[..., None].to(x.device), 0)
+        return copies.get(id(x), x)
+
+    if isinstance(output, dict):
+        for name, value in list(output.items()):
+            output[name] = zeroed(value)
+        return output
+    return _like(output, [zeroed(x) for x in output]) if isinstance(output, tuple) else zeroed(output)
+
+
+def _like(output: tuple[Any, ...], parts: list[Any]) -> Any:
+    """A named tuple stays one."""
+    return getattr(output, "_make", tuple)(parts)
