@@ -25,8 +25,9 @@ if TYPE_CHECKING:
     from .page import Page
 
 _NOTHING_RAN = (
-    "no attention ran through Headwise inside capture(). Load a transformers model with "
-    'attn_implementation="headwise", pass a PyTorch model to headwise.torch.convert, and call the model in the block'
+    "no attention ran through Headwise in the captured model. Load a transformers model with "
+    'attn_implementation="headwise", pass a PyTorch model to headwise.torch.convert, and call the model in the block. '
+    "For calls outside a model, use capture(None)"
 )
 
 
@@ -244,11 +245,11 @@ def capture(
     steps: bool = False,
     average: bool = False,
 ) -> Iterator[Capture]:
-    """Records the attention that this thread runs through Headwise inside the block.
+    """Records the attention that `model` runs through Headwise inside the block, in this thread or task.
 
     Args:
-        model: A PyTorch, transformers or Keras model that has been switched to Headwise, a `headwise.Model`, or
-            anything else that calls Headwise.
+        model: A PyTorch, transformers or Keras model that has been switched to Headwise, a `headwise.Model` or a
+            `headwise.MultiHeadAttention`. Other models are left alone. None, or anything else, stands for every call.
         silence: Heads whose output is zeroed, as (layer, head) pairs.
         replace: For such pairs, what takes the output's place: "mean", another capture, or numbers.
         positions: The tokens at which `replace` acts. Negative ones count from the prompt's end.
@@ -275,4 +276,4 @@ def capture(
     for name, heads in (("silence", interventions.silences), ("replace", sources)):
         if missed := sorted(layer for layer, _ in heads if layer >= count):
             raise ValueError(f"{name} names layer {missed[0]}, but only {count} ran, from 0" if count else _NOTHING_RAN)
-    interventions.check_positions()
+    recorder.interventions.check_positions()

@@ -48,6 +48,12 @@ class Interventions:
         self._done: dict[int, int] = {}
         self._prompts: dict[int, int] = {}
 
+    def copy(self) -> "Interventions":
+        """The same changes, which go on by themselves from the same place in the input."""
+        other = Interventions(self.silences, self.sources, self._positions)
+        other._sums, other._done, other._prompts = dict(self._sums), dict(self._done), dict(self._prompts)
+        return other
+
     def silenced(self, layer: int, heads: int) -> list[int]:
         return _of_layer("silence", self.silences, layer, heads)
 

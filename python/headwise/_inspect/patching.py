@@ -88,8 +88,10 @@ def patch(
         raise ValueError('attribution needs a PyTorch model; use method="exact"')
 
     def run(inputs: Any, recorder: Recorder, gradients: bool = False) -> Any:
-        with nullcontext() if torch is None else torch.set_grad_enabled(gradients), recorder.recording(model):
-            result = metric(_call(model, inputs))
+        with nullcontext() if torch is None else torch.set_grad_enabled(gradients):
+            with recorder.recording(model):
+                output = _call(model, inputs)
+            result = metric(output)  # It may run this model or another, as they are.
         if recorder.layer_count() == 0:
             raise ValueError(
                 'no attention of the model ran through Headwise. Load it with attn_implementation="headwise", '

@@ -1,10 +1,11 @@
 """Numbers the attention calls that run under `capture`, records them, and lets interventions change them."""
 
 import math
+import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -15,9 +16,41 @@ from .. import _core
 from .._engine import hooks
 from .._engine.options import Options
 from .interventions import Head, Interventions
+from .ownership import Ownership, is_called_within_itself
 from .records import AttentionRecord, ModelRun, attention_nodes, copy_of
 from .steps import Steps
 from .tokens import token_embeddings
+
+
+@dataclass
+class _Call:
+    """One call of attention, as each capture gets it in turn."""
+
+    q: Any
+    k: Any
+    v: Any
+    options: Options
+    #: The `headwise.MultiHeadAttention` that made it, and whether that needs its output unchanged for its gradients.
+    owner: Hashable | None = None
+    is_fixed: bool = False
+    #: By the captures so far.
+    silenced: set[int] = field(default_factory=set)
+
+
+@dataclass
+class _Pass:
+    """How far one thread has come in its run of the model."""
+
+    interventions: Interventions
+    #: The PyTorch modules that are running, with their names, and the calls so far in the outermost one.
+    stack: list[tuple[Any, str]] = field(default_factory=list)
+    occurrences: Counter[Hashable] = field(default_factory=Counter)
+    #: Whether it is a step of generation, its latest token ids, and its latest self-attention.
+    is_step: bool | None = None
+    ids: NDArray[Any] | None = None
+    latest: AttentionRecord | None = None
+    #: The run in whose midst a hook called the model again. This one's heads are changed, but it is not recorded.
+    interrupted: "_Pass | None" = None
 
 
 class Recorder:
@@ -31,60 +64,93 @@ class Recorder:
         joins_steps: bool = False,
         on_finished: Callable[[int, AttentionRecord], None] | None = None,
     ) -> None:
+        #: Those of the thread that ran last.
         self.interventions = interventions
         self._keeps_values, self._joins_steps, self._on_finished = keeps_values, joins_steps, on_finished
         self._outer: Recorder | None = None
+        #: None outside the block, where a task that was started inside it still has this recorder in its context.
+        self._ownership: Ownership | None = None
         self._numbers: dict[Hashable, int] = {}
         self._calls: dict[int, AttentionRecord] = {}
         self._steps: dict[int, Steps] = {}
         self._native: ModelRun | None = None
-        #: With those of the captures around this one: the heads silenced in that run, and in the latest call.
+        #: The heads silenced in that run, with those of the captures around this one.
         self._native_silences: set[Head] = set()
-        self._latest_silences: list[int] = []
-        #: The names of the PyTorch modules that are running, and the calls so far in the outermost one.
-        self._stack: list[str] = []
-        self._occurrences: Counter[Hashable] = Counter()
-        #: Of this run: whether it is a step of generation, its latest token ids, and its latest self-attention.
-        self._is_step: bool | None = None
-        self._ids: NDArray[Any] | None = None
-        self._latest: AttentionRecord | None = None
+        #: By thread. `asyncio.to_thread` takes the context, and so the recorder, to other threads.
+        self._passes: dict[int, _Pass] = {}
+        self._lock = threading.RLock()
 
-    def _is_in_force(self) -> bool:
-        recorder: Any = hooks.observer.get()
-        while recorder not in (None, self):
+    @property
+    def _pass(self) -> _Pass:
+        if (thread := threading.get_ident()) not in self._passes:
+            self._passes[thread] = _Pass(self.interventions.copy())
+        return self._passes[thread]
+
+    def _outwards(self) -> Iterator["Recorder"]:
+        """This one and those around it, as far as their blocks are open."""
+        recorder: Recorder | None = self
+        while recorder is not None:
+            if recorder._ownership is not None:
+                yield recorder
             recorder = recorder._outer
-        return recorder is self
+
+    def _watchers(self) -> list["Recorder"]:
+        """Those whose model is the caller, from the outermost."""
+        return [x for x in self._outwards() if (owned := x._ownership) and owned.has_caller()][::-1]
+
+    def _follows(self, module: Any) -> bool:
+        """The hooks are called in every thread, and by copies of the model too."""
+        return self in _in_force() and self._ownership is not None and self._ownership.has(module)
+
+    def _enter(self, name: str, embeds: bool, module: Any, arguments: tuple[Any, ...]) -> None:
+        run = self._pass
+        is_running = any(x is module for x, _ in run.stack)
+        if is_running and is_called_within_itself(module):
+            run = _Pass(run.interventions.copy(), interrupted=run)
+        elif is_running or not run.stack:  # Ctrl-C leaves the stack as it was.
+            run = _Pass(run.interventions, interrupted=None if is_running else run.interrupted)
+        self._passes[threading.get_ident()] = run
+        run.stack.append((module, name))
+        if embeds and arguments and not arguments[0].is_floating_point():
+            run.ids = arguments[0].cpu().numpy().copy()
+
+    def _leave(self, module: Any) -> None:
+        run = self._pass
+        if run.stack and run.stack[-1][0] is module:
+            run.stack.pop()
+            if not run.stack and run.interrupted is not None:
+                self._passes[threading.get_ident()] = run.interrupted
 
     @contextmanager
     def recording(self, model: Any) -> Iterator[None]:
-        def enter(name: str, embeds: bool, _: Any, arguments: tuple[Any, ...]) -> None:
-            if self._is_in_force():
-                if not self._stack:
-                    self._occurrences.clear()
-                    self._is_step = self._ids = self._latest = None
-                self._stack.append(name)
-                if embeds and arguments and not arguments[0].is_floating_point():
-                    self._ids = arguments[0].cpu().numpy().copy()
+        def enter(name: str, embeds: bool, module: Any, arguments: tuple[Any, ...]) -> None:
+            if self._follows(module):
+                self._enter(name, embeds, module, arguments)
 
-        def leave(*_: Any) -> None:
-            if self._is_in_force() and self._stack:
-                self._stack.pop()
+        def leave(module: Any, *_: Any) -> None:
+            if self._follows(module):
+                self._leave(module)
 
-        outer, table = hooks.observer.get(), token_embeddings(model)
-        self._outer = outer if isinstance(outer, Recorder) else None
+        table = token_embeddings(model)
         with ExitStack() as undo:
             for name, module in model.named_modules() if hasattr(model, "named_modules") else ():
                 embeds = table is not None and module._parameters.get("weight") is table
                 undo.callback(module.register_forward_pre_hook(partial(enter, name, embeds)).remove)
                 undo.callback(module.register_forward_hook(leave, always_call=True).remove)
+            self._outer, self._ownership = next(_in_force(), None), Ownership(model)
             hooks.observers.append(self)
-            undo.callback(hooks.observers.remove, self)
-            undo.callback(hooks.observer.reset, hooks.observer.set(self))
-            yield
+            hooks.observer.set(self)
+            try:
+                yield
+            finally:
+                self._ownership = None
+                self._passes.clear()
+                hooks.observers.remove(self)
+                # Blocks in generators need not end in the order that they began.
+                hooks.observer.set(next(_in_force(), None))
 
     def changes_heads(self, by_replacing: bool = False) -> bool:
-        own = self.interventions.sources or (not by_replacing and self.interventions.silences)
-        return bool(own) or (self._outer is not None and self._outer.changes_heads(by_replacing))
+        return any(x.interventions.sources or (not by_replacing and x.interventions.silences) for x in self._watchers())
 
     def layer_count(self) -> int:
         return len(self._calls) if self._native is None else len(attention_nodes(self._native.model))
@@ -135,22 +201,22 @@ class Recorder:
             for number, record in self.every_sample(numbers):
                 self._on_finished(number, record)
 
-    def _place(self, owner: Hashable | None) -> tuple[int, str]:
+    def _place(self, run: _Pass, owner: Hashable | None) -> tuple[int, str]:
         """A layer is a module, or the nth call of one that is used twice."""
-        place = self._stack[-1] if self._stack else None
-        self._occurrences[place] += 1
-        key = owner if place is None and owner is not None else (place, self._occurrences[place])
+        place = run.stack[-1][1] if run.stack else None
+        run.occurrences[place] += 1
+        key = owner if place is None and owner is not None else (place, run.occurrences[place])
         number = self._numbers.setdefault(key, len(self._numbers))
         return number, place or f"call {number}"
 
-    def _relate(self, record: AttentionRecord) -> None:
+    def _relate(self, run: _Pass, record: AttentionRecord) -> None:
         """Fills in what a call does not show: its tokens, and the padding of cross-attention's queries."""
-        shape, latest = (*record.batch, record.queries), self._latest
-        if self._ids is not None and self._ids.shape == shape:
-            record.query_ids = self._ids
+        shape, latest = (*record.batch, record.queries), run.latest
+        if run.ids is not None and run.ids.shape == shape:
+            record.query_ids = run.ids
         if not record.is_cross:
             record.key_ids = record.query_ids if record.queries == record.keys else None
-            self._latest = record
+            run.latest = record
             return
         if latest is not None and (*latest.batch, latest.queries) == shape:
             record.given_real_queries = latest.real_queries()
@@ -158,28 +224,30 @@ class Recorder:
         if encoder is not None and (encoder.batch, encoder.keys) == (record.batch, record.keys):
             record.key_ids = encoder.key_ids
 
-    def _observe(
-        self, owner: Hashable | None, q: Any, k: Any, v: Any, options: Options, output: Any, is_fixed: bool = False
-    ) -> Any:
-        number, name = self._place(owner)
-        record, earlier = AttentionRecord.of_call(name, q, k, options), self._calls.get(number)
-        if is_fixed and (self._silenced(number, record) or self.interventions.replaces(number)):
+    def _observe(self, call: _Call, output: Any) -> Any:
+        run = self._pass
+        number, name = self._place(run, call.owner)
+        record, earlier = AttentionRecord.of_call(name, call.q, call.k, call.options), self._calls.get(number)
+        if call.is_fixed and (self._silenced(number, record) or run.interventions.replaces(number)):
             raise ValueError(
                 "headwise.MultiHeadAttention has no gradients with heads silenced or replaced; use torch.no_grad()"
             )
         # A run's first call decides, since cross-attention looks the same in a step and for one new token.
-        if self._is_step is None or not self._stack:
-            self._is_step = record.queries == 1 and bool(record.real_keys().sum(-1).max(initial=0) > 1)
-        is_step = self._is_step and earlier is not None and (record.queries, record.batch) == (1, earlier.batch)
-        self._relate(record)
+        if run.is_step is None or not run.stack:
+            run.is_step = record.queries == 1 and bool(record.real_keys().sum(-1).max(initial=0) > 1)
+        is_step = run.is_step and earlier is not None and (record.queries, record.batch) == (1, earlier.batch)
+        self._relate(run, record)
         if not is_step:
-            self._finish([] if earlier is None else [number])
-            self.interventions.begin(number)
+            run.interventions.begin(number)
         output = self._changed(number, record, output)
-        around = [] if self._outer is None else self._outer._latest_silences
-        record.silenced = self._latest_silences = sorted({*around, *self._silenced(number, record)})
+        call.silenced.update(self._silenced(number, record))
+        if run.interrupted is not None:
+            return output
+        self.interventions, record.silenced = run.interventions, sorted(call.silenced)
+        if not is_step and earlier is not None:
+            self._finish([number])
         if self._keeps_values:
-            record.v, record.output = copy_of(v, options.value_kind), copy_of(output)
+            record.v, record.output = copy_of(call.v, call.options.value_kind), copy_of(output)
         if is_step and earlier is not None and self._joins_steps:
             self._steps.setdefault(number, Steps(earlier)).add(record)
         elif earlier is None or not is_step or earlier.queries == 1:  # A step does not replace a prompt's map.
@@ -188,8 +256,9 @@ class Recorder:
         return output
 
     def _changed(self, number: int, record: AttentionRecord, output: Any) -> Any:
-        self.interventions.add_to_mean(number, record, output)
-        output = self.interventions.replaced(number, record, output)
+        interventions = self._pass.interventions
+        interventions.add_to_mean(number, record, output)
+        output = interventions.replaced(number, record, output)
         if silenced := self._silenced(number, record):
             output = output * 1  # Autograd has saved the original.
             (output if output.ndim > 2 else output[None])[..., silenced, :, :] = 0
@@ -198,16 +267,15 @@ class Recorder:
     def attend(
         self, attend: Callable[..., Any], q: Any, k: Any, v: Any, options: Options, want_lse: bool
     ) -> tuple[Any, Any]:
-        if options.query_starts is not None:
+        watchers = self._watchers()
+        if watchers and options.query_starts is not None:
             raise ValueError("capture cannot record varlen_attention; call attention on the sequence that you want")
         token = hooks.observer.set(None)
         try:
-            output, lse = (attend if self._outer is None else partial(self._outer.attend, attend))(
-                q, k, v, options, want_lse
-            )
+            output, lse = attend(q, k, v, options, want_lse)
         finally:
             hooks.observer.reset(token)
-        return self._observe(None, q, k, v, options, output), lse
+        return _observed(watchers, _Call(q, k, v, options), output), lse
 
     def record_layer(
         self,
@@ -221,13 +289,22 @@ class Recorder:
         offset: int | None,
     ) -> Any:
         """For `headwise.MultiHeadAttention`."""
-        if self._outer is not None:
-            output = self._outer.record_layer(layer, options, has_gradients, q, k, v, output, offset)
-        return self._observe(layer, q, k, v, options._replace(offset=offset), output, is_fixed=has_gradients)
+        return _observed(
+            self._watchers(), _Call(q, k, v, options._replace(offset=offset), layer, has_gradients), output
+        )
 
     def record_model(self, model: _core.Model, given: Any) -> _core.Model:
-        """For `headwise.Model`. A head's rows of the output projection are all that it reaches the rest through."""
-        copy = (model if self._outer is None else self._outer.record_model(model, given)).copy()
+        """For `headwise.Model`."""
+        silences: set[Head] = set()
+        for recorder in self._watchers():
+            silences = silences | recorder.interventions.silences
+            with recorder._lock:
+                model, recorder._native_silences = recorder._changed_model(model, given), silences
+        return model
+
+    def _changed_model(self, model: _core.Model, given: Any) -> _core.Model:
+        """A head's rows of the output projection are all that it reaches the rest through."""
+        copy = model.copy()
         weights = copy.weights() if self.interventions.silences else {}
         nodes = attention_nodes(copy)
         for number, node in enumerate(nodes.values()):
@@ -239,7 +316,6 @@ class Recorder:
             given = {name: x.copy() if isinstance(x, np.ndarray) else x for name, x in given.items()}
         self._finish(None)
         self._native = run = ModelRun(copy, given)
-        self._native_silences = self.interventions.silences.union(self._outer._native_silences if self._outer else ())
         # A mean depends on the layers before it, so they go in order.
         for number, index in enumerate(nodes):
             if self.interventions.replaces(number):
@@ -251,3 +327,16 @@ class Recorder:
                     untouched = np.full_like(record.output, np.nan)
                     copy.replace_heads(index, sample, self.interventions.replaced(number, record, untouched, sample))
         return copy
+
+
+def _in_force() -> Iterator[Recorder]:
+    """Those of this thread or task, from the innermost."""
+    innermost = hooks.observer.get()
+    return innermost._outwards() if isinstance(innermost, Recorder) else iter(())
+
+
+def _observed(watchers: list[Recorder], call: _Call, output: Any) -> Any:
+    for recorder in watchers:
+        with recorder._lock:
+            output = recorder._observe(call, output)
+    return output

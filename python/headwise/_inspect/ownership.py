@@ -1,0 +1,58 @@
+"""Tells a model's own attention calls from those of any other code that runs beside it, or in its hooks."""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from .._engine.layer import MultiHeadAttention
+from .._models.model import Model
+
+
+def _running_methods() -> Iterator[tuple[Any, str]]:
+    """The object and the name of each method that this thread is in, from the innermost.
+
+    Hooks could not tell this: they would have to be on every module of the process, and `model.forward(x)` skips them.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            yield frame.f_locals.get("self"), frame.f_code.co_name
+        frame = frame.f_back
+
+
+def is_called_within_itself(module: Any) -> bool:
+    """Asked in a hook of a PyTorch module."""
+    return sum(owner is module and name == "_call_impl" for owner, name in _running_methods()) > 1
+
+
+class Ownership:
+    """`model` owns the calls whose innermost model is it or a part of it. A function, or None, owns every call."""
+
+    def __init__(self, model: Any) -> None:
+        self._module_kinds: tuple[type, ...] = (sys.modules["torch"].nn.Module,) if "torch" in sys.modules else ()
+        self._kinds = (*self._module_kinds, Model)
+        parts = [model]
+        if isinstance(model, self._module_kinds):
+            # A Keras model keeps some of its layers in plain lists.
+            parts = [*model.modules(), *getattr(model, "_flatten_layers", list)()]  # type: ignore[attr-defined]
+        else:  # PyTorch cannot list this one among a module's parts, so there it counts as its caller.
+            self._kinds += (MultiHeadAttention,)
+        self._parts = {id(part): part for part in parts} if isinstance(model, self._kinds) else None
+
+    def has(self, part: Any) -> bool:
+        return self._parts is None or id(part) in self._parts
+
+    def has_caller(self) -> bool:
+        if self._parts is None:
+            return True
+        for owner, _ in _running_methods():
+            if self.has(owner):
+                return True
+            # A module without weights, which a `forward` may make on the spot, counts as its caller too.
+            if isinstance(owner, self._kinds) and not self._is_weightless(owner):
+                return False
+        return False
+
+    def _is_weightless(self, owner: Any) -> bool:
+        return isinstance(owner, self._module_kinds) and next(owner.parameters(), None) is None  # type: ignore[attr-defined]
