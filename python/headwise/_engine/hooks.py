@@ -41,6 +41,9 @@ class Framework(Protocol):
 class Observer(Protocol):
     """`capture`, as the calls under it see it."""
 
+    def watches_caller(self) -> bool:
+        """Whether the model that is running is one that is captured."""
+
     def changes_heads(self, by_replacing: bool = False) -> bool: ...
 
     def attend(
@@ -83,3 +86,8 @@ profiles: list[Profile] = []
 #: Those of every thread. Calls look here first: it costs less, and a compiler can trace it.
 observers: list[Observer] = []
 observer: ContextVar[Observer | None] = ContextVar("headwise.capture", default=None)
+
+
+def is_observed() -> bool:
+    """Whether a capture will record a call that is made here."""
+    return bool(observers) and (innermost := observer.get()) is not None and innermost.watches_caller()

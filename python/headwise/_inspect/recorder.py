@@ -149,6 +149,9 @@ class Recorder:
                 # Blocks in generators need not end in the order that they began.
                 hooks.observer.set(next(_in_force(), None))
 
+    def watches_caller(self) -> bool:
+        return bool(self._watchers())
+
     def changes_heads(self, by_replacing: bool = False) -> bool:
         return any(x.interventions.sources or (not by_replacing and x.interventions.silences) for x in self._watchers())
 
