@@ -94,7 +94,7 @@ def attention_forward(
     if texts is not None:
         if position_bias is not None or key.shape[2] != query.shape[2]:
             raise ValueError(f"{type(module).__name__} has a position bias or keys of its own, which cannot be packed")
-        if texts.options is None or wants_maps or hooks.observers:  # Maps keep the tokens' usual places.
+        if texts.options is None or wants_maps or hooks.is_observed():  # Maps keep the tokens' usual places.
             query, key, value = (texts.packing.padded(x.transpose(1, 2)).transpose(1, 2) for x in (query, key, value))
             attention_mask = texts.padded_mask
     is_ragged = requests is not None or (texts is not None and attention_mask is not texts.padded_mask)
