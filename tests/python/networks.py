@@ -32,7 +32,8 @@ FEATURES = {
     "padding": network(
         "Embedding(11, 12, true) PositionalEncoding(30, 'learnable') "
         "Residual { MultiHeadAttention(3, causal=true) } MultiHeadAttention(6, rope=true, num_kv_heads=2, window=2) "
-        "TransformerEncoder(2, 300, 0, norm_first=true, activation='gelu') GlobalMaxPooling1D() Output(4, 'linear')",
+        "TransformerEncoder(2, 300, 0, norm_first=true, activation='gelu', causal=true, layer_norm_eps=0.1) "
+        "GlobalMaxPooling1D() Output(4, 'linear')",
         "(None,)",
         'loss: "categorical_crossentropy" optimizer: AdamW(ExponentialDecay(0.01, 3, 0.5, staircase=true))',
     ),

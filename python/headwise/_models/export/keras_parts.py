@@ -109,7 +109,7 @@ def attend(attention, x, context, padding=None, causal=False, window=None):
     "block": '''
 def block(
     x, attention, memory=None, cross_attention=None, *, name, ff_dim, activation,
-    dropout=0.0, causal=False, norm_first=False, padding=None, memory_padding=None,
+    dropout=0.0, causal=False, norm_first=False, epsilon=1e-5, padding=None, memory_padding=None,
 ):  # fmt: skip
     """A transformer's encoder block or, with a memory, its decoder block."""
 
@@ -121,7 +121,7 @@ def block(
     if cross_attention is not None:
         sublayers.append(lambda x: attend(cross_attention, x, memory, memory_padding))
     for number, sublayer in enumerate([*sublayers, feed_forward], 1):
-        norm = layers.LayerNormalization(epsilon=1e-5, name=f"{name}_norm_{number}")
+        norm = layers.LayerNormalization(epsilon=epsilon, name=f"{name}_norm_{number}")
         if norm_first:
             x = x + layers.Dropout(dropout)(sublayer(norm(x)))
         else:

@@ -90,6 +90,7 @@ class _Writer:
             dropout=first["dropout"] or None,
             causal=first["causal"] or None,
             norm_first=block.norm_first or None,
+            epsilon=block.unusual_epsilon,
             padding=self.program.padding_of(first),
             memory_padding=self.program.padding_of(block.memory),
         )

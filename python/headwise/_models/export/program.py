@@ -53,6 +53,12 @@ class Block:
     norm_first: bool
 
     @property
+    def unusual_epsilon(self) -> float | None:
+        """None if it is the default of the exported blocks."""
+        epsilon = float(self.norms[0]["epsilon"])
+        return None if epsilon == 1e-5 else epsilon
+
+    @property
     def memory(self) -> Node | None:
         return self.attentions[1].keys if len(self.attentions) > 1 else None
 

@@ -64,7 +64,7 @@ class Block(nn.Module):
 
     def __init__(
         self, attention, cross_attention=None, *,
-        width, ff_dim, activation, dropout=0.0, causal=False, norm_first=False,
+        width, ff_dim, activation, dropout=0.0, causal=False, norm_first=False, epsilon=1e-5,
     ):  # fmt: skip
         super().__init__()
         self.attention, self.cross_attention = attention, cross_attention
@@ -72,7 +72,7 @@ class Block(nn.Module):
         self.feed_forward = nn.Sequential(
             nn.Linear(width, ff_dim), activation, nn.Dropout(dropout), nn.Linear(ff_dim, width)
         )
-        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(3 if cross_attention else 2))
+        self.norms = nn.ModuleList(nn.LayerNorm(width, epsilon) for _ in range(3 if cross_attention else 2))
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x, memory=None, padding=None, memory_padding=None):

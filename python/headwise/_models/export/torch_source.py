@@ -137,6 +137,7 @@ class _Writer:
             dropout=first["dropout"] or None,
             causal=first["causal"] or None,
             norm_first=block.norm_first or None,
+            epsilon=block.unusual_epsilon,
         )
         padding_of = self.program.padding_of
         return call(f"self.{name}", *inputs, padding=padding_of(first), memory_padding=padding_of(block.memory))
