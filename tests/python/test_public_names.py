@@ -5,12 +5,11 @@ import inspect
 import re
 from pathlib import Path
 
-import pytest
 import typer
 
 import headwise
 from headwise import cli
-from headwise._engine.hosts import OLDEST, warn_if_too_old
+from headwise._engine.hosts import OLDEST, too_old_reason
 from headwise._engine.options import KEYWORDS
 from headwise._inspect.capture import Capture
 
@@ -94,5 +93,5 @@ def test_versions_agree_with_pyproject():
     assert f"project(headwise VERSION {headwise.__version__} " in (ROOT / "CMakeLists.txt").read_text()
     for host, (major, minor) in OLDEST.items():
         assert set(re.findall(rf'"{host}>=([\d.]+)"', project)) == {f"{major}.{minor}"}
-        with pytest.warns(UserWarning, match=f"needs {host} {major}.{minor} or later"):
-            warn_if_too_old(host, f"{major}.{minor - 1}.0+cpu")
+        assert f"needs {host} {major}.{minor} or later" in too_old_reason(host, f"{major}.{minor - 1}.0+cpu")
+        assert too_old_reason(host, f"{major}.{minor}.0") is None

@@ -73,7 +73,8 @@ def test_compiled_and_mapped_calls_agree():
         return attention(q, quantize(k), quantize(v, "q4_0"), causal=True)
 
     torch.testing.assert_close(torch.compile(function, backend="aot_eager", fullgraph=True)(q, k, v), function(q, k, v))
-    torch.testing.assert_close(torch.vmap(function)(q, k, v), function(q, k, v))
+    if torch.__version__ >= "2.13":  # Older releases cannot map a view as another type.
+        torch.testing.assert_close(torch.vmap(function)(q, k, v), function(q, k, v))
 
 
 def test_no_whole_copy_is_dequantized():

@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import headwise
 import headwise.torch
+from headwise._engine.hosts import too_old_reason
 from headwise.torch import enabled
 
 
@@ -155,3 +156,14 @@ def test_16_bit_gradients_under_dropout_are_exact_to_rounding(route):
     for ours, right in zip(actual, exact, strict=True):
         assert ours.dtype == torch.bfloat16
         assert (ours - right).norm() <= 2 * (right.bfloat16() - right).norm()
+
+
+@pytest.mark.usefixtures("fresh_warnings")
+def test_a_pytorch_that_is_too_old_keeps_every_call(monkeypatch, calls):
+    for module in ("_routes", "_device", "_switch"):
+        monkeypatch.setattr(f"headwise.torch.{module}.TOO_OLD", too_old_reason("torch", "2.9.1+cpu"))
+    q = torch.randn(2, 3, 5, 4)
+    with pytest.warns(headwise.FallbackWarning, match=r"needs torch 2\.10 or later, and this is 2\.9\.1"):
+        for function in (switched, headwise.attention, headwise.torch.scaled_dot_product_attention):
+            torch.testing.assert_close(function(q, q, q), sdpa(q, q, q))
+    assert calls() == (0, 0, 0)

@@ -1,4 +1,5 @@
 import copy
+import inspect
 import threading
 import warnings
 
@@ -217,6 +218,10 @@ def test_a_transformers_model_on_sdpa(calls):
 
 @pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (2, 1)])
 def test_varlen_attn(window, calls):
+    has_windows = "window_size" in inspect.signature(varlen_attn).parameters
+    if not has_windows and window[0] >= 0:
+        pytest.skip("this PyTorch's varlen_attn has no windows")
+    keywords = {"window_size": window} if has_windows else {"is_causal": window[1] == 0}
     query_starts, key_starts = torch.tensor([[0, 3, 3, 10], [0, 5, 6, 13]], dtype=torch.int32)
     inputs = [torch.randn(tokens, 4, 8, requires_grad=True) for tokens in (12, 16, 16)]  # Some are spare.
 
@@ -230,7 +235,7 @@ def test_varlen_attn(window, calls):
         return torch.cat([*outputs, torch.zeros(4, 2, 8)], 1).transpose(0, 1)
 
     def ragged(*x):
-        return varlen_attn(*x, query_starts, key_starts, 7, 7, window_size=window)
+        return varlen_attn(*x, query_starts, key_starts, 7, 7, **keywords)
 
     with pytest.raises(NotImplementedError):
         ragged(*inputs)

@@ -1,7 +1,5 @@
 """An install without the extras takes whatever version of a host is there."""
 
-import warnings
-
 #: As in pyproject.toml.
 OLDEST = {"torch": (2, 10), "transformers": (5, 19)}
 
@@ -11,8 +9,3 @@ def too_old_reason(host: str, version: str) -> str | None:
     if tuple(map(int, version.split(".")[:2])) >= OLDEST[host]:
         return None
     return f"Headwise needs {host} {'.'.join(map(str, OLDEST[host]))} or later, and this is {version}"
-
-
-def warn_if_too_old(host: str, version: str) -> None:
-    if reason := too_old_reason(host, version):
-        warnings.warn(reason, stacklevel=2)

@@ -14,6 +14,7 @@ from torch.nn import functional
 from .._engine.options import Options
 from . import _dropout
 from ._blocks import Block, Call
+from ._tensors import has_autocast
 
 #: The scores of a block, over all its heads. The backward pass holds about eight arrays of this size.
 MOST_SCORES = 1 << 21
@@ -123,7 +124,7 @@ class _Pass:
 
 def _without_autocast(q: Tensor) -> Any:
     """Sums are kept in float32, whatever the caller's products are."""
-    return torch.autocast(q.device.type if torch.amp.is_autocast_available(q.device.type) else "cpu", enabled=False)
+    return torch.autocast(q.device.type if has_autocast(q.device.type) else "cpu", enabled=False)
 
 
 def attend(

@@ -11,6 +11,7 @@ from .. import _core
 from .._engine import cuda
 from .._engine.options import Options
 from ._checks import assert_values
+from ._version import TOO_OLD
 
 IS_EMULATED = cuda.is_emulated()
 
@@ -32,6 +33,8 @@ is_fallback_forced._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 def lack_of_kernels(q: Tensor) -> str | None:
     """Why the composite path must serve tensors like this one."""
+    if TOO_OLD:
+        return TOO_OLD
     if q.is_cpu:
         return "HEADWISE_FORCE_FALLBACK is set" if is_fallback_forced() else None
     if not q.is_cuda or torch.version.hip:

@@ -14,7 +14,7 @@ from . import _routes
 def is_recorded(*tensors: Tensor | None) -> bool:
     """Whether autograd will keep a call's tensors. A compiler chooses for itself what to keep."""
     needs_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-    return needs_gradient and not torch.compiler.is_compiling()
+    return needs_gradient and not torch.compiler.is_dynamo_compiling()
 
 
 def snapshot(x: Tensor) -> Tensor:

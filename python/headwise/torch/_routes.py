@@ -16,13 +16,12 @@ from torch.autograd import forward_ad
 
 from .. import _core
 from .._engine import hooks
-from .._engine.hosts import warn_if_too_old
 from .._engine.options import Options, arrays_of
 from . import _autograd, _chunks, _composite, _device, _fused, _ops, _sharded, _tools, _vmap
 from ._checks import check_call
 from ._tensors import autocast, check_devices, check_input, fall_back, seeded
+from ._version import TOO_OLD
 
-warn_if_too_old("torch", torch.__version__)
 _autograd.register()
 _vmap.register()
 _tools.register_operation_counts()
@@ -35,14 +34,14 @@ def _needs_standard_operators(tensors: Sequence[Tensor], has_kernels: bool) -> b
         or any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
     ):
         return True
-    return _tools.is_exporting_to_onnx() or (torch.compiler.is_exporting() and not has_kernels)
+    return _tools.is_exporting_to_onnx() or (_tools.is_exporting() and not has_kernels)
 
 
 def attend(q: Any, k: Any, v: Any, options: Options, want_lse: bool, rows: Any = None) -> tuple[Any, Any]:
     if hooks.observers and v is not None and (observer := hooks.observer.get()):
         return observer.attend(attend, q, k, v, seeded(options, q), want_lse)
     autocasts = torch._C._is_any_autocast_enabled()
-    is_plain = not (want_lse or autocasts or _autograd.is_watched() or _device.IS_EMULATED)
+    is_plain = not (want_lse or autocasts or _autograd.is_watched() or _device.IS_EMULATED or TOO_OLD)
     if is_plain and options.seed is None and not options.dropout:
         output = _core.attend_directly(q, k, v, options, False)
         if output is True:
@@ -67,7 +66,7 @@ def attend(q: Any, k: Any, v: Any, options: Options, want_lse: bool, rows: Any =
     transforms = _tools.transforms() if is_traced else ()
     if is_traced and (_needs_standard_operators(tensors, not reason) or {"Grad", "Functionalize"} <= set(transforms)):
         check_call(q, k, v, options, rows)
-        is_exported = _tools.is_exporting_to_onnx() or torch.compiler.is_exporting()
+        is_exported = _tools.is_exporting_to_onnx() or _tools.is_exporting()
         return _composite.attend(q, k, v, options if is_exported else seeded(options, q), want_lse, rows)
     if reason and not transforms and _fused.can_express(q, k, v, options, want_lse):
         check_call(q, k, v, options, None)

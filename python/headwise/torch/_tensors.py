@@ -65,11 +65,19 @@ def seeded(options: Options, like: Tensor) -> Options:
     return options._replace(seed=as_seed(None, like)) if options.dropout > 0 and options.seed is None else options
 
 
+def has_autocast(device: str) -> bool:
+    return torch.amp.is_autocast_available(device)
+
+
+# PyTorch 2.10's compiler cannot trace it, and so calls it once.
+has_autocast._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def autocast(tensor: Any) -> Any:
     """Casts as PyTorch's attention does, if autocast is on."""
     if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dtype != torch.float64:
         device = tensor.device.type
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        if has_autocast(device) and torch.is_autocast_enabled(device):
             return tensor.to(torch.get_autocast_dtype(device))
     return tensor
 

@@ -18,6 +18,11 @@ def is_exporting_to_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
+def is_exporting() -> bool:
+    """PyTorch 2.10's compiler would take its own function for True whenever it traced it."""
+    return torch.compiler.is_exporting()
+
+
 def transforms() -> tuple[str, ...]:
     """The kinds of the torch.func transforms in force, such as "Grad" and "Vmap"."""
     return tuple(level.key().name for level in torch._C._functorch.get_interpreter_stack() or ())
@@ -25,6 +30,7 @@ def transforms() -> tuple[str, ...]:
 
 # A compiler calls them once, while it traces.
 is_exporting_to_onnx._dynamo_marked_constant = True  # type: ignore[attr-defined]
+is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 transforms._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 

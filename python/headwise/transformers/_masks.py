@@ -1,6 +1,7 @@
 """The mask function: it passes a pattern on as options, so that no queries × keys mask is built."""
 
 import functools
+import operator
 from typing import Any
 
 import torch
@@ -37,7 +38,11 @@ _answers: list[bool] = []
 
 def _look_at_mask(context: Any) -> None:
     mask = context.get_local("mask")
-    _answers.append(mask.as_proxy().node.op != "placeholder" and _is_unchanged(mask.as_fake()))
+    node, fake = mask.as_proxy().node, mask.as_fake()
+    # PyTorch 2.10 records `x[index] = number` without running it on the stand-in.
+    assigned = (x.args[0] for x in node.graph.find_nodes(op="call_function", target=operator.setitem))
+    is_assigned = any(torch._C._is_alias_of(x.meta["example_value"], fake) for x in assigned)
+    _answers.append(node.op != "placeholder" and _is_unchanged(fake) and not is_assigned)
 
 
 def _take_answer() -> bool:

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 
 import torch
 
+from ..._engine.fallback import report_fallback
+from .._version import TOO_OLD
 from . import _attention, _layer, _ragged, _state
 
 _lock = threading.Lock()
@@ -18,6 +20,9 @@ _libraries: list[torch.library.Library] = []
 
 
 def _register() -> None:
+    if TOO_OLD:
+        report_fallback(TOO_OLD)
+        return
     with _lock:
         if _libraries:
             return

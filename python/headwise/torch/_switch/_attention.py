@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._guards import CompileContext
 from torch.compiler import config
 
 from ..._engine.options import Options
@@ -71,7 +72,7 @@ def _attention(
     # With `sdpa_kernel`, the caller has asked for another back end than the fused one.
     if not is_on or is_bypassed() or not torch._C._get_flash_sdp_enabled():
         return stock()
-    if not is_eager and not (_are_ordinary(q, k, v) or torch.compiler.is_compiling()):
+    if not is_eager and not (_are_ordinary(q, k, v) or CompileContext.try_get() is not None):
         return stock()
     # Without a fused operator of PyTorch's, a compiled graph must hold Headwise's own.
     is_unfused = not has_fused_operator(q, k, v, attn_mask, dropout_p, enable_gqa)
