@@ -15,7 +15,7 @@ std::string shown(const Value& value) {
   return value.kind == Value::Kind::number ? concatenate(value.number) : "a list";
 }
 
-const Value& sole_element(const Value& value) {
+Value sole_element(const Value& value) {
   return value.kind == Value::Kind::list && value.parts.size() == 1 ? value.parts[0] : value;
 }
 
