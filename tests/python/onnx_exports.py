@@ -90,10 +90,10 @@ def feeds(name, batch, length):
     return {key: np.ascontiguousarray(value) for key, value in MODELS[name][2](batch, length).items()}
 
 
-def export(name, implementation, dynamo, opset=None):
+def export(name, implementation, dynamo, opset=None, **changes):
     kind, settings, inputs, _ = MODELS[name]
     model_class = getattr(transformers, kind)
-    config = model_class.config_class(**settings, attn_implementation=implementation, use_cache=False)
+    config = model_class.config_class(**settings | changes, attn_implementation=implementation, use_cache=False)
     model = model_class(config).eval()
     for weight in model.parameters():  # Or attention is nearly uniform, and a wrong one would pass.
         if weight.ndim > 1:

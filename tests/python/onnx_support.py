@@ -1,5 +1,7 @@
 """Writing small ONNX graphs, and comparing them with what they are rewritten to."""
 
+import copy
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -11,6 +13,8 @@ import headwise.onnxruntime
 from headwise.onnxruntime._rewrite import rewrite
 
 LOWEST = float(np.finfo(np.float32).min)
+#: The input of `encoder()`.
+TOKENS = {"tokens": np.random.default_rng(0).integers(0, 8, (2, 40))}
 onnxruntime.set_default_logger_severity(4)
 
 
@@ -59,12 +63,23 @@ class Graph:
         return helper.make_model(self.body(*outputs), opset_imports=opsets[: 2 + has_ours], ir_version=10)
 
 
+def options():
+    made = onnxruntime.SessionOptions()
+    made.intra_op_num_threads, made.log_severity_level = 2, 4
+    made.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return made
+
+
+def overview(session):
+    """What libraries read of a session."""
+    lists = (session.get_inputs(), session.get_outputs(), session.get_overridable_initializers())
+    return [[(value.name, value.type, value.shape) for value in values] for values in lists], session.get_providers()
+
+
 def run(model, feeds):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 2
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    options.register_custom_ops_library(headwise.onnxruntime.library_path())
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    own = options()
+    own.register_custom_ops_library(headwise.onnxruntime.library_path())
+    session = onnxruntime.InferenceSession(model.SerializeToString(), own)
     return session.run(None, {value.name: feeds[value.name] for value in session.get_inputs()})
 
 
@@ -90,3 +105,36 @@ def shapes_in(model, feeds):
     del probe.graph.output[:]
     probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     return [output.shape for output in run(probe, feeds)]
+
+
+def encoder(seed=0, width=32, table_rows=8):
+    """One causal block with its projections, whose weights, scale and mask are initializers."""
+    g, random = Graph(), np.random.default_rng(seed)
+    weights = {name: random.standard_normal((width, width), np.float32) / width**0.5 for name in ("wq", "wk", "wv")}
+    weights |= {"table": random.standard_normal((table_rows, width), np.float32), "scale": np.float32([0.3])}
+    weights |= {"mask": np.triu(np.full((40, 40), -1e9, np.float32), 1), "parts": np.full(40, 1)}
+    x = g.Gather("table", g.input("tokens", TOKENS["tokens"], ["batch", 40]))
+    scores = g.MatMul(g.MatMul(x, "wq"), g.Transpose(g.MatMul(x, "wk"), perm=[0, 2, 1]))
+    output = g.MatMul(g.Softmax(g.Add(g.Mul(scores, "scale"), "mask")), g.MatMul(x, "wv"))
+    # Shape inference must be able to read these sizes, though they take more than a few hundred bytes.
+    model = g.model(g.Concat(*g.Split(g.Add(x, output), "parts", axis=1, outputs=40), axis=1))
+    model.graph.initializer.extend(numpy_helper.from_array(numbers, name) for name, numbers in weights.items())
+    helper.set_model_props(model, {"pooling": "first"})
+    return model
+
+
+def saved(model, path, location=None):
+    """With a `location`, the larger weights are external."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    onnx.save(copy.deepcopy(model), path, save_as_external_data=location is not None, location=location)
+    return path
+
+
+def in_hub_cache(model, folder):
+    """As links into a folder of blobs, whose names say nothing."""
+    path = saved(model, folder / "snapshots/main/onnx/model.onnx", "model.onnx_data")
+    (folder / "blobs").mkdir()
+    for index, file in enumerate(sorted(path.parent.iterdir())):
+        file.rename(folder / "blobs" / str(index))
+        file.symlink_to(f"../../../blobs/{index}")
+    return path

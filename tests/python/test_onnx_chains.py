@@ -105,6 +105,7 @@ class Spelling:
         g, pick = self.g, self.pick
         q, k = self.scaled(q), self.scaled(k)
         products = [lambda: g.MatMul(q, self.scaled(g.Transpose(k, perm=[0, 1, 3, 2])))]
+        products += [lambda: g.FusedMatMul(q, k, transB=1, alpha=0.8, domain="com.microsoft")]
         if g.opset > 11:
             products += [
                 lambda: g.Einsum(k, q, equation="...kd, ...qd -> ...qk"),
@@ -218,6 +219,29 @@ def test_any_rank_broadcasts_as_in_matmul(shapes):
     assert_same(model, rewritten(model)[0], g.feeds, calls=1)
 
 
+@pytest.mark.parametrize(("size", "width"), [(1031, 8), (8, 2051), (1500, 1025), (0, 8)])
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_a_head_size_that_only_the_run_tells_may_be_any(size, width, is_masked):
+    g, random = Graph(), np.random.default_rng(0)
+    q = g.input("q", random.standard_normal((2, 3, 7, size)) / 8, [2, 3, 7, "size"])
+    k = g.input("k", random.standard_normal((2, 1, size, 8)) / 8, [2, 1, "size", 8])
+    v = g.input("v", random.standard_normal((2, 1, 8, width)), [2, 1, 8, "width"])
+    scores = g.MatMul(q, k)
+    if is_masked:
+        scores = g.Where(np.tri(7, 8, -1, bool), g.Add(g.Mul(g.Tanh(scores), 2.0), NUMBERS[:7]), LOWEST)
+    model = g.model(g.MatMul(g.Softmax(scores), v))
+    assert_same(model, rewritten(model)[0], g.feeds, calls=1)
+
+
+@pytest.mark.parametrize("settings", [{"transA": 1}, {"transBatchA": 1, "transBatchB": 1, "transB": 1, "alpha": 0.3}])
+def test_onnx_runtimes_fused_product_is_read_with_its_transposes(settings):
+    g, random = Graph(), np.random.default_rng(0)
+    q, k, v = (g.input(name, random.standard_normal((4, 4, 4, 4))) for name in "qkv")
+    weights = g.Softmax(g.FusedMatMul(q, k, domain="com.microsoft", **settings))
+    model = g.model(g.FusedMatMul(weights, v, transB=1, transBatchB=1, domain="com.microsoft"))
+    assert_same(model, rewritten(model)[0], g.feeds, calls=1)
+
+
 def test_a_guard_makes_zeros_of_a_nan_among_the_scores_and_not_of_one_in_the_values():
     g = Graph()
     scores, v = parts(g)
@@ -248,13 +272,14 @@ def test_it_looks_inside_if_and_loop(choice):
     assert_same(model, fast, g.feeds, calls=3 if choice else 1, tolerance=1e-4)
 
 
-def test_it_looks_inside_functions():
+@pytest.mark.parametrize("opset", [18, 17])
+def test_it_looks_inside_functions(opset):
     g, inner = Graph(), Graph(prefix="f")
     scores, v = parts(inner)
     output = inner.MatMul(inner.Softmax(scores), v)
     model = g.model(g.Block(*(g.input(name, feed) for name, feed in inner.feeds.items()), domain="local"))
     model.functions.append(
-        helper.make_function("local", "Block", list("qkv"), [output], inner.nodes, model.opset_import)
+        helper.make_function("local", "Block", list("qkv"), [output], inner.nodes, [helper.make_opsetid("", opset)])
     )
     model.opset_import.append(helper.make_opsetid("local", 1))
     assert_same(model, rewritten(model)[0], g.feeds, calls=1)

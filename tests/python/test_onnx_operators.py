@@ -1,5 +1,7 @@
 """The fused operators of the standard and of com.microsoft, and bad input to our own."""
 
+import importlib
+from collections import Counter
 from random import Random
 
 import numpy as np
@@ -8,8 +10,10 @@ import onnxruntime
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from onnx.backend.test.case import node as node_cases
 from onnx.reference import ReferenceEvaluator
-from onnx_support import Graph, assert_same, rewritten, run
+from onnx_cases import compare, node_case
+from onnx_support import LOWEST, Graph, assert_same, rewritten, run
 from packaging.version import Version
 
 import headwise.onnxruntime
@@ -55,7 +59,7 @@ class Draw:
 )
 @given(randoms)
 def test_the_standard_attention(random):
-    draw = Draw(random, random.choice([23, 24] if VERSION >= (1, 32) else [23]))
+    draw = Draw(random, random.choice([23, 24, 25] if VERSION >= (1, 32) else [23]))
     g, queries, keys, past, key_heads = draw.g, draw(1, 5), draw(5, 7), draw(0, 0, 3), draw(1, 2, 4)
     settings = draw.some(is_causal=1, scale=0.7, softcap=2.0)
     if past and queries == 1:  # Against the standard, ONNX Runtime would let it see any new keys after its own.
@@ -109,12 +113,13 @@ def test_microsofts_multi_head_attention(random):
     draw.check(*(outputs if past else [outputs]))
 
 
-def grouped(draw, lengths, queries, room, extras=True):
+def grouped(draw, lengths, queries, room, extras=True, shares_cache=False):
     g, batch, settings = draw.g, len(lengths), draw.some(scale=0.3, softcap=2.0, local_window_size=3, smooth_softmax=1)
     if VERSION < (1, 24):  # Its window was one key too long.
         settings.pop("local_window_size", None)
-    tensors = [draw.normal(name, batch, queries, heads * 16) for name, heads in zip("qkv", (4, 2, 2), strict=True)]
-    inputs = [g.Concat(*tensors, axis=2), None, None] if draw(True, False) else tensors
+    tensors = [draw.normal("q", batch, queries, 64)]
+    tensors += [draw.normal(name, batch, 0 if shares_cache else queries, 32) for name in "kv"]
+    inputs = [g.Concat(*tensors, axis=2), None, None] if not shares_cache and draw(True, False) else tensors
     inputs += [draw.normal(name, batch, 2, room, 16) for name in ("past_k", "past_v")]
     inputs += [g.input("lengths", np.int32(lengths) - 1), g.input("total", np.int32(max(lengths)))]
     if draw(True, False):
@@ -135,13 +140,107 @@ def grouped(draw, lengths, queries, room, extras=True):
 def test_microsofts_grouped_attention(random):
     draw = Draw(random)
     lengths, queries = draw(([6, 6], 6), ([6, 4], 6), ([9, 5], 1), ([9], 4), ([1], 1))
-    output, *presents = grouped(draw, lengths, queries, draw(max(lengths) - queries, 12))
-    # What stands for the padding of a first prompt has no meaning.
+    shares_cache = VERSION >= (1, 32) and draw(True, False, False)
+    room = draw(max(lengths) - (0 if shares_cache else queries), 12)
+    output, *presents = grouped(draw, lengths, queries, room, shares_cache=shares_cache)
+    if VERSION >= (1, 32):
+        draw.check(output, *presents)
+        return
+    # Early releases leave anything in the padding of a first prompt, and in the cache's spare room.
     real = np.float32(np.arange(queries) < np.array(lengths)[:, None])
     cells = np.float32(np.arange(max(lengths)) < np.array(lengths)[:, None])
     g = draw.g
     kept = [g.Mul(g.Slice(present, [0], [max(lengths)], [2]), cells[:, None, :, None]) for present in presents]
     draw.check(g.Mul(output, real[..., None]), *kept, *(g.Cast(g.Shape(present), to=1) for present in presents))
+
+
+def fused(kind, batch=2, opset=23, mask=None, keys=5, **settings):
+    """One operator on five queries with two heads."""
+    draw = Draw(Random(0), opset)
+    g, inputs = draw.g, [draw.normal(name, batch, 5 if name == "q" else keys, 32) for name in "qkv"]
+    if kind == "Attention":
+        inputs += [] if mask is None else [g.input("mask", mask)]
+        return draw, g.Attention(*inputs, q_num_heads=2, kv_num_heads=2, **settings)
+    if kind == "MultiHeadAttention":
+        return draw, g.MultiHeadAttention(*inputs, num_heads=2, domain=MICROSOFT, **settings)
+    inputs += [draw.normal(name, batch, 2, 8, 16) for name in ("past_k", "past_v")]
+    inputs += [g.input("lengths", np.full(batch, 4, np.int32)), g.input("total", np.int32(5))]
+    return draw, g.GroupQueryAttention(*inputs, outputs=3, num_heads=2, kv_num_heads=2, domain=MICROSOFT, **settings)[0]
+
+
+HIDDEN_ROWS = np.float32([[0] * 5, [LOWEST] * 5, [-np.inf] * 5, [LOWEST, -np.inf, LOWEST, 0, 1], [-1e30] * 5])
+recent = pytest.mark.skipif(VERSION < (1, 32), reason="early releases lack these settings, or get them wrong")
+
+
+@recent
+@pytest.mark.parametrize("is_poisoned", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "choices"),
+    [
+        ("Attention", {"softcap": -1.0}),
+        ("Attention", {"is_causal": 2}),
+        *(("Attention", {"opset": opset, "mask": HIDDEN_ROWS}) for opset in (23, 24, 25)),
+        *(("Attention", {"opset": 25, "mask": np.ones((5, width), bool)}) for width in (1, 3)),
+        ("Attention", {"opset": 25, "mask": np.zeros((5, 1), np.float32)}),
+        ("Attention", {"opset": 25, "mask": np.arange(5) > 0}),
+        ("MultiHeadAttention", {"scale": 0.0}),
+        ("MultiHeadAttention", {"scale": -0.3}),
+        ("MultiHeadAttention", {"unidirectional": 2}),
+        ("GroupQueryAttention", {"softcap": -1.0}),
+        # Its tiled path makes zeros of some NaNs and not of others. A soft cap keeps it off that path.
+        ("GroupQueryAttention", {"scale": 0.0, "softcap": 2.0}),
+    ],
+)
+def test_rare_settings_and_a_nan_mean_what_they_mean_to_onnx_runtime(kind, choices, is_poisoned):
+    draw, output = fused(kind, **choices)
+    if is_poisoned:
+        draw.g.feeds["q"][0, 4, 3] = draw.g.feeds["q"][1, 3, 20] = np.nan
+    draw.check(output)
+
+
+@recent
+def test_an_empty_batch_gives_an_empty_output():
+    draw, output = fused("MultiHeadAttention", batch=0)
+    draw.check(output)
+
+
+@recent
+@pytest.mark.parametrize(
+    ("choices", "reason"),
+    [({"scale": 0.0}, "not positive"), ({"scale": -1.0}, "not positive"), ({"opset": 25, "softcap": -1.0}, "negative")],
+)
+def test_a_setting_on_which_onnx_runtime_disagrees_with_itself_is_left(choices, reason):
+    draw, output = fused("Attention", **choices)
+    assert reason in next(iter(rewritten(draw.g.model(output))[1].left))
+
+
+def test_grouped_attention_refuses_keys_that_are_neither_as_many_as_the_queries_nor_none():
+    draw, output = fused("GroupQueryAttention", keys=2)
+    with pytest.raises(Exception, match="does not fit"):
+        run(rewritten(draw.g.model(output))[0], draw.g.feeds)
+
+
+@recent
+def test_the_attention_cases_of_the_onnx_package():
+    importlib.import_module("onnx.backend.test.case.node.attention")  # Which adds its cases to the list.
+    cases = [case for case in node_cases._NodeTestCases if "attention" in case.name and "expanded" not in case.name]
+    counts = Counter(compare(*node_case(case), case.data_sets[0][1]) for case in cases)
+    assert counts["rewritten"] > 50
+
+
+def test_operators_as_the_first_release_wrote_them_keep_their_meaning():
+    """That release marked a fused operator as guarded, which makes zeros of a NaN too."""
+    g, random = Graph(), np.random.default_rng(0)
+    q, k, v = random.standard_normal((3, 1, 2, 4, 8), np.float32)
+    q[0, 0, 1, 0] = np.nan
+    cache = g.Append(k[:, :, 3:].swapaxes(1, 2), [3], 4, k[:, :, :3], domain="ai.headwise")
+    mask = [np.float32(-np.inf), np.float32(0), None, None, np.arange(4), np.arange(-1, 3)[:, None]]
+    axes = {name: [0, 1, 2, 3] for name in ("q_axes", "k_axes", "v_axes")} | {"output_axes": [0, 2, 1, 3]}
+    output = g.Attention(q, cache, v, 0.5, None, None, None, *mask, guarded=[1], domain="ai.headwise", **axes)
+    weights = np.exp(q @ k.swapaxes(2, 3) / 2) * np.tri(4, k=-1)
+    with np.errstate(invalid="ignore"):
+        expected = np.nan_to_num(weights / weights.sum(-1, keepdims=True)) @ v
+    np.testing.assert_allclose(run(g.model(output), {})[0], expected.swapaxes(1, 2), atol=1e-5)
 
 
 def test_a_cache_that_is_bound_to_its_own_output_grows_in_place():

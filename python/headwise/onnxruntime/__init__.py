@@ -1,6 +1,7 @@
 """Headwise's attention inside ONNX Runtime."""
 
 from ._files import convert
-from ._session import InferenceSession, library_path
+from ._library import library_path
+from ._session import InferenceSession
 
 __all__ = ["InferenceSession", "convert", "library_path"]

@@ -15,16 +15,14 @@ from ._graph import (
     is_copy,
     number,
     only_user,
-    producer,
     setting,
 )
 from ._masks import read_mask
 from ._node import Attention, Replacements, require_float32, times
 from ._operands import Factor, Operand, rank_of, scaling, steps_back
-from ._products import queries_and_keys, values_and_output_axes
+from ._products import is_product, queries_and_keys, values_and_output_axes
 from ._terms import LOWEST, ZERO, Leaf, Term, added, applied
 
-_PRODUCTS = ("MatMul", "Einsum")
 _MOST_STEPS = 12
 #: A score added to a number below the first is lost in it. One below the second gets no weight beside a real score.
 _ABSORBING, _HIDING = -1e30, -1e4
@@ -69,10 +67,12 @@ def _selected(build: Builder, scores: _Scores, node: ir.Node, side: int) -> _Sco
 def _path_to_product(value: ir.Value, steps: int = _MOST_STEPS) -> list[tuple[ir.Node, int]] | None:
     """The nodes from the first product on, each with the input by which the scores enter it."""
     node = value.producer()
-    if node is None or node.domain != "" or steps == 0:
+    if node is None or steps == 0:
         return None
-    if node.op_type in _PRODUCTS:
+    if is_product(node):
         return [(node, 0)]
+    if node.domain != "":
+        return None
     sides = {"Add": (0, 1), "Mul": (0, 1), "Max": (0, 1), "Where": (1, 2)}.get(node.op_type, (0,))
     paths = (
         [*path, (node, side)]
@@ -127,7 +127,7 @@ def _second_product(weights: ir.Value) -> tuple[ir.Node, ir.Value, bool]:
             raise LeaveAloneError("its weights are used elsewhere")
         elif is_copy(user):
             weights = user.outputs[0]
-        elif producer(user.outputs[0], *_PRODUCTS):
+        elif is_product(user):
             return user, weights, is_guarded
         else:
             raise LeaveAloneError(f"its weights pass through a {user.op_type} that Headwise cannot follow")
@@ -148,7 +148,7 @@ def rewrite_chain(build: Builder, softmax: ir.Node) -> Replacements:
         raise NotAttentionError("it does not run along the keys")
     if not all(only_user(node.outputs[0]) for node, _ in path):
         raise LeaveAloneError("its scores are used elsewhere")
-    scores = _Scores(q, k)
+    scores = _Scores(q, k, setting(path[0][0], "alpha", 1.0))
     for node, side in path[1:]:
         scores = _step(build, scores, node, side, max(len(q.axes), len(k.axes)))
     attention = Attention(q, k, v, scores.scale, scores.softcap, scores.bias, is_guarded=is_guarded)

@@ -1,7 +1,8 @@
-"""Models as files and as messages, with their external weights."""
+"""Models as files and as messages."""
 
 import copy
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import onnx
@@ -9,20 +10,31 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from .._engine.fallback import report_fallback
-from .._io.files import StrPath, check_writable
-from ._rewrite import Report, rewrite
+from .._io.files import StrPath, atomic_path
+from ._rewrite import rewrite
+from ._weights import all_graphs, copy_weights, locate, read_in, weight_files
 
 Source = StrPath | bytes | onnx.ModelProto
 
 
-def load(source: Source) -> ir.Model:
-    """External weights stay on disk."""
-    is_path = isinstance(source, (str, os.PathLike))
+class CannotRewriteError(ValueError):
+    """Why a whole model stays as it is, though it may be a valid one."""
+
+
+def reason_for(error: Exception) -> str:
+    """What a fallback warning says of a failure to rewrite."""
+    if isinstance(error, CannotRewriteError):
+        return str(error)
+    return f"the model could not be rewritten ({type(error).__name__}: {str(error).strip()[:300]})"
+
+
+def parse(source: Source) -> onnx.ModelProto:
+    """A message of our own, with the external weights as the model names them."""
     name = os.fspath(source) if isinstance(source, (str, os.PathLike)) else "the model"
     if isinstance(source, (str, os.PathLike)):
         source = Path(source).read_bytes()
     elif isinstance(source, onnx.ModelProto):
-        source = copy.deepcopy(source)  # onnx_ir renames the tensors of the message that it is given.
+        source = copy.deepcopy(source)
     if isinstance(source, bytes):
         try:
             source = onnx.load_model_from_string(source)
@@ -32,57 +44,63 @@ def load(source: Source) -> ir.Model:
         raise TypeError(f"the model is a {type(source).__name__}; expected a path, bytes or an onnx.ModelProto")
     if not source.HasField("graph"):
         raise ValueError(f"{name} is not an ONNX model: it has no graph")
+    return source
+
+
+def read(source: Source) -> onnx.ModelProto:
+    """A file's external weights are found, and stay on disk."""
+    message = parse(source)
+    file = Path(source) if isinstance(source, (str, os.PathLike)) else None
+    locate(message, file.parent if file else None, file)
+    return message
+
+
+def editable(message: onnx.ModelProto) -> ir.Model:
+    """It shares the message's tensors, and may rename them."""
+    if any(graph.sparse_initializer for graph in all_graphs(message)):  # onnx_ir would drop them without a word.
+        raise CannotRewriteError("the model has sparse weights, which Headwise cannot read")
     try:
-        model = ir.from_proto(source)
+        return ir.from_proto(message)
     except ir.serde.SerdeError as error:
-        raise ValueError(f"{name} is not a valid ONNX model: {error.__cause__ or error}") from None
-    if is_path:
-        for tensor in external_tensors(model):
-            tensor.base_dir = Path(name).parent
-    return model
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise CannotRewriteError(f"Headwise cannot read the model: {str(cause).partition('. ')[0]}") from None
 
 
-def external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
-    tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
-    settings = (setting for node in model.graph.all_nodes() for setting in node.attributes.values())
-    tensors += [setting.value for setting in settings if setting.type == ir.AttributeType.TENSOR]
-    return [tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor)]
+def load(source: Source) -> ir.Model:
+    return editable(read(source))
 
 
 def weights_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.data")
 
 
-def check_destination(model: ir.Model, source: Path, path: Path) -> None:
-    inputs = {source, *(Path(tensor.path) for tensor in external_tensors(model))}
-    for missing in sorted(file for file in inputs if not file.is_file()):
-        raise ValueError(f"{source} keeps weights in {missing}, which is not there")
-    for output in [path] if len(inputs) == 1 else [path, weights_path(path)]:
-        check_writable(output, *inputs)
-
-
-def save(model: ir.Model, path: Path) -> None:
-    """Weights that were external go to one file beside it."""
-    data = weights_path(path).name if external_tensors(model) else None
-    ir.save(model, path, format="protobuf", external_data=data, convert_attributes=data is not None)
-
-
-def warn_of_leftovers(report: Report) -> None:
-    for reason in report.left:
-        report_fallback(f"an attention block stays with ONNX Runtime, since {reason}")
-    if not (report.rewritten or report.present or report.left):
-        report_fallback("this ONNX model has no attention that Headwise can find")
+def save(model: ir.Model, path: Path, mode: int | None = None) -> None:
+    """Weights that were external go to one file beside it. `mode` is for files that do not exist yet."""
+    message = ir.to_proto(model)
+    with ExitStack() as drafts:
+        draft = drafts.enter_context(atomic_path(path, mode=mode))
+        if weight_files(message):
+            with drafts.enter_context(atomic_path(weights_path(path), mode=mode)).open("wb") as file:
+                copy_weights(message, file, weights_path(path).name)
+        draft.write_bytes(message.SerializeToString())
 
 
 def convert(model_or_path: Source) -> onnx.ModelProto:
     """A copy of a model with Headwise's operator in the place of its attention.
 
     It runs in any session that has `library_path()` registered. As with `onnx.load`, a path's external weights are
-    read in.
+    read in. A model that cannot be rewritten comes back as it is, with a `FallbackWarning`.
     """
-    model = load(model_or_path)
-    warn_of_leftovers(rewrite(model))
-    converted = ir.to_proto(model)
-    if isinstance(model_or_path, (str, os.PathLike)):
-        onnx.load_external_data_for_model(converted, str(Path(model_or_path).parent))
-    return converted
+    message = read(model_or_path)
+    try:
+        model = editable(message)
+        reasons = rewrite(model).fallbacks()
+        message = ir.to_proto(model)
+    except Exception as error:
+        reasons, message = [reason_for(error)], read(model_or_path)
+    read_in(message)
+    for reason in reasons:
+        report_fallback(reason)
+    return message

@@ -1,11 +1,13 @@
 """Reading a graph, and adding nodes to it."""
 
 from collections.abc import Hashable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+MICROSOFT = "com.microsoft"
 FLOAT, INT64, BOOL = ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL
 #: A value, or numbers that become a constant. Python's are float32, int64 or bool.
 Input = ir.Value | np.ndarray | np.generic | float | Sequence[int] | None
@@ -19,9 +21,9 @@ class NotAttentionError(LeaveAloneError):
     """A softmax with another job."""
 
 
-def producer(value: ir.Value | None, *kinds: str) -> ir.Node | None:
+def producer(value: ir.Value | None, *kinds: str, domain: str = "") -> ir.Node | None:
     node = None if value is None else value.producer()
-    return node if node is not None and node.domain == "" and node.op_type in kinds else None
+    return node if node is not None and node.domain == domain and node.op_type in kinds else None
 
 
 def argument(node: ir.Node, index: int) -> ir.Value:
@@ -40,10 +42,12 @@ def setting(node: ir.Node, name: str, default: Any = None) -> Any:
 
 
 def constant(value: ir.Value | None) -> np.ndarray | None:
-    """An initializer that is also an input may be overridden, and is none."""
+    """An initializer that is also an input may be overridden, and is none. Nor is one in a file that is unknown."""
     while node := producer(value, "Identity"):
         value = node.inputs[0]
     tensor = None if value is None or value.is_graph_input() else ir.convenience.get_const_tensor(value)
+    if isinstance(tensor, ir.ExternalTensor) and not Path(tensor.location).is_absolute():
+        return None
     return None if tensor is None else tensor.numpy()
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from ._graph import INT64, Builder, Input, LeaveAloneError, argument, is_used, optional_argument, setting
+from ._graph import INT64, MICROSOFT, Builder, Input, LeaveAloneError, argument, is_used, optional_argument, setting
 from ._masks import up_to_diagonal
 from ._node import DOMAIN, Attention, Replacements, require_float32
 from ._operands import Operand, rank_of
@@ -18,12 +18,12 @@ from ._standard import (
     refuse_the_rest,
     scale_of,
     shorter_than,
+    softcap_of,
     split_heads,
     with_heads_joined,
 )
 from ._terms import LOWEST, Leaf, Term, added, applied
 
-MICROSOFT = "com.microsoft"
 _MULTI_HEAD_SETTINGS = ("num_heads", "scale", "mask_filter_value", "unidirectional")
 
 
@@ -57,7 +57,7 @@ def _multi_head(
     bias: Term | None = None
     if mask is not None:
         bias = hiding(_unpadded(build, mask, q, keys), np.float32(setting(node, "mask_filter_value", -10000.0)))
-    if setting(node, "unidirectional"):
+    if setting(node, "unidirectional") == 1:
         # ONNX Runtime does not apply it to a lone query.
         diagonal = build("Where", build("Greater", queries, 1), past, keys)
         bias = applied(
@@ -124,7 +124,9 @@ def _unpack(build: Builder, node: ir.Node, heads: int, key_heads: int) -> list[i
 
 def rewrite_grouped(build: Builder, node: ir.Node) -> Replacements:
     known = ("num_heads", "kv_num_heads", "scale", "softcap", "local_window_size", "do_rotary", "rotary_interleaved")
-    refuse_the_rest(node, 12, 3, (*known, "smooth_softmax", "causal", "qk_norm_epsilon"))
+    refuse_the_rest(
+        node, 12, 3, (*known, "smooth_softmax", "causal", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
+    )
     require_float32(*(value for value in node.inputs[:5] if value is not None))
     heads, key_heads = setting(node, "num_heads"), setting(node, "kv_num_heads")
     tensors = _unpack(build, node, heads, key_heads)
@@ -134,7 +136,11 @@ def rewrite_grouped(build: Builder, node: ir.Node) -> Replacements:
     # The first prompt is padded on the right. Later tokens stand at the end of their sequences.
     is_first = build("Equal", queries, keys)
     starts = build("Where", is_first, 0, build("Sub", lengths, queries))
-    if setting(node, "do_rotary"):
+    # A layer that shares another's cache brings no keys, and all of the cache stays. Append refuses any other count.
+    added_keys = build.size(tensors[1], 1)
+    kept = build("Where", build("Equal", added_keys, 0), lengths, -1)
+    kept = build("Where", build("Equal", added_keys, queries), starts, kept)
+    if setting(node, "do_rotary") == 1:
         cosines, steps = argument(node, 7), build.count_to(queries)
         positions = build("Add", build.unsqueeze(starts, 1), steps)
         if (given := optional_argument(node, 9)) is not None:
@@ -142,25 +148,33 @@ def rewrite_grouped(build: Builder, node: ir.Node) -> Replacements:
             positions = build("Where", is_first, build("Add", positions, first), given)
         settings = {"interleaved": setting(node, "rotary_interleaved", 0), "domain": MICROSOFT}
         settings["rotary_embedding_dim"] = 2 * _fixed_size(cosines, 1, "the width of its rotary tables")
-        for index, count in enumerate((heads, key_heads)):
+        of_keys = build.slice(positions, 1, [0], build.unsqueeze(added_keys, 0))
+        for index, (count, own) in enumerate(((heads, positions), (key_heads, of_keys))):
             tables = (cosines, argument(node, 8))
-            tensors[index] = build("RotaryEmbedding", tensors[index], positions, *tables, num_heads=count, **settings)
+            tensors[index] = build("RotaryEmbedding", tensors[index], own, *tables, num_heads=count, **settings)
     q = split_heads(build, tensors[0], heads)
     k, v = (
         Operand(
-            build("Append", split_heads(build, tensor, key_heads).value, starts, keys, past, domain=DOMAIN), HEADS_FIRST
+            build("Append", split_heads(build, tensor, key_heads).value, kept, keys, past, domain=DOMAIN), HEADS_FIRST
         )
         for tensor, past in zip(tensors[1:], (optional_argument(node, 3), optional_argument(node, 4)), strict=True)
     )
+    # Each sequence's own length counts, even where the total is given as less.
+    keys = build("ReduceMax", build("Concat", lengths, build.unsqueeze(keys, 0), axis=0), keepdims=0)
+    sinks = optional_argument(node, 11) or (0.0 if setting(node, "smooth_softmax") == 1 else None)
+    scale, softcap = scale_of(build, node, q), softcap_of(node)
     seen, offset = shorter_than(build, keys, lengths), build.unsqueeze(starts, 1, 2, 3)
     if setting(node, "causal", 1):
         seen = applied("And", seen, up_to_diagonal(build, queries, keys, offset))
     if (window := setting(node, "local_window_size", -1)) >= 0:
+        if softcap is not None or sinks is not None:
+            # With these, ONNX Runtime gives a prompt's padding the window of its last token.
+            last = build("Sub", build.unsqueeze(lengths, 1, 2, 3), 1)
+            to_last = build("Sub", last, build.unsqueeze(build.count_to(queries), 1))
+            offset = build("Where", build("Less", to_last, offset), to_last, offset)
         seen = applied("And", seen, applied("Not", up_to_diagonal(build, queries, keys, build("Sub", offset, window))))
     bias = hiding(seen)
     if (given := optional_argument(node, 10)) is not None:
         bias = added(bias, Leaf(build.slice(given, 3, [0], build.unsqueeze(keys, 0))))
-    sinks = optional_argument(node, 11) or (0.0 if setting(node, "smooth_softmax") == 1 else None)
-    scale, softcap = scale_of(build, node, q), setting(node, "softcap") or None
-    attention = Attention(q, k, v, scale, softcap, bias, sinks, key_count=keys, is_guarded=True)
+    attention = Attention(q, k, v, scale, softcap, bias, sinks, key_count=keys, is_zero_if_hidden=True)
     return [(node.outputs[0], with_heads_joined(build, attention)), *presents(build, node, k, v)]

@@ -10,7 +10,7 @@ from ._operands import Factor, Operand, bypass, steps_back
 from ._terms import Term, mask_inputs
 
 DOMAIN = "ai.headwise"
-_MOST_HEAD_SIZE = 1024
+_MOST_HEAD_SIZE, _MOST_RANK = 1024, 8
 #: Each pair is a value of the graph, and the new one that takes its place.
 Replacements = list[tuple[ir.Value, ir.Value]]
 
@@ -33,12 +33,16 @@ class Attention:
     key_count: Input = None
     #: Whether a row with no softmax gives zeros, and not NaN.
     is_guarded: bool = False
+    #: Whether only a row with every key hidden does, so that a NaN among the scores stays one.
+    is_zero_if_hidden: bool = False
 
     def emit(self, build: Builder, output_axes: Sequence[int] | None) -> ir.Value:
         """`output_axes` says where the output stores each of [..., heads, queries, size]."""
         paths = [steps_back(self.q, "q"), steps_back(self.k, "k"), steps_back(self.v, "v")]
         if any(isinstance(size := step.size(-1), int) and size > _MOST_HEAD_SIZE for path in paths for step in path):
             raise LeaveAloneError("its head size is over 1,024")
+        if max(len(operand.axes) for operand in (self.q, self.k, self.v)) > _MOST_RANK:
+            raise LeaveAloneError("its tensors have more than 8 axes")
         q, k, v = (bypass(build, path) for path in paths)
         heads = k.heads or v.heads
         return build(
@@ -52,6 +56,7 @@ class Attention:
             output_axes=output_axes and tuple(output_axes),
             heads=heads and [heads],
             guarded=[1] if self.is_guarded else None,
+            zero_if_hidden=[1] if self.is_zero_if_hidden else None,
         )
 
     def replace(self, build: Builder, output: ir.Value, output_axes: Sequence[int] | None = None) -> Replacements:

@@ -1,19 +1,28 @@
-"""The two products of attention, spelled as MatMul or as Einsum."""
+"""The two products of attention, spelled as MatMul, as Einsum or as ONNX Runtime's FusedMatMul."""
 
 import re
 
 import onnx_ir as ir
 
-from ._graph import LeaveAloneError, NotAttentionError, argument, setting
+from ._graph import MICROSOFT, LeaveAloneError, NotAttentionError, argument, setting
 from ._operands import Operand, rank_of
 
 _NOT_ATTENTIONS = "an Einsum beside it is not one of attention's products"
 
 
-def _matrices(value: ir.Value, transposed: bool = False) -> Operand:
+def is_product(node: ir.Node) -> bool:
+    return (node.domain, node.op_type) in (("", "MatMul"), ("", "Einsum"), (MICROSOFT, "FusedMatMul"))
+
+
+def _matrices(node: ir.Node, side: int, transposed: bool = False) -> Operand:
+    value, letter = argument(node, side), "AB"[side]
     if (rank := rank_of(value)) < 2:
         raise NotAttentionError("a product beside it is with a vector")
-    return Operand(value, (*range(rank - 2), *((rank - 1, rank - 2) if transposed else (rank - 2, rank - 1))))
+    # With transBatch, the first axis is the matrices' rows, and the batch follows it.
+    has_rows_first = setting(node, f"transBatch{letter}")
+    *batch, rows, columns = (*range(1, rank - 1), 0, rank - 1) if has_rows_first else range(rank)
+    is_swapped = transposed != bool(setting(node, f"trans{letter}"))
+    return Operand(value, (*batch, columns, rows) if is_swapped else (*batch, rows, columns))
 
 
 def _labels(node: ir.Node) -> list[list[str]]:
@@ -38,8 +47,8 @@ def _operand(value: ir.Value, own: list[str], wanted: list[str]) -> Operand:
 
 
 def queries_and_keys(node: ir.Node) -> tuple[Operand, Operand]:
-    if node.op_type == "MatMul":
-        return _matrices(argument(node, 0)), _matrices(argument(node, 1), transposed=True)
+    if node.op_type != "Einsum":
+        return _matrices(node, 0), _matrices(node, 1, transposed=True)
     *inputs, output = _labels(node)
     summed = [label for label in inputs[0] if label not in output]
     if len(summed) != 1 or len(output) < 2:
@@ -52,10 +61,12 @@ def queries_and_keys(node: ir.Node) -> tuple[Operand, Operand]:
 
 def values_and_output_axes(node: ir.Node, weights: ir.Value) -> tuple[Operand, list[int] | None]:
     side = 0 if node.inputs[0] is weights else 1
-    if node.op_type == "MatMul":
+    if node.op_type != "Einsum":
         if side != 0:
             raise LeaveAloneError("its weights are the second factor of their product")
-        return _matrices(argument(node, 1)), None
+        if setting(node, "transA") or setting(node, "transBatchA") or setting(node, "alpha", 1) != 1:
+            raise LeaveAloneError("its weights are transposed or scaled in their product")
+        return _matrices(node, 1), None
     *inputs, output = _labels(node)
     columns = [label for label in inputs[1 - side] if label not in inputs[side]]
     if len(columns) != 1 or len(inputs[side]) < 2:

@@ -1,19 +1,22 @@
 """Goes through a model, and puts our operator in the place of each attention."""
 
+import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
+from onnx.defs import SchemaError, get_schema
 from onnx_ir.passes import common as passes
 
 from ._chains import rewrite_chain
-from ._graph import FLOAT, Builder, LeaveAloneError, NotAttentionError, is_used, producer
-from ._microsoft import MICROSOFT, rewrite_grouped, rewrite_multi_head, rewrite_projected
+from ._graph import MICROSOFT, Builder, LeaveAloneError, NotAttentionError, is_used
+from ._inference import infer_shapes
+from ._microsoft import rewrite_grouped, rewrite_multi_head, rewrite_projected
 from ._node import DOMAIN, Replacements
-from ._shapes import shape_of
 from ._standard import rewrite_standard
 
+NO_ATTENTION = "this ONNX model has no attention that Headwise can find"
 _RULES: dict[tuple[str, str], Callable[[Builder, ir.Node], Replacements]] = {
     ("", "Softmax"): rewrite_chain,
     ("", "Attention"): rewrite_standard,
@@ -32,6 +35,27 @@ class Report:
     left: Counter[str] = field(default_factory=Counter)
     others: Counter[str] = field(default_factory=Counter)
 
+    def fallbacks(self) -> list[str]:
+        if not (self.rewritten or self.present or self.left):
+            return [NO_ATTENTION]
+        return [f"an attention block stays with ONNX Runtime, since {reason}" for reason in self.left]
+
+
+@dataclass
+class Draft:
+    """Our nodes, which stand beside the model's own and are not used yet."""
+
+    report: Report = field(default_factory=Report)
+    #: By each block's number.
+    blocks: dict[int, Replacements] = field(default_factory=dict)
+    #: Of Shape nodes that would keep a bypassed tensor alive.
+    shapes: Replacements = field(default_factory=list)
+    added: set[ir.Node] = field(default_factory=set)
+
+
+def may_be_attention(kind: str) -> bool:
+    return kind == "Softmax" or "Attention" in kind
+
 
 def _rewrite_node(build: Builder, node: ir.Node) -> Replacements:
     rule = _RULES.get((node.domain, node.op_type))
@@ -42,18 +66,7 @@ def _rewrite_node(build: Builder, node: ir.Node) -> Replacements:
     return rule(build, node)
 
 
-def _infer_shapes(model: ir.Model) -> None:
-    """The graphs' inputs and outputs stay as they were declared."""
-    declared = [(value, value.shape) for graph in model.graphs() for value in (*graph.inputs, *graph.outputs)]
-    passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
-    for value, shape in declared:
-        value.shape = shape
-    for node in model.graph.all_nodes():
-        for value in node.outputs[:1]:
-            shape_of(value)
-
-
-def _substitute(old: ir.Value, new: ir.Value) -> None:
+def substitute(old: ir.Value, new: ir.Value) -> None:
     """Its name stays, since it may be an output."""
     new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
     new.metadata_props.update(old.metadata_props)
@@ -73,55 +86,76 @@ def _remove_unused(graph: ir.Graph, candidates: set[ir.Node]) -> None:
                     del value.graph.initializers[str(value.name)]
 
 
-def _build_replacements(model: ir.Model) -> tuple[Report, Replacements, set[ir.Node]]:
-    """Adds nodes, which it also gives, and changes none. So each block is matched against the original."""
-    in_functions = (node.op_type for body in model.functions.values() for node in body.all_nodes())
-    if any(kind == "Softmax" or "Attention" in kind for kind in in_functions):
-        passes.InlinePass()(model)
-    _infer_shapes(model)
+def _has_same_operators(body: ir.Function, domain: str, version: int) -> bool:
+    """Whether the body's nodes of a domain mean the same at another version of it."""
+    kinds = {node.op_type for node in body.all_nodes() if node.domain == domain}
+    try:
+        found = (
+            {get_schema(kind, own, domain).since_version for own in (version, body.opset_imports[domain])}
+            for kind in kinds
+        )
+        return all(len(versions) == 1 for versions in found)
+    except SchemaError:
+        return False
+
+
+def _inline_functions(model: ir.Model) -> None:
+    """A function may import another opset than its model, if that changes none of its operators."""
+    for body in model.functions.values():
+        for domain, own in body.opset_imports.items():
+            version = model.opset_imports.get(domain, own)
+            if version != own and _has_same_operators(body, domain, version):
+                body.opset_imports[domain] = version
+    passes.InlinePass()(model)
+
+
+def draft(model: ir.Model, excluded: Mapping[int, str] | None = None) -> Draft:
+    """Adds nodes, and changes none. So each block is matched against the original.
+
+    `excluded` has the reasons to leave some blocks, by their numbers in an earlier draft of the same model.
+    """
+    if any(may_be_attention(node.op_type) for body in model.functions.values() for node in body.all_nodes()):
+        _inline_functions(model)
+    opset = model.opset_imports.get("") or model.opset_imports.get("ai.onnx", 0)
+    infer_shapes(model, opset)
     graphs = list(model.graphs())
     names = {name for graph in graphs for name in ir.convenience.create_value_mapping(graph)}
-    report, replacements, added = Report(), Replacements(), set[ir.Node]()
+    result, numbers = Draft(), itertools.count()
+    report = result.report
     for graph in graphs:
         nodes = list(graph)
-        build = Builder(graph, model.opset_imports.get("", 0), names)
+        build = Builder(graph, opset, names)
         for node in nodes:
             if node.domain == DOMAIN:
                 report.present += node.op_type == "Attention"
             elif (node.domain, node.op_type) in _RULES or "Attention" in node.op_type:
+                number = next(numbers)
                 try:
-                    replacements += [(old, build.nameable(new)) for old, new in _rewrite_node(build, node)]
+                    if excluded and number in excluded:
+                        raise LeaveAloneError(excluded[number])
+                    result.blocks[number] = [(old, build.nameable(new)) for old, new in _rewrite_node(build, node)]
                     report.rewritten += 1
                 except LeaveAloneError as reason:
                     (report.others if isinstance(reason, NotAttentionError) else report.left)[str(reason)] += 1
-        replacements += [(old, build.nameable(new)) for old, new in build.shapes.items()]
-        added.update(list(graph)[len(nodes) :])
+        result.shapes += [(old, build.nameable(new)) for old, new in build.shapes.items()]
+        result.added.update(list(graph)[len(nodes) :])
     if report.rewritten:
         model.opset_imports[DOMAIN] = 1
-    return report, replacements, added
+    return result
 
 
-def _tidy(model: ir.Model, candidates: set[ir.Node]) -> None:
+def tidy(model: ir.Model, candidates: set[ir.Node]) -> None:
+    """Puts the nodes in order, and removes those of `candidates` that nothing uses."""
     model.graph.sort()
     for graph in reversed(list(model.graphs())):
         _remove_unused(graph, candidates)
 
 
-def rewrite(model: ir.Model) -> Report:
+def rewrite(model: ir.Model, excluded: Mapping[int, str] | None = None) -> Report:
     """In place."""
-    report, replacements, added = _build_replacements(model)
+    drafted = draft(model, excluded)
+    replacements = [*itertools.chain(*drafted.blocks.values()), *drafted.shapes]
     for old, new in replacements:
-        _substitute(old, new)
-    _tidy(model, added | {source for old, _ in replacements if (source := old.producer())})
-    return report
-
-
-def put_side_by_side(model: ir.Model) -> None:
-    """Keeps each block, and feeds ours the same. The outputs become the main graph's blocks', in pairs."""
-    _, replacements, added = _build_replacements(model)
-    model.graph.outputs.clear()
-    for old, new in replacements:
-        if old.graph is model.graph and not producer(old, "Shape"):
-            old.dtype = new.dtype = FLOAT
-            model.graph.outputs.extend((old, new))
-    _tidy(model, added)
+        substitute(old, new)
+    tidy(model, drafted.added | {source for old, _ in replacements if (source := old.producer())})
+    return drafted.report

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 import onnx_ir as ir
 
-from ._graph import argument, constant, integers, number, producer, setting
+from ._graph import MICROSOFT, argument, constant, integers, number, producer, setting
 
 #: A number, or a token. Sizes with equal tokens are equal, and None is unknown.
 Size = Hashable
@@ -44,11 +44,11 @@ def _derive(value: ir.Value) -> list[Size] | None:
     if node := producer(value, "Concat", "Slice", "Tile"):
         source = shape_of(argument(node, 0))
         return source and [None] * len(source)
-    if node := producer(value, "MatMul", *_BROADCASTING):
+    if node := producer(value, "MatMul", *_BROADCASTING) or producer(value, "FusedMatMul", domain=MICROSOFT):
         shapes = [shape for given in node.inputs if given and (shape := shape_of(given)) is not None]
         if len(shapes) < len(node.inputs):
             return None
-        if node.op_type != "MatMul":
+        if node.op_type in _BROADCASTING:
             return _broadcast(shapes)
         return [None] * max(map(len, shapes)) if min(map(len, shapes)) > 1 else None
     return None

@@ -8,10 +8,12 @@ from ._graph import BOOL, FLOAT, Builder, Input, LeaveAloneError, argument, is_u
 from ._masks import read_mask, up_to_diagonal
 from ._node import Attention, Replacements, require_float32
 from ._operands import Operand, rank_of
-from ._shapes import shape_of
-from ._terms import MINUS_INFINITY, ZERO, Leaf, Term, added, applied
+from ._shapes import are_equal, shape_of
+from ._terms import LOWEST, MINUS_INFINITY, ZERO, Leaf, Term, added, applied
 
 HEADS_FIRST, TOKENS_FIRST = (0, 1, 2, 3), (0, 2, 1, 3)
+#: From this opset on, ONNX Runtime has no kernel for Attention, and runs the body that the standard gives.
+_RUN_AS_FUNCTION = 25
 
 
 def refuse_the_rest(node: ir.Node, inputs: int, outputs: int, settings: Collection[str]) -> None:
@@ -33,7 +35,10 @@ def split_heads(build: Builder, tokens: ir.Value, heads: int) -> Operand:
 
 
 def with_heads_joined(build: Builder, attention: Attention) -> ir.Value:
-    return build("Reshape", attention.emit(build, TOKENS_FIRST), [0, 0, -1])
+    output = attention.emit(build, TOKENS_FIRST)
+    # A size of -1 cannot be worked out for an empty batch.
+    width = build("Mul", build.size(attention.q.value, attention.q.axes[-3]), build.size(attention.v.value, -1))
+    return build("Reshape", output, build("Concat", [0, 0], build.unsqueeze(width, 0), axis=0))
 
 
 def heads_first(build: Builder, operand: Operand) -> ir.Value:
@@ -57,6 +62,12 @@ def scale_of(build: Builder, node: ir.Node, q: Operand) -> Input:
     return setting(node, "scale") or build("Reciprocal", build("Sqrt", build.cast(build.size(q.value, -1), FLOAT)))
 
 
+def softcap_of(node: ir.Node) -> float | None:
+    """ONNX Runtime's kernels take a negative one for none."""
+    softcap: float = setting(node, "softcap", 0.0)
+    return softcap if softcap > 0 else None
+
+
 def hiding(seen: Term, hidden: Term = MINUS_INFINITY) -> Term:
     return applied("Where", seen, ZERO, hidden)
 
@@ -74,28 +85,36 @@ def rewrite_standard(build: Builder, node: ir.Node) -> Replacements:
     require_float32(*tensors)
     if setting(node, "softmax_precision", FLOAT) != FLOAT:
         raise LeaveAloneError("its softmax is not in float32")
+    # ONNX Runtime refuses these settings, or gives them one meaning in its kernel and another in the function's body.
+    if not setting(node, "scale", 1.0) > 0:
+        raise LeaveAloneError("its scale is not positive")
+    if build.opset >= _RUN_AS_FUNCTION and setting(node, "softcap", 0.0) < 0:
+        raise LeaveAloneError("its soft cap is negative")
     is_joined = rank_of(tensors[0]) == 3
     q, k, v = (
         split_heads(build, tensor, setting(node, name)) if is_joined else Operand(tensor, HEADS_FIRST)
         for tensor, name in zip(tensors, ("q_num_heads", "kv_num_heads", "kv_num_heads"), strict=True)
     )
     k, v = after_past(build, past_keys, k), after_past(build, past_values, v)
-    attention = Attention(q, k, v, scale_of(build, node, q), setting(node, "softcap") or None, is_guarded=True)
+    attention = Attention(q, k, v, scale_of(build, node, q), softcap_of(node), is_zero_if_hidden=True)
     queries, keys = length_of(build, q), length_of(build, k)
     if mask is not None:
         if mask.dtype not in (BOOL, FLOAT):
             raise LeaveAloneError("its mask is neither boolean nor float32")
         term = read_mask(build, mask)
-        if build.opset >= 24 and (shape_of(mask) or [None])[-1] not in (1, k.size(-2) or 1):
-            # It may be shorter than the keys, and then hides the rest.
-            term, width = Leaf(mask), build.size(mask, -1)
-            keys = attention.key_count = build("Where", build("Equal", width, 1), keys, width)
+        if build.opset >= 24 and not are_equal((shape_of(mask) or [None])[-1:], [k.size(-2)]):
+            # It may be shorter than the keys, and then hides the rest. That holds even for a width of 1.
+            term = Leaf(mask)
+            keys = attention.key_count = build.size(mask, -1)
+        if mask.dtype == FLOAT and build.opset < _RUN_AS_FUNCTION:
+            # The kernel counts the lowest float as hiding, so a row of them gives zeros.
+            term = applied("Where", applied("Equal", term, LOWEST), MINUS_INFINITY, term)
         attention.bias = hiding(term) if mask.dtype == BOOL else term
     offset: ir.Value | int = 0 if past_keys is None else build.size(past_keys, 2)
     if lengths is not None:
         offset = build.unsqueeze(build("Sub", lengths, queries), 1, 2, 3)
         attention.bias = added(attention.bias, hiding(shorter_than(build, keys, lengths)))
-    right = 0 if setting(node, "is_causal") else setting(node, "right_window_size", -1)
+    right = 0 if setting(node, "is_causal") == 1 else setting(node, "right_window_size", -1)
     if right >= 0:
         attention.bias = added(
             attention.bias, hiding(up_to_diagonal(build, queries, keys, build("Add", offset, right)))

@@ -78,7 +78,8 @@ Attention::Attention(Api api, const KernelInfo* node)
       v_axes_(integers_of(api, node, "v_axes")),
       output_axes_(integers_of(api, node, "output_axes")),
       heads_(integers_of(api, node, "heads")),
-      guarded_(integers_of(api, node, "guarded")) {
+      guarded_(integers_of(api, node, "guarded")),
+      zero_if_hidden_(integers_of(api, node, "zero_if_hidden")) {
   require(heads_.empty() || heads_[0] > 0, "heads is not positive");
 }
 
@@ -92,6 +93,7 @@ void Attention::compute(Run& run) const {
   block.scale = run.scalar(scale_input, 1.0F);
   block.softcap = std::abs(run.scalar(softcap_input, 0.0F));
   block.is_guarded = !guarded_.empty() && guarded_[0] != 0;
+  block.is_zero_if_hidden = !zero_if_hidden_.empty() && zero_if_hidden_[0] != 0;
 
   Index& values = block.v.shape[rows_axis];
   Index& keys = block.k.shape[rows_axis];

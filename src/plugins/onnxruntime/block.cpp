@@ -5,6 +5,8 @@
 #include <new>
 #include <vector>
 
+#include "wide.h"
+
 namespace headwise::ort {
 namespace {
 
@@ -45,6 +47,33 @@ void call_engine(const Block& block, const View<const float>& bias, const Band& 
   require(status == HEADWISE_OK, headwise_error_message());
 }
 
+/// The engine takes heads of 1 to 1,024 numbers. With other q and k it gets their scores as its bias, and it gets a
+/// wider v in parts.
+void attend_any_size(Block block, View<const float> bias, const Band& band, const View<float>& lse) {
+  const Index size = block.q.shape[columns_axis];
+  std::vector<float> scores;
+  if (size == block.k.shape[columns_axis] && (size == 0 || size > most_head_size)) {
+    scores = scores_of(block, bias);
+    bias = {.data = scores.data(), .rank = block.q.rank, .shape = block.q.shape};
+    bias.shape[columns_axis] = block.keys();
+    bias.make_contiguous();
+    static constexpr float zero = 0;
+    for (View<const float>* operand : {&block.q, &block.k}) {
+      operand->data = &zero;
+      operand->shape[columns_axis] = 1;
+      operand->strides = {};
+    }
+    block.softcap = 0;
+  }
+  const Index width = block.v.shape[columns_axis];
+  for (Index first = 0; first < width; first += most_head_size) {
+    Block part = block;
+    part.v.narrow(columns_axis, first, std::min(most_head_size, width - first), width);
+    part.output.narrow(columns_axis, first, std::min(most_head_size, width - first), width);
+    call_engine(part, bias, band, lse);
+  }
+}
+
 }  // namespace
 
 Block Block::part(int axis, Index first, Index count) const {
@@ -60,8 +89,8 @@ Block Block::part(int axis, Index first, Index count) const {
 // The engine gives zeros for a row that sees no key, and NaN for a NaN among its scores. ONNX's Softmax gives NaN for
 // both, and a guard after it zeros. Such rows are rare, so the log-sum-exp that tells them apart is not asked at first.
 void Block::attend(const View<const float>& bias, const std::optional<Band>& band) const {
-  call_engine(*this, bias, band.value_or(Band{}), {});
-  const bool may_be_blind = bias && !band;
+  attend_any_size(*this, bias, band.value_or(Band{}), {});
+  const bool may_be_blind = bias && !band && !is_zero_if_hidden;
   bool is_in_doubt = false;
   if (is_guarded || may_be_blind) {
     output.for_each_row([&](const float* row) { is_in_doubt |= is_guarded ? std::isnan(*row) : *row == 0; });
@@ -72,7 +101,7 @@ void Block::attend(const View<const float>& bias, const std::optional<Band>& ban
   lse.make_contiguous();
   std::vector<float> sums(lse.count());
   lse.data = sums.data();
-  call_engine(*this, bias, band.value_or(Band{}), lse);
+  attend_any_size(*this, bias, band.value_or(Band{}), lse);
   const float* sum = sums.data();
   const float filling = is_guarded ? 0 : std::numeric_limits<float>::quiet_NaN();
   output.for_each_row([&](float* row) {

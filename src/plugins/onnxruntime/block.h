@@ -28,6 +28,8 @@ struct Block {
   double scale = 1, softcap = 0;
   /// Whether a row whose softmax is NaN gives zeros.
   bool is_guarded = false;
+  /// Whether a row with every key hidden gives zeros, while a NaN among the scores stays one.
+  bool is_zero_if_hidden = false;
   const headwise_context* context = nullptr;
 
   [[nodiscard]] Index queries() const { return q.shape[rows_axis]; }

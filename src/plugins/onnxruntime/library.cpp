@@ -2,6 +2,7 @@
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <span>
 #include <string>
 
 #include "operators.h"
@@ -64,15 +65,14 @@ Operator describe() {
 }
 
 /// It must outlast every session. A process may hold several copies of ONNX Runtime.
-Domain* domain_for(Api api) {
-  static const Operator operators[] = {describe<Attention>(), describe<Append>()};
+Domain* domain_for(Api api, const char* name, std::span<const Operator> operators) {
   static std::mutex mutex;
-  static std::map<void* const*, Domain*> domains;
+  static std::map<std::pair<void* const*, std::string>, Domain*> domains;
   const std::scoped_lock lock(mutex);
-  Domain*& known = domains[api.table];
+  Domain*& known = domains[{api.table, name}];
   if (known != nullptr) return known;
   Domain* domain = nullptr;
-  check(api.CreateCustomOpDomain("ai.headwise", &domain));
+  check(api.CreateCustomOpDomain(name, &domain));
   for (const Operator& described : operators) check(api.CustomOpDomain_Add(domain, &described));
   return known = domain;
 }
@@ -85,8 +85,17 @@ using namespace headwise::ort;
 extern "C" [[gnu::visibility("default")]] Status* RegisterCustomOps(SessionOptions* options, const ApiBase* base) {
   const Api api{base->GetApi(api_version)};
   if (api.table == nullptr) return Api{base->GetApi(1)}.CreateStatus(failure, "Headwise needs a newer ONNX Runtime");
-  return status_of(api, [&] { check(api.AddCustomOpDomain(options, domain_for(api))); });
+  static const Operator operators[] = {describe<Attention>(), describe<Append>()};
+  static const Operator checks[] = {describe<Compare>()};
+  return status_of(api, [&] {
+    check(api.AddCustomOpDomain(options, domain_for(api, "ai.headwise", operators)));
+    check(api.AddCustomOpDomain(options, domain_for(api, "ai.headwise.check", checks)));
+  });
 }
 
 /// The attention nodes computed in this process.
 extern "C" [[gnu::visibility("default")]] std::uint64_t headwise_onnxruntime_calls() { return calls; }
+
+extern "C" [[gnu::visibility("default")]] double headwise_onnxruntime_difference(std::int64_t block) {
+  return Compare::take_difference(block);
+}

@@ -1,66 +1,48 @@
-"""Rewrites a file, and keeps the result only if it agrees with the original."""
+"""Checks that a rewritten model agrees with its original, block by block and as a whole."""
 
-import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from ..._engine.runtime import get_num_threads
-from ..._io.files import atomic_path
-from ...onnxruntime._files import load, save, weights_path
-from ...onnxruntime._rewrite import put_side_by_side
-from .runner import Outcome, RunError, Runner, difference, timed
+from ...onnxruntime._files import load
+from .probes import add_rounding_noise, put_side_by_side
+from .runner import Outcome, RunError, Runner, differences, running, timed
 from .samples import Feeds
 
+TOLERANCE = 1e-3
 _ROUNDS = 3
-_TOLERANCE = 1e-3
+#: A quantized model's outputs may move this many times as far as the farthest of so many draws of noise moves them.
+_NOISE_MARGIN, _MOST_DRAWS = 2, 8
 
 
 @dataclass
 class Trial:
-    feeds: Feeds
     before: Outcome
     after: Outcome
     difference: float
-    #: In a quantized model, which says little through its outputs.
-    block_difference: float | None = None
+    #: How far rounding noise moves the stock outputs, where the tolerance alone was not enough.
+    noise: float | None
 
 
 def is_quantized(model: ir.Model) -> bool:
-    return any("Quantize" in node.op_type or node.op_type == "MatMulNBits" for node in model.graph.all_nodes())
+    nodes = (node for body in (model.graph, *model.functions.values()) for node in body.all_nodes())
+    return any("quantize" in node.op_type.lower() or node.op_type == "MatMulNBits" for node in nodes)
 
 
 def tolerance_for(model: ir.Model) -> float:
-    """Rounding activations to 8 bits magnifies any difference: quantized MiniLM's outputs move by up to 0.2 with ONNX
-    Runtime's own level of optimization."""
-    return 0.5 if is_quantized(model) else _TOLERANCE
+    return 0.5 if is_quantized(model) else TOLERANCE
 
 
-def _require(found: float, tolerance: float) -> float:
-    if not found <= tolerance:
-        raise RuntimeError(f"the result differs from the original by {found:.1e}, so it was not written")
-    return found
-
-
-def block_difference(original: Path, feeds: Feeds) -> float | None:
-    """Of each block from ours on the same q, k and v. None if all are in subgraphs."""
-    model = load(original)
-    put_side_by_side(model)
-    if not model.graph.outputs:
-        return None
-    with tempfile.TemporaryDirectory() as folder:
-        save(model, Path(folder, "both.onnx"))
-        with Runner(Path(folder, "both.onnx"), get_num_threads()) as runner:
-            outputs = runner.run(feeds).outputs
-    return difference(outputs[1::2], outputs[::2])
-
-
-def _first_that_runs(runner: Runner, candidates: Sequence[Feeds]) -> tuple[Feeds, Outcome]:
+def first_that_runs(stock: Runner, candidates: Sequence[Feeds]) -> tuple[Feeds, Outcome]:
     for feeds in candidates:
         try:
-            return feeds, runner.run(feeds)
+            return feeds, stock.run(feeds)
         except RunError as error:
             cause = error
     raise ValueError(
@@ -69,32 +51,70 @@ def _first_that_runs(runner: Runner, candidates: Sequence[Feeds]) -> tuple[Feeds
     )
 
 
-def _try(
-    original: Path, rewritten: Path, candidates: Sequence[Feeds], tolerance: float, announce: Callable[[str], None]
+def compare_blocks(original: Path, feeds: Feeds) -> tuple[float, list[int]]:
+    """The largest difference of a block from ours on the same q, k and v, and the blocks that could not be run."""
+    model = load(original)
+    groups = put_side_by_side(model)
+    numbers = [number for group in groups for number in group]
+    if not numbers:
+        return 0.0, []
+    with running(model, get_num_threads()) as runner:
+        runner.run(feeds)
+        found = runner.block_differences(numbers)
+    for group in groups:
+        if not found.keys() >= set(group):
+            # The inputs chose another branch, as a merged decoder's do. This one may or may not run on them.
+            put_side_by_side(model := load(original), forced=group[0])
+            with running(model, get_num_threads()) as runner:
+                with suppress(RunError):
+                    runner.run(feeds)
+                found = runner.block_differences(numbers) | found
+    return max(found.values(), default=0.0), [number for number in numbers if number not in found]
+
+
+def block_difference(original: Path, feeds: Feeds) -> float:
+    return compare_blocks(original, feeds)[0]
+
+
+def check_blocks(original: Path, feeds: Feeds) -> tuple[float, list[int]]:
+    largest, never_ran = compare_blocks(original, feeds)
+    if largest > TOLERANCE:
+        raise RuntimeError(f"the result was not written, since a block differs from the original by {largest:.1e}")
+    return largest, never_ran
+
+
+def allowed_differences(original: Path, feeds: Feeds, expected: Sequence[Any], found: np.ndarray) -> np.ndarray:
+    """For each output. Rounding activations to 8 bits magnifies any change, by how much only a trial can tell.
+
+    More noise is drawn only while the differences that were `found` are not yet explained.
+    """
+    allowed = np.full(len(found), TOLERANCE)
+    if (found <= allowed).all() or not is_quantized(model := load(original)):
+        return allowed
+    add_rounding_noise(model)
+    with running(model, get_num_threads()) as noisy:
+        for _ in range(_MOST_DRAWS):
+            moved = differences(noisy.run(feeds).outputs, expected)
+            allowed = np.maximum(allowed, _NOISE_MARGIN * np.where(np.isfinite(moved), moved, 0))
+            if (found <= allowed).all():
+                break
+    return allowed
+
+
+def check_whole(
+    model: ir.Model, original: Path, stock: Runner, feeds: Feeds, before: Outcome, announce: Callable[[str], None]
 ) -> Trial:
-    with Runner(original, get_num_threads()) as stock, Runner(rewritten, get_num_threads()) as ours:
-        announce("running the original")
-        feeds, before = _first_that_runs(stock, candidates)
+    """Compares the outputs of the rewritten `model` with those that `stock` gave, and times the two."""
+    with running(model, get_num_threads()) as ours:
         announce("running the result")
         after = ours.run(feeds)
-        found = _require(difference(after.outputs, before.outputs), tolerance)
+        found = differences(after.outputs, before.outputs)
+        allowed = allowed_differences(original, feeds, before.outputs, found)
+        if (wrong := found > allowed).any():
+            raise RuntimeError(
+                f"the result was not written, since it differs from the original by {found[wrong].max():.1e}"
+            )
         final = timed({"before": stock, "after": ours}, feeds, {"before": before, "after": after}, _ROUNDS, announce)
-    return Trial(feeds, final["before"], final["after"], found)
-
-
-def write_checked(
-    model: ir.Model, original: Path, path: Path, candidates: Sequence[Feeds], announce: Callable[[str], None]
-) -> Trial | None:
-    """With no candidates for its inputs, it is not checked."""
-    with atomic_path(path) as temporary, tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        save(model, draft)
-        trial = _try(original, draft, candidates, tolerance_for(model), announce) if candidates else None
-        if trial is not None and is_quantized(model):
-            announce("comparing block by block")
-            trial.block_difference = block_difference(original, trial.feeds)
-            _require(trial.block_difference or 0, _TOLERANCE)
-        if weights_path(draft).exists():
-            weights_path(draft).replace(weights_path(path))
-        draft.replace(temporary)
-    return trial
+    largest = float(found.max(initial=0))
+    noise = float(allowed[found.argmax()]) / _NOISE_MARGIN if largest > TOLERANCE else None
+    return Trial(final["before"], final["after"], largest, noise)

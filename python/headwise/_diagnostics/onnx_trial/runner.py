@@ -2,17 +2,23 @@
 
 import ctypes
 import multiprocessing
+import os
 import re
 import statistics
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+if TYPE_CHECKING:  # A runner's process imports this file, and its peak memory is to be the session's.
+    import onnx_ir as ir
 
 _session: Any = None
 #: ONNX Runtime's threads spin for a while after a run.
@@ -43,7 +49,9 @@ def _peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
 
-def _run(path: Path, library: str, threads: int, feeds: Mapping[str, np.ndarray]) -> Outcome:
+def _run(
+    path: Path, library: str, threads: int, entries: Mapping[str, str], feeds: Mapping[str, np.ndarray]
+) -> Outcome:
     import onnxruntime
 
     global _session
@@ -52,7 +60,12 @@ def _run(path: Path, library: str, threads: int, feeds: Mapping[str, np.ndarray]
             options = onnxruntime.SessionOptions()
             options.intra_op_num_threads, options.log_severity_level = threads, 4
             options.register_custom_ops_library(library)
-            _session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+            for key, value in entries.items():
+                options.add_session_config_entry(key, value)
+            # Older releases look in another folder for the weights only if the model comes as bytes.
+            _session = onnxruntime.InferenceSession(
+                path.read_bytes() if entries else path, options, ["CPUExecutionProvider"]
+            )
         burst: list[float] = []
         while sum(burst) < _BURST_SECONDS:
             start = time.perf_counter()
@@ -63,18 +76,57 @@ def _run(path: Path, library: str, threads: int, feeds: Mapping[str, np.ndarray]
     return Outcome(outputs, statistics.median(burst), _peak_megabytes())
 
 
+def _block_differences(library: str, numbers: Sequence[int]) -> dict[int, float]:
+    noted = ctypes.CDLL(library).headwise_onnxruntime_difference
+    noted.argtypes, noted.restype = [ctypes.c_int64], ctypes.c_double
+    return {number: found for number in numbers if (found := noted(number)) >= 0}
+
+
 class Runner(ProcessPoolExecutor):
-    def __init__(self, path: Path, threads: int) -> None:
+    def __init__(self, path: Path, threads: int, entries: Mapping[str, str] | None = None) -> None:
+        """`entries` are for the session's configuration."""
         from ...onnxruntime import library_path
 
         super().__init__(1, multiprocessing.get_context("spawn"))
-        self._arguments = (path, library_path(), threads)
+        self._arguments = (path, library_path(), threads, entries or {})
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> Outcome:
         try:
             return self.submit(_run, *self._arguments, feeds).result()
         except BrokenExecutor:
-            raise RuntimeError(f"the process that ran {self._arguments[0]} died, perhaps for lack of memory") from None
+            raise RuntimeError("the process that ran the model died, perhaps for lack of memory") from None
+
+    def block_differences(self, numbers: Sequence[int]) -> dict[int, float]:
+        """What the runs of a model with its blocks side by side have noted, for those blocks that ran."""
+        return self.submit(_block_differences, self._arguments[1], numbers).result()
+
+
+@contextmanager
+def _scratch_file() -> Iterator[Path]:
+    """On Linux it has no name in any folder, so nothing is left however this process ends."""
+    if sys.platform == "linux":
+        with tempfile.TemporaryFile() as file:
+            yield Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder, "model.onnx")
+
+
+@contextmanager
+def running(model: "ir.Model", threads: int) -> Iterator[Runner]:
+    """A runner of a model in memory. Its external weights are read where they are."""
+    import onnx_ir as ir
+
+    from ...onnxruntime._prepare import WEIGHTS_FOLDER
+    from ...onnxruntime._weights import make_relative
+
+    message = ir.to_proto(model)
+    folder = make_relative(message)
+    with _scratch_file() as path:
+        path.write_bytes(message.SerializeToString())
+        del message
+        with Runner(path, threads, {WEIGHTS_FOLDER: str(folder)} if folder else None) as runner:
+            yield runner
 
 
 def timed(
@@ -98,16 +150,23 @@ def timed(
     }
 
 
+def _relative_difference(ours: Any, theirs: Any) -> float:
+    if isinstance(theirs, list):  # A sequence of tensors.
+        return difference(ours, theirs) if len(ours) == len(theirs) else np.inf
+    if not (isinstance(theirs, np.ndarray) and theirs.dtype.kind in "biuf"):
+        return 0.0 if np.array_equal(ours, theirs) else np.inf
+    actual, expected = ours.astype(np.float64), theirs.astype(np.float64)
+    finite = np.isfinite(expected)
+    if actual.shape != expected.shape or not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
+        return np.inf
+    error = np.linalg.norm(actual[finite] - expected[finite]) / (np.linalg.norm(expected[finite]) + 1e-30)
+    return np.inf if np.isnan(error) else float(error)
+
+
+def differences(ours: Sequence[Any], theirs: Sequence[Any]) -> np.ndarray:
+    """The relative one of each output. It is infinite if they differ in where they are finite."""
+    return np.array([_relative_difference(*pair) for pair in zip(ours, theirs, strict=True)])
+
+
 def difference(ours: Sequence[Any], theirs: Sequence[Any]) -> float:
-    """The largest relative one among the outputs. It is infinite if they differ in where they are finite."""
-    largest = 0.0
-    for pair in zip(ours, theirs, strict=True):
-        if not (isinstance(pair[1], np.ndarray) and pair[1].dtype.kind in "biuf"):
-            continue
-        actual, expected = (output.astype(np.float64) for output in pair)
-        finite = np.isfinite(expected)
-        if actual.shape != expected.shape or not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
-            return np.inf
-        error = np.linalg.norm(actual[finite] - expected[finite]) / (np.linalg.norm(expected[finite]) + 1e-30)
-        largest = max(largest, np.inf if np.isnan(error) else float(error))
-    return largest
+    return float(differences(ours, theirs).max(initial=0))

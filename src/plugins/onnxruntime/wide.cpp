@@ -1,0 +1,97 @@
+#include "wide.h"
+
+#include <atomic>
+#include <cmath>
+#include <numeric>
+
+namespace headwise::ort {
+namespace {
+
+/// This many queries share each read of a key.
+constexpr int tile_rows = 4;
+constexpr int lanes = 8;
+
+/// Makes the numbers of each row adjacent, in `storage` if they are not yet.
+void pack_rows(View<const float>& view, std::vector<float>& storage) {
+  const Index stride = view.strides[columns_axis];
+  if (stride == 1) return;
+  storage.reserve(view.count());
+  view.for_each_row([&](const float* row) {
+    for (Index column = 0; column < view.shape[columns_axis]; ++column) storage.push_back(row[column * stride]);
+  });
+  view.data = storage.data();
+  view.make_contiguous();
+}
+
+std::array<float, tile_rows> dot_products(const std::array<const float*, tile_rows>& rows, const float* key,
+                                          Index size) {
+  // Separate sums let the compiler use vectors without reordering any addition.
+  float sums[tile_rows][lanes] = {};
+  Index column = 0;
+  for (; column + lanes <= size; column += lanes) {
+    for (int row = 0; row < tile_rows; ++row) {
+      for (int lane = 0; lane < lanes; ++lane) sums[row][lane] += rows[row][column + lane] * key[column + lane];
+    }
+  }
+  std::array<float, tile_rows> products{};
+  for (int row = 0; row < tile_rows; ++row) {
+    const float rest = std::inner_product(key + column, key + size, rows[row] + column, 0.0F);
+    products[row] = std::accumulate(sums[row], sums[row] + lanes, rest);
+  }
+  return products;
+}
+
+/// For one head and at most `tile_rows` queries. The bias is the block's first table.
+void write_scores(const Block& tile, float* scores) {
+  std::array<const float*, tile_rows> rows{};
+  for (Index row = 0; row < tile_rows; ++row) {
+    rows[row] = tile.q.data + std::min(row, tile.queries() - 1) * tile.q.strides[rows_axis];
+  }
+  const View<const float>& bias = tile.tables[0];
+  for (Index key = 0; key < tile.keys(); ++key) {
+    const auto products = dot_products(rows, tile.k.data + key * tile.k.strides[rows_axis], tile.q.shape[columns_axis]);
+    for (Index row = 0; row < tile.queries(); ++row) {
+      double score = tile.scale * products[row];
+      if (tile.softcap > 0) score = tile.softcap * std::tanh(score / tile.softcap);
+      scores[row * tile.keys() + key] = static_cast<float>(score) + (bias ? bias.at(row, key) : 0.0F);
+    }
+  }
+}
+
+struct ScoreJob {
+  std::vector<Block> heads;
+  float* scores = nullptr;
+  std::atomic<Index> next_tile = 0;
+
+  static void work(void* erased) {
+    ScoreJob& job = *static_cast<ScoreJob*>(erased);
+    const Index queries = job.heads[0].queries();
+    const Index tiles = (queries + tile_rows - 1) / tile_rows;
+    for (Index tile = job.next_tile++; tile < tiles * std::ssize(job.heads); tile = job.next_tile++) {
+      const Block& head = job.heads[tile / tiles];
+      const Index first = tile % tiles * tile_rows;
+      write_scores(head.part(rows_axis, first, std::min<Index>(tile_rows, queries - first)),
+                   job.scores + (tile / tiles * queries + first) * head.keys());
+    }
+  }
+};
+
+}  // namespace
+
+std::vector<float> scores_of(const Block& block, const View<const float>& bias) {
+  Block packed = block;
+  std::vector<float> queries;
+  std::vector<float> keys;
+  pack_rows(packed.q, queries);
+  pack_rows(packed.k, keys);
+  packed.tables[0] = bias;
+  ScoreJob job;
+  packed.split([](int) { return true; }, [&](const Block& head) { job.heads.push_back(head); });
+  std::vector<float> scores(job.heads.size() * block.queries() * block.keys());
+  job.scores = scores.data();
+  const headwise_context& context = *block.context;
+  context.run(context.user, static_cast<std::int32_t>(context.threads), ScoreJob::work, &job);
+  return scores;
+}
+
+}  // namespace headwise::ort
