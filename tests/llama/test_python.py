@@ -32,7 +32,7 @@ headwise.llama_cpp.disable()
 models.append(made(flash_attn=True))
 headwise.llama_cpp.enable()
 counts = [answer(model) for model in [*models, made()]]
-assert [count >= 6 * 30 or count for count in counts] == [0, True, True, 0, 0, True], counts
+assert [min(count, 6 * 30) for count in counts] == [0, 180, 180, 0, 0, 180], counts
 """
 
 

@@ -31,6 +31,14 @@ def ranks(tmp_path_factory):
     pool.close()
 
 
+@pytest.fixture(autouse=True)
+def _no_rank_dies(request):
+    """A rank that crashes gives None, as a check that passes does."""
+    pool = request.getfixturevalue("ranks") if "ranks" in request.fixturenames else None
+    yield
+    assert pool is None or pool.run(4, dist.get_rank) == [0, 1, 2, 3]
+
+
 def places(draw, length, size, layout):
     """Each rank's tokens, by the layouts' definitions, for slices of any lengths."""
     cuts = [0, *sorted(draw.choice([0, length, *[draw.randint(0, length)] * 6]) for _ in range(size - 1)), length]

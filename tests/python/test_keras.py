@@ -33,7 +33,7 @@ def visible(*shape):
         (
             {"attention_axes": 2},
             [(2, 3, 4, 8), (2, 3, 5, 8)],
-            lambda: {"attention_mask": visible(2, 3, 4, 5)[..., :1] | True},
+            lambda: {"attention_mask": visible(2, 3, 4, 5) | (torch.arange(5) == 0)},
         ),
         ({"attention_axes": (1,)}, [(2, 3, 4, 8), (2, 5, 4, 8)], dict),
         ({"attention_axes": (1, 3)}, [(2, 3, 2, 4, 8), (2, 5, 2, 2, 8)], dict),

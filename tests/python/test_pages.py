@@ -258,9 +258,11 @@ def test_the_study(visit, cli, monkeypatch):
     failed = [finding["why"] for finding in results["findings"] if finding["verdict"] == "not held"]
     assert failed and page.locator(".why").all_text_contents() == [f"Why: {why}" for why in failed]
     assert any("4 of size 16, 16,384; 8 of size 8, 16,384" in why for why in failed)
-    for name, reason in vars(reasons).items():  # Those of the claims that held, too.
-        if name[0] != "_" and getattr(reason, "__module__", "") == reasons.__name__:
-            assert re.search(r"\d", text := reason(grids[0])) and not re.search(r"\b(nan|inf)\b", text), name
+    public = [x for name, x in vars(reasons).items() if name[0] != "_"]  # Those of the claims that held, too.
+    texts = [x(grids[0]) for x in public if getattr(x, "__module__", "") == reasons.__name__]
+    assert len(texts) >= len(set(failed))
+    for text in texts:
+        assert re.search(r"\d", text) and not re.search(r"\b(nan|inf)\b", text), text
     assert fits(page) and fits(visit("my study/report.html", "#findings", width=360))
     assert page.locator("img").evaluate_all("all => all.map(image => image.naturalWidth > 0)") == [True] * 5
     for command in page.text_content("#commands").splitlines():

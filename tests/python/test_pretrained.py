@@ -22,10 +22,7 @@ TEXTS = [
 
 
 def load(model_class, name):
-    try:
-        return twins(partial(model_class.from_pretrained, name))
-    except OSError as error:
-        pytest.skip(f"{name} cannot be downloaded: {error}")
+    return twins(partial(model_class.from_pretrained, name))
 
 
 def tokenized(name, side="right"):
@@ -100,6 +97,20 @@ def test_unpad(model_class, name):
         assert (actual - stock).norm() < 1e-4 * stock.norm()
         if dtype == exact:
             torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.pretrained
+@torch.no_grad()
+def test_an_unpadded_model_gives_the_same_answers():
+    name = "distilbert/distilbert-base-cased-distilled-squad"
+    ours, stock = load(hf.AutoModelForQuestionAnswering, name)
+    headwise.transformers.unpad(ours)
+    # The first text has no answer, so all of its scores are low.
+    questions, texts = ["Who painted the door?", "What can every token look at?"], [TEXTS[2], TEXTS[0]]
+    inputs = hf.AutoTokenizer.from_pretrained(name)(questions, texts, padding=True, return_tensors="pt")
+    actual, expected = (torch.stack(model(**inputs)[:2]) for model in (ours, stock))
+    assert expected[:, 0].amax(-1).min() < 0
+    assert torch.equal(actual.argmax(-1), expected.argmax(-1))
 
 
 @pytest.mark.pretrained

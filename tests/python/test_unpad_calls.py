@@ -15,6 +15,8 @@ from test_unpad import CONFIGS, assert_same_gradients, batch, tokens_seen, twins
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
+import headwise
+from headwise.torch import _routes
 from headwise.transformers import _unpadded, unpad
 
 Pair = namedtuple("Pair", ["query", "document"])
@@ -99,6 +101,15 @@ def test_calls_do_not_meet(callee, caller):
     assert_close(logits[real], stock(**inputs).logits[real])
     assert not logits[~real].any()
     assert_close(results[0], alone)
+
+
+@torch.no_grad()
+def test_a_capture_of_another_model_leaves_attention_on_the_real_tokens(monkeypatch):
+    model, shapes, attend = twins()[0], set(), _routes.attend
+    monkeypatch.setattr(_routes, "attend", lambda q, *rest: shapes.add(q.shape) or attend(q, *rest))
+    with headwise.capture(copy.deepcopy(model)):
+        model(batch()["input_ids"], mask_of(16, 5, 2))
+    assert shapes == {(23, 4, 8)}
 
 
 @pytest.mark.parametrize("return_dict", [True, False])
@@ -231,7 +242,7 @@ def test_checkpointing_under_a_hook_that_offloads(way, storing):
         states[real][:, 0].sin().sum().backward()
     assert seen == {int(real.sum())}
     assert_same_gradients(ours, stock)
-    assert way.startswith("wrapped") or pickle.loads(pickle.dumps(ours)).is_gradient_checkpointing
+    assert_close(copy.deepcopy(ours)(**inputs)[0][real], states[real])
 
 
 def test_the_caller_may_fill_its_mask_again_before_the_backward_pass():

@@ -100,6 +100,8 @@ def main() -> int:
     check = unpadding.compare if arguments.unpad else partial(compare.compare, compiles=not arguments.no_compile)
     heading, meanings = (UNPAD_HEADING, unpadding.MEANINGS) if arguments.unpad else (HEADING, compare.MEANINGS)
     names = arguments.families or sorted({path.parent.name for path in MODELS.glob("*/modeling_*.py")} - {"auto"})
+    if unknown := [name for name in names if not any((MODELS / name).glob("modeling_*.py"))]:
+        parser.error(f"transformers has no family {unknown[0]}")
     transformers.logging.set_verbosity(50)
     importlib.import_module("torch._dynamo.backends.debugging")  # Once, for all the processes.
     gc.freeze()  # Or each process would copy every page of the imports, at its first collection.
@@ -115,7 +117,8 @@ def main() -> int:
     print(", ".join(f"{counts[verdict]} {verdict}" for verdict in meanings))
     if arguments.table is not None:
         arguments.table.write_text(heading + table(families, meanings))
-    return 1 if counts["wrong"] else 0
+    # If no model could be built, nothing was checked.
+    return 1 if counts["wrong"] or counts.total() == counts["not built"] else 0
 
 
 if __name__ == "__main__":

@@ -74,7 +74,8 @@ def run(call: Callable[..., Any], inputs: dict[str, Any]) -> list[torch.Tensor]:
 
 
 def difference(ours: list[torch.Tensor], eager: list[torch.Tensor]) -> float:
-    if [x.shape for x in ours] != [x.shape for x in eager]:
+    """Infinite if the shapes differ, or if there is nothing to compare."""
+    if not eager or [x.shape for x in ours] != [x.shape for x in eager]:
         return math.inf
     worst = 0.0
     for x, y in zip(ours, eager, strict=True):

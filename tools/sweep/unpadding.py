@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -27,11 +28,7 @@ def _masks() -> dict[str, torch.Tensor]:
     return {"right": padding("right"), "left": padding("left"), "scattered": scattered}
 
 
-def _fault(ours: Any, eager: Any, inputs: dict[str, Any]) -> str | None:
-    try:
-        expected = run(eager, inputs)
-    except Exception:
-        return None
+def _fault(ours: Any, eager: Any, inputs: dict[str, Any], expected: list[torch.Tensor]) -> str | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", PaddedRunWarning)
@@ -63,11 +60,13 @@ def compare(model_class: Any, gain: float = GAIN) -> Outcome:
             return Outcome("refused" if "cannot unpad" in str(error) else "wrong", summary(error))
         if inputs is None or "attention_mask" not in inputs or inputs["attention_mask"].shape != (BATCH, LENGTH):
             return Outcome("not built", "no guess at its inputs has padding")
-        faults = [
-            f"{side}: {fault}"
-            for side, mask in _masks().items()
-            if (fault := _fault(ours, eager, inputs | {"attention_mask": mask}))
-        ]
+        cases = {}
+        for side, mask in _masks().items():
+            with suppress(Exception):  # Some models take no left or scattered padding under eager either.
+                cases[side] = (given := inputs | {"attention_mask": mask}), run(eager, given)
+        if not cases:
+            return Outcome("not built", "eager runs on no padded batch")
+        faults = [f"{side}: {fault}" for side, case in cases.items() if (fault := _fault(ours, eager, *case))]
         if faults and all("off by" in fault for fault in faults) and is_chaotic(eager, inputs):
             return compare(model_class, gain / 6) if gain == GAIN else Outcome("not built", "it is chaotic")
     return Outcome("wrong", "; ".join(faults)) if faults else Outcome("unpadded")
