@@ -27,8 +27,9 @@ _MIXERS = {
 def unpad(model: Model) -> Model:
     """Switch `model` to Headwise and run its layers on the real tokens alone. It works in place, and returns `model`.
 
-    Calls take the usual padded batch and give the usual outputs, with zeros at the padding. `model` is a transformers
-    model, or a module that holds some, such as a `SentenceTransformer`.
+    Calls take the usual padded batch and give the usual outputs, with zeros at the padding. The scores of an answer's
+    span are −10,000 there. `model` is a transformers model, or a module that holds some, such as a
+    `SentenceTransformer`.
 
     Raises:
         ValueError: If tokens mix outside Headwise's attention. The model is then unchanged.
