@@ -194,7 +194,7 @@ build/onnxruntime/fastembed: | .venv/.tools
 	$(PIP) --no-deps --target $@ fastembed loguru mmh3 py-rust-stemmers
 
 build/recipes: | .venv/.tools
-	$(PIP) --no-deps --target $@ sentence-transformers timm diffusers accelerate torchvision scikit-learn scipy \
+	$(PIP) --no-deps --target $@ sentence-transformers timm diffusers accelerate peft torchvision scikit-learn scipy \
 		joblib cloudpickle narwhals threadpoolctl importlib_metadata lazy-importer zipp psutil
 
 build/onnxruntime/oldest: | .venv/.tools

@@ -1,6 +1,7 @@
 """PyTorch on the CUDA kernels. `make test-gpu` runs this on a GPU, and `make test` on their host emulation."""
 
 import copy
+import importlib
 import os
 import subprocess
 import sys
@@ -124,7 +125,7 @@ def test_the_adapters_match_pytorch():
 
 def test_a_small_gpt_trains_along_eagers_loss():
     hf = pytest.importorskip("transformers")
-    pytest.importorskip("headwise.transformers")
+    importlib.import_module("headwise.transformers")
     tokens = torch.randint(50, (2, 40), device=DEVICE)
     padding = (torch.arange(40) < torch.tensor([[40], [31]])).long().to(DEVICE)
 

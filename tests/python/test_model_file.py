@@ -114,6 +114,17 @@ def test_an_edited_graph_is_checked(saved, data):
         headwise.Model.load(saved.with_name("edited"))
 
 
+@pytest.mark.parametrize("inputs", [[99], [-1], [None], [], "0"])
+def test_a_broken_graph_is_refused_before_its_checksum(saved, inputs):
+    metadata = metadata_of(saved)
+    graph = json.loads(metadata["graph"])
+    assert graph["nodes"][-1]["inputs"]
+    graph["nodes"][-1]["inputs"] = inputs
+    save_file(load_file(saved), saved.with_name("edited"), metadata | {"graph": json.dumps(graph)})
+    with pytest.raises(ValueError, match=r"is damaged(?!.*checksum)"):
+        headwise.Model.load(saved.with_name("edited"))
+
+
 def test_other_files_are_named_for_what_they_are(saved, tmp_path):
     save_file({"w": np.ones(2)}, tmp_path / "foreign")
     save_file(load_file(saved), tmp_path / "newer", metadata_of(saved) | {"format_version": "3"})

@@ -82,7 +82,6 @@ def test_long_calls_stop_at_ctrl_c(call, tmp_path):
         signal.setitimer(signal.ITIMER_REAL, 0.3)
         try:
             {call}
-            time.sleep(60)
         except KeyboardInterrupt:
             print(time.monotonic() - due)
     """)

@@ -67,9 +67,8 @@ def check_call(q: Tensor, k: Tensor, v: Tensor | None, options: Options, rows: T
     has_values = rows is not None or bool(integers)
     can_read = not (torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack())
     is_ragged = options.query_starts is not None  # The composite path waits for its starts anyway.
-    if is_ragged:
-        integers = {name: _read(name, x) for name, x in integers.items()}
     if is_ragged or (has_values and can_read and q.is_cpu):
+        integers = {name: _read(name, x) for name, x in integers.items()}
         _check(inputs[0], inputs[1], inputs[2], outlined._replace(**integers), None if rows is None else rows.tolist())
         return
     _check_shapes(*inputs, outlined)

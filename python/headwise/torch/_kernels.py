@@ -12,6 +12,7 @@ from .._engine.fallback import report_fallback
 from .._engine.options import DIFFERENTIABLE, Options
 from . import _composite, _device
 from ._checks import check_call
+from ._version import TOO_OLD
 
 
 def _share_torch_threads() -> None:
@@ -124,6 +125,7 @@ def empty_gradients(
     ]
 
 
-_core.register_torch(torch)
-_core.prepare_direct_calls(torch, empty_in_layout_of)
-_share_torch_threads()
+if not TOO_OLD:
+    _core.register_torch(torch)
+    _core.prepare_direct_calls(torch, empty_in_layout_of)
+    _share_torch_threads()
