@@ -81,6 +81,14 @@ def test_t5_matches_eager():
     assert_same_generation(models, inputs)
 
 
+def test_t5_is_switched_on_and_off_after_loading(calls):
+    model, tokens = random_twins(hf.AutoModelForSeq2SeqLM, T5)[1], torch.randint(5, 90, (1, 7))
+    for name, expected in (("headwise", 6), ("eager", 0)):
+        model.set_attn_implementation(name)
+        model(tokens, decoder_input_ids=tokens)
+        assert calls()[0] == expected
+
+
 def test_vit_and_whisper_match_eager():
     vit = hf.ViTConfig(**SMALL, intermediate_size=48, image_size=32, patch_size=8)
     assert_same_outputs(random_twins(hf.AutoModel, vit), {"pixel_values": torch.randn(2, 3, 32, 32)}, 2)

@@ -304,6 +304,13 @@ def test_errors_name_the_cause():
         Cache(CONFIGS["llama"], "q8_0").update(*torch.ones(2, 1, 1, 1, 80), 0)
 
 
+@pytest.fixture
+def known_memory(monkeypatch):
+    """Without psutil, transformers 5.19 believes that a CPU has no memory for pages."""
+    name = "transformers.generation.continuous_batching.cache.get_device_and_memory_breakdown"
+    monkeypatch.setattr(name, lambda: (torch.device("cpu"), 1 << 32, 0, 0), raising=False)
+
+
 def generate_batch(model, prompts):
     settings = hf.GenerationConfig(max_new_tokens=10, do_sample=False, eos_token_id=-1, pad_token_id=0)
     batching = hf.ContinuousBatchingConfig(page_size=4, num_blocks=64, max_batch_tokens=16)
@@ -311,6 +318,7 @@ def generate_batch(model, prompts):
     return [result.generated_tokens for result in results.values()]
 
 
+@pytest.mark.usefixtures("known_memory")
 @pytest.mark.parametrize("name", CONFIGS)
 def test_continuous_batching_reads_the_pages_where_they_lie(name, monkeypatch):
     ours, eager = random_twins(hf.AutoModelForCausalLM, CONFIGS[name])
@@ -323,6 +331,7 @@ def test_continuous_batching_reads_the_pages_where_they_lie(name, monkeypatch):
     assert headwise.call_counts()["forward"] - before >= 20
 
 
+@pytest.mark.usefixtures("known_memory")
 def test_continuous_batching_without_kernels_stays_with_transformers(monkeypatch, calls):
     model, prompts = our_model("llama"), [[5, 6, 7], [8]]
     expected = generate_batch(model, prompts)

@@ -6,13 +6,12 @@ import pickle
 import pytest
 import torch
 import transformers as hf
-from model_checks import assert_close, assert_same_outputs, padded_tokens, random_twins
+from model_checks import assert_close, assert_same_generation, assert_same_outputs, padded_tokens, random_twins
 from support import run_script
 from sweep import unpadding
 from sweep.compare import build, compare
 from sweep.configs import small_settings
 from torch.utils.flop_counter import FlopCounterMode
-from transformers.models.recurrent_gemma import modeling_recurrent_gemma as recurrent_gemma
 
 import headwise
 from headwise._engine.hosts import too_old_reason
@@ -39,10 +38,6 @@ def small(name, implementations=("headwise", "eager"), **settings):
         ("DeepseekV32ForCausalLM", "served"),
         ("GlmMoeDsaForCausalLM", "served"),
         pytest.param("Inkling2ForCausalLM", "served", marks=needs_inkling),
-        (
-            "RecurrentGemmaForCausalLM",
-            "served" if hasattr(recurrent_gemma, "ALL_ATTENTION_FUNCTIONS") else "left to eager",
-        ),
         ("BigBirdPegasusModel", "served in part"),
         ("GitForCausalLM", "left to eager"),
         ("BloomForCausalLM", "left to eager"),
@@ -125,6 +120,20 @@ def test_a_mask_that_the_model_changes_in_place_is_the_one_that_counts(mode, edi
 
     visible = torch.ones(6, 6).tril().bool() | (torch.arange(6) < (3 if edits else 0))
     torch.testing.assert_close(mode(model), headwise.attention(q, q, q, mask=visible).transpose(1, 2))
+
+
+def test_padding_that_a_convolution_carries_on_is_eagers():
+    config = hf.RecurrentGemmaConfig(
+        vocab_size=100,
+        hidden_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        block_types=["attention", "recurrent"],
+    )
+    models = [build(hf.RecurrentGemmaForCausalLM, config, name) for name in ("headwise", "eager")]
+    inputs = padded_tokens("left")
+    assert_same_outputs(models, inputs, 1, inputs["attention_mask"])
+    assert_same_generation(models, inputs)
 
 
 def test_cross_attention_without_a_mask_sees_every_key():

@@ -11,7 +11,7 @@ from torch.nn import functional
 from .._engine import hooks
 from .._engine.options import Options
 from ..torch import _composite, _device, _routes, _tensors
-from ._batching import ragged
+from ._batching import ragged, with_past
 from ._lazy import as_stored
 from ._masks import options_of
 from ._packing import packed
@@ -88,6 +88,7 @@ def attention_forward(
     """Takes `[batch, heads, length, size]`, and returns `[batch, queries, heads, size]` and perhaps the weights."""
     if TOO_OLD:  # Only a model that was not loaded or switched in the usual way gets here.
         raise RuntimeError(TOO_OLD)
+    key, value = with_past(module, key, value, kwargs)
     requests, key_kind, value_kind = kwargs.get("headwise_requests"), None, None
     wants_maps = _maps_are_wanted(kwargs.get("output_attentions"))
     texts = texts_of(attention_mask)
@@ -98,16 +99,17 @@ def attention_forward(
             query, key, value = (texts.packing.padded(x.transpose(1, 2)).transpose(1, 2) for x in (query, key, value))
             attention_mask = texts.padded_mask
     is_ragged = requests is not None or (texts is not None and attention_mask is not texts.padded_mask)
+    indices = kwargs.get("indices")
+    if kwargs.get("block_indices") is not None or (indices is not None and (is_ragged or attention_mask is None)):
+        raise NotImplementedError(f'{type(module).__name__} selects keys by index; use attn_implementation="eager"')
     if requests is not None:
         q, k, v, options = ragged(requests, query, key, value)
     elif is_ragged and texts is not None and texts.options is not None:
         (q, k, v), options = (x.squeeze(0).transpose(0, 1) for x in (query, key, value)), texts.options
-    elif attention_mask is not None and kwargs.get("block_indices") is None:
-        if kwargs.get("indices") is not None:
-            attention_mask = _selected(attention_mask, kwargs["indices"], key.shape[2])
+    elif attention_mask is not None:
+        if indices is not None:
+            attention_mask = _selected(attention_mask, indices, key.shape[2])
         options = _from_mask(attention_mask, query, key.shape[2])
-    elif kwargs.get("indices") is not None or kwargs.get("block_indices") is not None:
-        raise NotImplementedError(f'{type(module).__name__} selects keys by index; use attn_implementation="eager"')
     elif hasattr(module, "config"):  # A model's eager attention goes by its mask alone, whatever the flags say.
         options = Options()
     else:

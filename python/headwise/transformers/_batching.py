@@ -31,6 +31,15 @@ class _Pages(NamedTuple):
     block_table: Tensor
 
 
+def with_past(module: Any, key: Tensor, value: Tensor, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """Older releases, such as 5.19, leave it to attention to update the paged cache. That adds to `kwargs`."""
+    cache: Any = kwargs.get("cache")
+    if "headwise_requests" in kwargs or not hasattr(cache, "layer_to_allocator"):
+        return key, value
+    key, value = cache.update(key, value, module.layer_idx, kwargs)
+    return key, value
+
+
 def ragged(requests: Requests, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Options]:
     """`[1, heads, tokens, size]` as the arguments of a ragged call, without the padding of a compiled step."""
     left = None if requests.window is None else requests.window - 1

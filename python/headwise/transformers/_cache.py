@@ -136,8 +136,8 @@ class GrowingLayer(DynamicLayer):  # type: ignore[misc]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "GrowingLayer":
         """By way of `__getstate__`, the tokens would be copied twice."""
-        twin = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo))
+        twin: GrowingLayer = object.__new__(type(self))
+        twin.__dict__.update(copy.deepcopy(vars(self), memo))
         return twin
 
 

@@ -156,6 +156,12 @@ def patch_loading() -> None:
             )
             return
         switch(self, attn_implementation, *args, **kwargs)
+        # Older releases, such as 5.19, pass over parts that hold a copy of the config, as T5's stacks do.
+        for part in self.modules():
+            if isinstance(part, PreTrainedModel) and type(part.config) is type(self.config):
+                names = {part.config._attn_implementation, self.config._attn_implementation}
+                if len(names) == 2 and NAME in names and not isinstance(attn_implementation, dict):
+                    switch(part, attn_implementation, *args, **kwargs)
         _review(self)
 
     def set_unless_for_maps(self: PreTrainedConfig, value: Any) -> None:

@@ -41,7 +41,7 @@ def _look_at_mask(context: Any) -> None:
     node, fake = mask.as_proxy().node, mask.as_fake()
     # PyTorch 2.10 records `x[index] = number` without running it on the stand-in.
     assigned = (x.args[0] for x in node.graph.find_nodes(op="call_function", target=operator.setitem))
-    is_assigned = any(torch._C._is_alias_of(x.meta["example_value"], fake) for x in assigned)
+    is_assigned = any(torch._C._is_alias_of(x.meta["example_value"], fake) for x in assigned)  # type: ignore[attr-defined]
     _answers.append(node.op != "placeholder" and _is_unchanged(fake) and not is_assigned)
 
 
