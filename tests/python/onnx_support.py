@@ -12,6 +12,7 @@ import headwise
 import headwise.onnxruntime
 from headwise.onnxruntime._rewrite import rewrite
 
+VERSION = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
 LOWEST = float(np.finfo(np.float32).min)
 #: The input of `encoder()`.
 TOKENS = {"tokens": np.random.default_rng(0).integers(0, 8, (2, 40))}
@@ -110,14 +111,15 @@ def shapes_in(model, feeds):
 def encoder(seed=0, width=32, table_rows=8):
     """One causal block with its projections, whose weights, scale and mask are initializers."""
     g, random = Graph(), np.random.default_rng(seed)
+    parts = 40 if VERSION >= (1, 32) else 2  # Early releases cannot open a model with so many.
     weights = {name: random.standard_normal((width, width), np.float32) / width**0.5 for name in ("wq", "wk", "wv")}
     weights |= {"table": random.standard_normal((table_rows, width), np.float32), "scale": np.float32([0.3])}
-    weights |= {"mask": np.triu(np.full((40, 40), -1e9, np.float32), 1), "parts": np.full(40, 1)}
+    weights |= {"mask": np.triu(np.full((40, 40), -1e9, np.float32), 1), "parts": np.full(parts, 40 // parts)}
     x = g.Gather("table", g.input("tokens", TOKENS["tokens"], ["batch", 40]))
     scores = g.MatMul(g.MatMul(x, "wq"), g.Transpose(g.MatMul(x, "wk"), perm=[0, 2, 1]))
     output = g.MatMul(g.Softmax(g.Add(g.Mul(scores, "scale"), "mask")), g.MatMul(x, "wv"))
     # Shape inference must be able to read these sizes, though they take more than a few hundred bytes.
-    model = g.model(g.Concat(*g.Split(g.Add(x, output), "parts", axis=1, outputs=40), axis=1))
+    model = g.model(g.Concat(*g.Split(g.Add(x, output), "parts", axis=1, outputs=parts), axis=1))
     model.graph.initializer.extend(numpy_helper.from_array(numbers, name) for name, numbers in weights.items())
     helper.set_model_props(model, {"pooling": "first"})
     return model

@@ -158,7 +158,7 @@ def test_a_block_that_cannot_be_reached_is_left(cli):
 
 def quantized(layers):
     """Rounding to 8 bits between the layers makes it as sensitive as a real one."""
-    g, random = Graph(), np.random.default_rng(0)
+    g, random = Graph(23), np.random.default_rng(0)
     x = g.input("x", random.standard_normal((8, 64, 32)))
     for _ in range(layers):
         q, k, v = (g.MatMul(x, random.standard_normal((32, 32), np.float32) / 6) for _ in "qkv")

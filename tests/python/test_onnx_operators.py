@@ -13,13 +13,12 @@ from hypothesis import strategies as st
 from onnx.backend.test.case import node as node_cases
 from onnx.reference import ReferenceEvaluator
 from onnx_cases import compare, node_case
-from onnx_support import LOWEST, Graph, assert_same, rewritten, run
+from onnx_support import LOWEST, VERSION, Graph, assert_same, rewritten, run
 from packaging.version import Version
 
 import headwise.onnxruntime
 
 MICROSOFT = "com.microsoft"
-VERSION = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
 randoms = st.randoms(use_true_random=True)
 
 

@@ -165,6 +165,14 @@ def test_a_session_writes_no_file_and_keeps_no_hold_on_the_models(tmp_path, monk
     np.testing.assert_allclose(session.run(None, TOKENS)[0], run(encoder(), TOKENS)[0], atol=2e-5)
 
 
+def test_a_session_opens_where_no_file_can_be_made(monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "memfd_create", refuse, raising=False)
+    assert_as_stock(encoder(width=160).SerializeToString())
+
+
 def test_providers_decide_each_time_that_they_are_set(monkeypatch, calls):
     source, own = encoder().SerializeToString(), options()
     own.add_provider_for_devices([device for device in onnxruntime.get_ep_devices() if device.ep_name in CPU], {})
@@ -200,7 +208,7 @@ def test_a_model_that_has_our_operators_opens_where_it_cannot_be_rewritten(tmp_p
     assert calls() == (2, 0, 0)
 
 
-def test_custom_operators_on_the_options_are_kept():
+def test_custom_operators_on_the_options_are_kept(monkeypatch):
     model, own = encoder(), options()
     # The private domain of our own library stands for a user's.
     output = model.graph.output[0].name
@@ -210,6 +218,8 @@ def test_custom_operators_on_the_options_are_kept():
     model.opset_import.append(helper.make_opsetid("ai.headwise.check", 1))
     own.register_custom_ops_library(library_path())
     assert_as_stock(model.SerializeToString(), own)
+    monkeypatch.setattr("headwise.onnxruntime._prepare._custom_domain", lambda _: "mine")
+    assert_falls_back("must register", encoder().SerializeToString(), options())
 
 
 def with_map(model):

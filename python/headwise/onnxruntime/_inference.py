@@ -54,13 +54,13 @@ def _stand_in(name: str, node: ir.Node, outputs: tuple[str | None, ...]) -> ir.F
     body = " ".join((text or _UNKNOWN).format(y=y) for y, text in zip_longest(names, outputs[: len(names)]))
     imports = f'["" : 13, "{_STAND_IN_DOMAIN}" : 1]'
     header = f'<domain: "{_STAND_IN_DOMAIN}", opset_import: {imports}> {name} ({inputs}) => ({", ".join(names)})'
-    return ir.from_proto(onnx.parser.parse_function(f"{header} {{ {body} }}"))
+    return ir.serde.deserialize_function(onnx.parser.parse_function(f"{header} {{ {body} }}"))
 
 
 @contextmanager
 def _standing_in(model: ir.Model, opset: int) -> Iterator[None]:
     """For a while, each such node calls a function of standard nodes."""
-    originals, functions = [], set()
+    originals, functions = list[tuple[ir.Node, str, str]](), set()
     for node in model.graph.all_nodes():
         if outputs := _stand_in_outputs(node, opset):
             name = f"{node.op_type}_{len(originals)}"

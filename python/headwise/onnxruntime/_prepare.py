@@ -1,8 +1,7 @@
-"""From a caller's model and options to the bytes and options that a session with our operator is opened on."""
+"""From a caller's model and options to the ones that a session with our operator is opened on."""
 
 import gc
-import mmap
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from ._files import CannotRewriteError, editable, parse
+from ._handover import hand_over
 from ._library import library_path
 from ._node import DOMAIN
 from ._options import SuppliedWeights, copy_of, entry
@@ -18,24 +18,18 @@ from ._rewrite import NO_ATTENTION, may_be_attention, rewrite
 from ._weights import all_nodes, external_tensors, locate, make_relative
 
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
-_BORROWS_BUFFERS = "session.use_external_initializer_file_buffers_directly"
-_BUFFER_NAME = "headwise.weights"
-#: Smaller tensors stay in the model, where shape inference can read them.
-_LEAST_BUFFERED_BYTES = 64 << 10
 #: From here on, a second copy of the weights costs more than a full garbage collection.
 _MANY_BYTES = 32 << 20
-_HOSTS_DOMAINS = ("ai.onnx", "ai.onnx.ml", "ai.onnx.preview", "ai.onnx.preview.training", "com.microsoft")
+_HOSTS_DOMAINS = ("ai.onnx", "ai.onnx.ml", "ai.onnx.preview", "com.microsoft", "com.microsoft.nchwc")
 
 
 @dataclass
 class Prepared:
     #: None if there is nothing for Headwise to run.
-    model: bytes | None
+    model: str | bytes | None
     options: Any
     #: Why any attention stays with ONNX Runtime.
     fallbacks: list[str]
-    #: The options point into it, until the session is open and has its own copy.
-    weights: mmap.mmap | None = None
 
 
 def _custom_domain(message: onnx.ModelProto) -> str | None:
@@ -53,30 +47,7 @@ def _weights_folder(file: Path | None, options: Any) -> Path:
     return file.parent
 
 
-def _move_to_buffer(model: ir.Model) -> mmap.mmap | None:
-    """Takes the large weights out of the model, since each step from it to a session would copy them again.
-
-    The buffer is anonymous memory, so nothing is left on disk however the process ends.
-    """
-    tensors = {
-        value: tensor for value in model.graph.initializers.values() if (tensor := value.const_value) is not None
-    }
-    large = {
-        value: tensor
-        for value, tensor in tensors.items()
-        if tensor.dtype not in (ir.DataType.STRING, ir.DataType.INT64) and tensor.nbytes >= _LEAST_BUFFERED_BYTES
-    }
-    if not large:
-        return None
-    buffer = mmap.mmap(-1, sum(tensor.nbytes for tensor in large.values()))
-    for value, tensor in large.items():
-        place = (_BUFFER_NAME, buffer.tell(), tensor.nbytes, tensor.dtype)
-        value.const_value = ir.ExternalTensor(*place, shape=ir.Shape(tensor.shape.numpy()), name=str(value.name))
-        buffer.write(tensor.tobytes())
-    return buffer
-
-
-def _prepare(source: str | bytes, given: Any, reads_config: bool) -> Prepared:
+def _prepare(source: str | bytes, given: Any, reads_config: bool, files: ExitStack) -> Prepared:
     message, file = parse(source), Path(source) if isinstance(source, str) else None
     if not any(may_be_attention(node.op_type) for node in all_nodes(message)):
         raise CannotRewriteError(NO_ATTENTION)
@@ -95,28 +66,24 @@ def _prepare(source: str | bytes, given: Any, reads_config: bool) -> Prepared:
         # A copy would lack that library. The caller's own options serve if they have ours too, and need no folder.
         if folder is not None:
             raise CannotRewriteError(f"the model has both external weights and custom operators, of {custom}")
-        return Prepared(ir.to_proto(model).SerializeToString(), given, report.fallbacks())
-    options, buffer = copy_of(given), None
+        return Prepared(hand_over(model, files), given, report.fallbacks())
+    options = copy_of(given)
     options.register_custom_ops_library(library_path())
-    # ONNX Runtime takes either all external weights from memory or none, and its oldest releases none.
-    add_buffers = getattr(options, "add_external_initializers_from_files_in_memory", None)
-    if (
-        folder is None
-        and add_buffers
-        and entry(options, _BORROWS_BUFFERS) != "1"
-        and (buffer := _move_to_buffer(model))
-    ):
-        add_buffers([_BUFFER_NAME], [buffer], [len(buffer)])
+    if folder is None:
+        return Prepared(hand_over(model, files), options, report.fallbacks())
     message = ir.to_proto(model)
-    start, named = make_relative(message, folder.resolve()) if folder else None, entry(options, WEIGHTS_FOLDER)
+    start, named = make_relative(message, folder.resolve()), entry(options, WEIGHTS_FOLDER)
     if start and not (named and Path(named).resolve() == start):
         options.add_session_config_entry(WEIGHTS_FOLDER, str(start))
-    return Prepared(message.SerializeToString(), options, report.fallbacks(), buffer)
+    return Prepared(message.SerializeToString(), options, report.fallbacks())
 
 
-def prepare(source: str | bytes, given: Any, reads_config: bool) -> Prepared:
-    """`given` is the caller's options, or None. `reads_config` is ONNX Runtime's `read_config_from_model`."""
-    prepared = _prepare(source, given, reads_config)
+def prepare(source: str | bytes, given: Any, reads_config: bool, files: ExitStack) -> Prepared:
+    """`given` is the caller's options, or None. `reads_config` is ONNX Runtime's `read_config_from_model`.
+
+    The session must be opened before `files` is closed.
+    """
+    prepared = _prepare(source, given, reads_config, files)
     if (Path(source).stat().st_size if isinstance(source, str) else len(source)) > _MANY_BYTES:
         gc.collect()  # The graph has cycles, and holds a copy of the weights.
     return prepared

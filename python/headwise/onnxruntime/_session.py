@@ -1,6 +1,7 @@
 """The session: ours where that opens, and otherwise the stock one."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,11 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     Where that fails for any reason, it is the stock session on the model as it was given, with a `FallbackWarning`.
     """
 
+    # The base class's, from which it opens the session.
+    _model_path: str | None
+    _model_bytes: bytes | None
+    _sess_options: Any
+
     def __init__(
         self,
         path_or_bytes: Source,
@@ -83,7 +89,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     def _create_inference_session(self, providers: Sequence[Any] | None, *arguments: Any, **settings: Any) -> None:
         """The base class calls this to open the session, and again whenever its providers change."""
         create = partial(super()._create_inference_session, providers, *arguments, **settings)
-        source, options = self._model_path or self._model_bytes, self._sess_options
+        source, options = self._model_path or self._model_bytes or b"", self._sess_options
         try:
             if self._open_rewritten(create, source, options, providers):
                 return
@@ -106,21 +112,24 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     ) -> bool:
         if reason := _unsupported_reason(source, options, providers):
             raise CannotRewriteError(reason)
-        prepared = prepare(source, options, self._read_config_from_model)
-        self._fallbacks = prepared.fallbacks
-        if prepared.model is None:
-            return False
-        try:
-            self._open(create, prepared.model, prepared.options)
-        except Exception as error:
-            if prepared.options is not options:
-                raise
-            raise CannotRewriteError(
-                "the model has custom operators, so its options must also register headwise.onnxruntime.library_path()"
-            ) from error
+        with ExitStack() as files:
+            prepared = prepare(source, options, self._read_config_from_model, files)
+            self._fallbacks = prepared.fallbacks
+            if prepared.model is None:
+                return False
+            reported = copy_of(options)
+            try:
+                self._open(create, prepared.model, prepared.options)
+            except Exception as error:
+                if prepared.options is not options:
+                    raise
+                raise CannotRewriteError(
+                    "the model has custom operators, and did not open with ours beside them; "
+                    "its options must register headwise.onnxruntime.library_path() too"
+                ) from error
         if name := _accelerator(self.get_providers()):
             raise CannotRewriteError(f"the session runs on {name}")
-        self._sess_options = copy_of(options)
+        self._sess_options = reported
         return True
 
     def _open_as_given(self, create: Callable[[], None], source: str | bytes, options: Any) -> None:
@@ -131,9 +140,9 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             if _may_choose_accelerator(options):
                 raise
             try:
-                own = copy_of(options)
+                own, reported = copy_of(options), copy_of(options)
                 own.register_custom_ops_library(library_path())
                 self._open(create, source, own)
             except Exception:
                 raise error from None
-            self._sess_options, self._fallbacks = copy_of(options), []
+            self._sess_options, self._fallbacks = reported, []

@@ -9,7 +9,8 @@ namespace {
 
 /// This many queries share each read of a key.
 constexpr int tile_rows = 4;
-constexpr int lanes = 8;
+/// One vector of the baseline instruction set, which the plug-in is built for.
+constexpr int lanes = 4;
 
 /// Makes the numbers of each row adjacent, in `storage` if they are not yet.
 void pack_rows(View<const float>& view, std::vector<float>& storage) {
@@ -25,10 +26,11 @@ void pack_rows(View<const float>& view, std::vector<float>& storage) {
 
 std::array<float, tile_rows> dot_products(const std::array<const float*, tile_rows>& rows, const float* key,
                                           Index size) {
-  // Separate sums let the compiler use vectors without reordering any addition.
+  // Separate sums let the compiler use vectors without reordering any addition. Unrolled, they stay in registers.
   float sums[tile_rows][lanes] = {};
   Index column = 0;
   for (; column + lanes <= size; column += lanes) {
+#pragma GCC unroll 4
     for (int row = 0; row < tile_rows; ++row) {
       for (int lane = 0; lane < lanes; ++lane) sums[row][lane] += rows[row][column + lane] * key[column + lane];
     }

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ..._engine.runtime import get_num_threads
 from ...onnxruntime._files import load
-from .probes import add_rounding_noise, put_side_by_side
+from .probes import add_rounding_noise, noise_feeds, put_side_by_side
 from .runner import Outcome, RunError, Runner, differences, running, timed
 from .samples import Feeds
 
@@ -31,7 +31,7 @@ class Trial:
 
 
 def is_quantized(model: ir.Model) -> bool:
-    nodes = (node for body in (model.graph, *model.functions.values()) for node in body.all_nodes())
+    nodes = [*model.graph.all_nodes(), *(node for body in model.functions.values() for node in body.all_nodes())]
     return any("quantize" in node.op_type.lower() or node.op_type == "MatMulNBits" for node in nodes)
 
 
@@ -93,8 +93,8 @@ def allowed_differences(original: Path, feeds: Feeds, expected: Sequence[Any], f
         return allowed
     add_rounding_noise(model)
     with running(model, get_num_threads()) as noisy:
-        for _ in range(_MOST_DRAWS):
-            moved = differences(noisy.run(feeds).outputs, expected)
+        for draw in noise_feeds(_MOST_DRAWS):
+            moved = differences(noisy.run(feeds | draw).outputs, expected)
             allowed = np.maximum(allowed, _NOISE_MARGIN * np.where(np.isfinite(moved), moved, 0))
             if (found <= allowed).all():
                 break

@@ -1,17 +1,15 @@
 """Variants of a model that measure something, and are never written out."""
 
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from ...onnxruntime._graph import is_used
+from ...onnxruntime._graph import FLOAT
 from ...onnxruntime._rewrite import draft, substitute, tidy
 
 _CHECK_DOMAIN = "ai.headwise.check"
-#: Up to 16 units in the last place, which is about what another order of summation does to a float32 block.
-_NOISE = 2.0**-19
+_NOISE_INPUT = "headwise_probe_coarseness"
 
 
 def _add(graph: ir.Graph, name: str, kind: str, *inputs: ir.Value, domain: str = "", **settings: Any) -> ir.Value:
@@ -21,7 +19,7 @@ def _add(graph: ir.Graph, name: str, kind: str, *inputs: ir.Value, domain: str =
     return node.outputs[0]
 
 
-def _insert_after(old: ir.Value, new: ir.Value, readers: Collection[ir.Value]) -> None:
+def _insert_after(old: ir.Value, new: ir.Value, *readers: ir.Value) -> None:
     """`new` takes the place of `old`, but for the nodes that give `readers`, whose first input it stays."""
     substitute(old, new)
     for reader in readers:
@@ -68,7 +66,7 @@ def put_side_by_side(model: ir.Model, forced: int | None = None) -> list[list[in
         label = _add(graph, str(number), "Constant", value=ir.tensor(np.array(number, np.int64)))
         for index, (old, new) in enumerate(replacements):
             passed_on = _add(graph, f"{number}_{index}", "Compare", old, new, label, domain=_CHECK_DOMAIN)
-            _insert_after(old, passed_on, [passed_on])
+            _insert_after(old, passed_on, passed_on)
         if number == forced:
             _take_branches_to(model, graph)
     tidy(model, drafted.added)
@@ -76,12 +74,21 @@ def put_side_by_side(model: ir.Model, forced: int | None = None) -> list[list[in
 
 
 def add_rounding_noise(model: ir.Model) -> None:
-    """Keeps the stock blocks, and disturbs the last bits of their outputs, differently on each run."""
+    """Keeps the stock blocks, and disturbs the last bits of their outputs, by an input that `noise_feeds` gives.
+
+    x + c·x − c·x is x, rounded as coarsely as c·x is. ONNX Runtime lacks the random operators of recent opsets.
+    """
     drafted = draft(model)
+    coarseness = ir.Value(name=_NOISE_INPUT, type=ir.TensorType(FLOAT), shape=ir.Shape([]))
+    model.graph.inputs.append(coarseness)
     for number, ((output, _), *_) in drafted.blocks.items():
-        if is_used(output):
-            graph, bounds = _graph_of(output), {"low": 1 - _NOISE, "high": 1 + _NOISE}
-            factors = _add(graph, str(number), "RandomUniformLike", output, seed=number + 1.0, **bounds)
-            noisy = _add(graph, str(number), "Mul", output, factors)
-            _insert_after(output, noisy, [factors, noisy])
+        graph, name = _graph_of(output), str(number)
+        larger = _add(graph, name, "Mul", output, coarseness)
+        total = _add(graph, name, "Add", output, larger)
+        _insert_after(output, _add(graph, name, "Sub", total, larger), larger, total)
     tidy(model, drafted.added)
+
+
+def noise_feeds(draws: int) -> list[dict[str, np.ndarray]]:
+    """Each changes a number by at most 2e-6 of itself, a little more than another order of summation would."""
+    return [{_NOISE_INPUT: np.array(c, np.float32)} for c in np.random.default_rng(0).uniform(20, 30, draws)]
