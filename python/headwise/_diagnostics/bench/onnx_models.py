@@ -18,8 +18,8 @@ from onnxruntime.transformers.optimizer import optimize_model
 from ..._engine.runtime import get_num_threads
 from ...onnxruntime._files import load, save
 from ...onnxruntime._rewrite import rewrite
-from ..onnx_trial.convert import block_difference, is_quantized, tolerance_for
-from ..onnx_trial.runner import Runner, difference, timed
+from ..onnx_trial.convert import allowed_differences, compare_blocks, is_quantized
+from ..onnx_trial.runner import Runner, differences, timed
 from .workload import OURS, compared, require_agreement
 
 _STOCK, _OPTIMIZED = "ONNX Runtime", "its transformer optimizer"
@@ -64,12 +64,14 @@ def measure_models(rounds: int, announce: Callable[[str], None]) -> Iterator[dic
                         peer: stack.enter_context(Runner(path, get_num_threads())) for peer, path in paths.items()
                     }
                     first = {peer: runner.run(feeds) for peer, runner in runners.items()}
-                    found = difference(first[OURS].outputs, first[_STOCK].outputs)
-                    require_agreement(name, found, tolerance_for(model))
+                    found = differences(first[OURS].outputs, first[_STOCK].outputs)
+                    allowed = allowed_differences(paths[_STOCK], feeds, first[_STOCK].outputs, found)
+                    for difference, tolerance in zip(found, allowed, strict=True):
+                        require_agreement(name, difference, tolerance)
                     outcomes = timed(runners, feeds, first, rounds, lambda _: None)
                 if is_quantized(model):
-                    require_agreement(name, block_difference(paths[_STOCK], feeds) or 0, 1e-4)
+                    require_agreement(name, compare_blocks(paths[_STOCK], feeds)[0], 1e-4)
                 seconds = {peer: outcome.seconds for peer, outcome in outcomes.items()}
                 row = compared(name, "{}x{}".format(*shape), seconds, {_OPTIMIZED} & paths.keys())
                 peaks = {peer: outcome.peak_megabytes for peer, outcome in outcomes.items()}
-                yield asdict(replace(row, difference=found)) | {"peak_megabytes": peaks}
+                yield asdict(replace(row, difference=float(found.max()))) | {"peak_megabytes": peaks}

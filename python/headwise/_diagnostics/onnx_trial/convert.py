@@ -35,10 +35,6 @@ def is_quantized(model: ir.Model) -> bool:
     return any("quantize" in node.op_type.lower() or node.op_type == "MatMulNBits" for node in nodes)
 
 
-def tolerance_for(model: ir.Model) -> float:
-    return 0.5 if is_quantized(model) else TOLERANCE
-
-
 def first_that_runs(stock: Runner, candidates: Sequence[Feeds]) -> tuple[Feeds, Outcome]:
     for feeds in candidates:
         try:
@@ -70,10 +66,6 @@ def compare_blocks(original: Path, feeds: Feeds) -> tuple[float, list[int]]:
                     runner.run(feeds)
                 found = runner.block_differences(numbers) | found
     return max(found.values(), default=0.0), [number for number in numbers if number not in found]
-
-
-def block_difference(original: Path, feeds: Feeds) -> float:
-    return compare_blocks(original, feeds)[0]
 
 
 def check_blocks(original: Path, feeds: Feeds) -> tuple[float, list[int]]:
