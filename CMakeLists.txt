@@ -29,7 +29,7 @@ include(cmake/Cuda.cmake)
 headwise_add_library(headwise headwise ${engine_objects} ${models_objects})
 if(NOT PROJECT_IS_TOP_LEVEL)
   # Inside another project, the models and the C API are compiled only if something links them.
-  set_target_properties(headwise headwise_c headwise_onnxruntime headwise_models ${models_objects}
+  set_target_properties(headwise headwise_c headwise_c_objects headwise_onnxruntime headwise_models ${models_objects}
     PROPERTIES EXCLUDE_FROM_ALL ON)
 endif()
 

@@ -24,8 +24,8 @@ OLDEST_ONNXRUNTIME := $(shell sed -n 's/^onnxruntime = ."onnxruntime>=\([0-9.]*\
 at_once = $(1) & $(2); status=$$?; wait $$! && exit $$status
 
 .PHONY: demo test test-sweep test-models test-asan test-tsan test-wide test-neon test-clang test-windows test-packages
-.PHONY: test-ggml test-llama test-onnxruntime test-recipes test-cuda-build test-gpu cuda fuzz bench extension
-.PHONY: test-gpu-quick bench-gpu wheels test-wheels test-oldest test-newest lint format clean
+.PHONY: test-ggml test-llama test-onnxruntime test-onnxruntime-asan test-recipes test-cuda-build test-gpu cuda fuzz bench extension
+.PHONY: test-gpu-quick bench-gpu bench-llama wheels test-wheels test-oldest test-newest lint format clean
 .NOTPARALLEL:
 
 demo: .venv/.demo extension
@@ -67,6 +67,7 @@ test-packages: .venv/.all extension
 WHEEL_PYTHONS ?= 3.10 3.11 3.12
 wheels: .venv/.wheels
 	tools/build_wheels.sh $(WHEEL_PYTHONS)
+	tools/pack_preload.sh
 
 TESTED_PYTHONS ?= $(WHEEL_PYTHONS) 3.15
 test-wheels: wheels
@@ -77,25 +78,43 @@ test-oldest test-newest: test-%:
 	PYTHON=$(PYTHON) tools/test_versions.sh $*
 
 test-ggml test-llama: export LLAMA_SOURCE := $(LLAMA)/source
+test-ggml test-llama: export GGML_PROGRAMS := build/programs
+test-ggml test-llama: export PYTHONPATH := $(CURDIR)/build/sentencepiece
 # ggml alone. It is only the reference here, so it need not be fast.
-test-ggml: .venv/.all extension $(LLAMA)/source
+test-ggml: .venv/.all extension $(LLAMA)/source build/sentencepiece build/programs/ollama-0.24.0
 	.venv/bin/cmake -S $(LLAMA)/source -B $(LLAMA)/ggml -G Ninja -DCMAKE_BUILD_TYPE=None -DLLAMA_BUILD_COMMON=OFF \
 		-DGGML_LLAMAFILE=OFF -DGGML_CPU_REPACK=OFF --log-level=WARNING
 	.venv/bin/cmake --build $(LLAMA)/ggml --target ggml
 	LLAMA_BUILD=$(LLAMA)/ggml OMP_WAIT_POLICY=PASSIVE .venv/bin/pytest -q -m "not pretrained" tests/llama
 
-test-llama: .venv/.all extension $(LLAMA)/source
-	$(PIP) llama-cpp-python==$(LLAMA_VERSION) sentencepiece
+PROGRAMS := ollama-0.24.0 ollama-0.12.3 llama.cpp-8646 llama.cpp-6191 llama.cpp-5649 whisper.cpp-1.8.3
+test-llama: .venv/.all extension $(LLAMA)/source build/sentencepiece $(PROGRAMS:%=build/programs/%)
+	$(PIP) llama-cpp-python==$(LLAMA_VERSION)
 	.venv/bin/cmake -S $(LLAMA)/source -B $(LLAMA)/tools -G Ninja -DCMAKE_BUILD_TYPE=Release -DLLAMA_OPENSSL=OFF \
 		-DLLAMA_USE_PREBUILT_UI=OFF
 	.venv/bin/cmake --build $(LLAMA)/tools --target llama-bench llama-perplexity llama-server test-backend-ops
 	LLAMA_BUILD=$(LLAMA)/tools .venv/bin/pytest -q tests/llama
 
+# After `make test-llama`, which installs and converts what it needs.
+bench-llama:
+	PYTHONPATH=tools .venv/bin/python -m ggml_hosts ollama vision routes shapes $(if $(WHISPER_CLI),whisper --whisper $(WHISPER_CLI)) \
+		--programs build/programs --model $(LLAMA)/SmolLM2-135M-Instruct.gguf --source $(LLAMA)/source
+
 # The recipes and the header's check; then the rewriter's tests again, on the oldest release that the package allows.
 test-onnxruntime: .venv/.all extension build/onnxruntime/header build/onnxruntime/fastembed build/onnxruntime/oldest
 	PYTHONPATH=tests/python:build/onnxruntime/fastembed .venv/bin/pytest -q tests/onnxruntime
 	PYTHONPATH=build/onnxruntime/oldest .venv/bin/pytest -q -m "not pretrained" \
-		tests/python/test_onnx_chains.py tests/python/test_onnx_operators.py
+		tests/python/test_onnx_chains.py tests/python/test_onnx_operators.py tests/python/test_onnx_session.py \
+		tests/python/test_onnx_command.py
+
+# Python is not built with the sanitizer, so its runtime is preloaded, and Python's own leaks are not looked for.
+test-onnxruntime-asan: .venv/.all extension build/googletest
+	.venv/bin/cmake --preset asan $(CMAKE_FLAGS)
+	.venv/bin/cmake --build build/asan --target headwise_onnxruntime
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 HEADWISE_SANITIZED_LIBRARY=build/asan/libheadwise_onnxruntime.so \
+		PYTHONPATH=tests/onnxruntime .venv/bin/pytest -q -s -p sanitized -k "not it_checks_its" \
+		tests/python/test_onnx_chains.py tests/python/test_onnx_operators.py tests/python/test_onnx_command.py
 
 test-recipes: .venv/.all extension build/recipes
 	PYTHONPATH=$(CURDIR)/tests/recipes:$(CURDIR)/build/recipes .venv/bin/pytest -q tests/recipes
@@ -143,6 +162,7 @@ lint: .venv/.all build/googletest build/onnxruntime/header $(LLAMA)/source build
 	.venv/bin/cmake --preset tidy -DHEADWISE_GGML_SOURCE=$(LLAMA)/source
 	.venv/bin/python tools/tidy.py build/tidy
 	clang-tidy-22 -quiet tests/onnxruntime/check_api.cpp -- -std=c++20 -Isrc -isystem $(ONNXRUNTIME_INCLUDE)
+	clang-tidy-22 -quiet tests/llama/stand_in.cpp -- -std=c++20
 
 format: .venv/.all
 	.venv/bin/ruff check --fix-only --quiet
@@ -182,6 +202,14 @@ build/googletest:
 
 $(LLAMA)/source: | .venv/.tools
 	tools/fetch_llama.sh $(LLAMA_VERSION) $@
+
+build/programs/%:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge \
+		'$(subst -,=,$*)$(if $(findstring whisper,$*),,=cpu*)'
+
+# For llama.cpp's converter.
+build/sentencepiece: | .venv/.tools
+	$(PIP) --no-deps --target $@ sentencepiece
 
 build/actionlint:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge --no-deps actionlint

@@ -30,7 +30,7 @@ check_plugins() {
   local package
   package=$(echo "$work"/venv/lib/python*/site-packages/headwise)
   venv/bin/python -c "import ctypes; ctypes.CDLL('$package/lib/libheadwise_onnxruntime.so').RegisterCustomOps"
-  diff -r "$root/src/plugins/ggml" "$package/plugins/ggml"
+  diff -r --exclude preload "$root/src/plugins/ggml" "$package/plugins/ggml"
 }
 
 check_engine_alone() {

@@ -39,6 +39,13 @@ jobs:
         with:
           name: wheels-${{ matrix.runner }}
           path: dist/*.whl
+      - if: runner.os == 'Linux'
+        run: tools/pack_preload.sh
+      - if: runner.os == 'Linux'
+        uses: actions/upload-artifact@v4
+        with:
+          name: preload-${{ matrix.runner }}
+          path: dist/headwise-preload-*.tar.gz
 
   sdist:
     runs-on: ubuntu-24.04
@@ -63,6 +70,23 @@ jobs:
     steps:
       - uses: actions/download-artifact@v5
         with:
+          pattern: "{wheels-*,sdist}"
           path: dist
           merge-multiple: true
       - uses: pypa/gh-action-pypi-publish@release/v1
+
+  archives:
+    if: github.ref_type == 'tag'
+    needs: [wheels, sdist]
+    runs-on: ubuntu-24.04
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/download-artifact@v5
+        with:
+          pattern: preload-*
+          path: archives
+          merge-multiple: true
+      - run: gh release create "$GITHUB_REF_NAME" archives/* --repo "$GITHUB_REPOSITORY" --notes "See CHANGELOG.md."
+        env:
+          GH_TOKEN: ${{ github.token }}

@@ -27,9 +27,13 @@ else()
   set(package ${PROJECT_SOURCE_DIR}/python/headwise)
   set_target_properties(${libraries} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
   add_dependencies(_core headwise_onnxruntime)
+  if(TARGET headwise_preload)
+    add_dependencies(_core headwise_preload)
+    set(preload $<TARGET_FILE:headwise_preload>)
+  endif()
   add_custom_command(TARGET _core POST_BUILD
     COMMAND ${CMAKE_COMMAND} -E make_directory ${package}/lib
-    COMMAND ln -sf $<TARGET_LINKER_FILE:headwise_c> $<TARGET_FILE:headwise_onnxruntime> ${package}/lib
+    COMMAND ln -sf $<TARGET_LINKER_FILE:headwise_c> $<TARGET_FILE:headwise_onnxruntime> ${preload} ${package}/lib
     COMMAND ln -sfn ../../include ${package}/include
     COMMAND ln -sfn ../../src/plugins ${package}/plugins)
 endif()

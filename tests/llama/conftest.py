@@ -1,5 +1,6 @@
 """`make test-ggml` and `make test-llama` run these, and set LLAMA_SOURCE and LLAMA_BUILD."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -53,28 +54,44 @@ def ggml_path(build):
 
 
 @pytest.fixture(scope="session")
-def ggml(ggml_path, backend_path):
+def preload_path(command):
+    return Path(command("llama", "path").stdout.strip())
+
+
+@pytest.fixture(scope="session")
+def preloaded(preload_path):
+    """Loaded before ggml and for all to see, as by LD_PRELOAD. It passes calls on until a test turns it on."""
+    library = ctypes.CDLL(str(preload_path), ctypes.RTLD_GLOBAL)
+    library.headwise_ggml_serve_new_contexts(False)
+    return library
+
+
+@pytest.fixture(scope="session")
+def ggml(ggml_path, backend_path, preloaded):
     library = Ggml(ggml_path)
     assert library.load(backend_path)
     return library
 
 
 @pytest.fixture(scope="session")
-def model(source, build):
-    """SmolLM2-135M-Instruct in Q8_0."""
+def converted(source):
+    """Gives a model of the hub as a GGUF file in Q8_0."""
     from huggingface_hub import snapshot_download
 
-    path = build / "smollm2.gguf"
-    if not path.exists():
-        folder = snapshot_download(
-            "HuggingFaceTB/SmolLM2-135M-Instruct",
-            allow_patterns=["*.json", "*.txt", "*.safetensors"],
-            ignore_patterns="*/*",
-        )
-        draft = build / "draft.gguf"
-        subprocess.run(
-            [sys.executable, source / "convert_hf_to_gguf.py", folder, "--outtype", "q8_0", "--outfile", draft],
-            check=True,
-        )
-        draft.rename(path)
-    return path
+    def convert(name, *flags):
+        path = source.parent / f"{Path(name).name}{''.join(flags)}.gguf"
+        if not path.exists():
+            folder = snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"], ignore_patterns="*/*")
+            draft, script = path.with_name("draft.gguf"), source / "convert_hf_to_gguf.py"
+            subprocess.run(
+                [sys.executable, script, folder, "--outtype", "q8_0", "--outfile", draft, *flags], check=True
+            )
+            draft.rename(path)
+        return path
+
+    return convert
+
+
+@pytest.fixture(scope="session")
+def model(converted):
+    return converted("HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -1,4 +1,4 @@
-"""`headwise llama build` and `run`, with ggml alone."""
+"""`headwise llama build`, and `run` with the back end that it builds."""
 
 import os
 import re
@@ -32,21 +32,27 @@ def test_a_second_build_needs_no_compiler(command, backend_path, copied):
     assert command("llama", "build", "--source", copied, CXX="absent").stdout.strip() == str(backend_path)
 
 
-def test_run_keeps_the_arguments_and_the_status_and_outlasts_the_tree(command, backend_path, ggml_path, copied):
+@pytest.fixture
+def run_without_the_library(backend_path):
+    """`headwise llama run` as on a system that has no preloaded library."""
+    script = "import headwise.cli, headwise.llama_cpp._preload as p; p.LIBRARY /= 'absent'; headwise.cli.main()"
+    return lambda *words: subprocess.check_output([sys.executable, "-c", script, "llama", "run", *words], text=True)
+
+
+def test_the_last_build_outlasts_its_tree(command, run_without_the_library, ggml_path, copied):
     command("llama", "build", "--source", copied)
     shutil.rmtree(copied)
-    command("llama", "run", "--", sys.executable, "-c", LOAD, ggml_path)
-    script = 'printf "%s|" "$GGML_BACKEND_PATH" "$@"; exit 7'
-    printed = command("llama", "run", "sh", "-c", script, "sh", "--source", "a b", "--", "-h", status=7).stdout
-    assert printed == f"{backend_path}|--source|a b|--|-h|"
+    run_without_the_library("--", sys.executable, "-c", LOAD, ggml_path)
 
 
-def test_run_builds_for_the_tree_that_the_program_came_from(command, backend_path, source, tmp_path, cache):
+def test_run_builds_for_the_tree_that_the_program_came_from(
+    run_without_the_library, backend_path, source, tmp_path, cache
+):
     (cache / "headwise/llama/last.json").write_text("{damaged")
     (tmp_path / "bin").mkdir()
     shutil.copy(shutil.which("printenv"), tmp_path / "bin")
     (tmp_path / "CMakeCache.txt").write_text(f"ggml_SOURCE_DIR:STATIC={source}/ggml\n")
-    assert command("llama", "run", tmp_path / "bin/printenv", "GGML_BACKEND_PATH").stdout.strip() == str(backend_path)
+    assert run_without_the_library(tmp_path / "bin/printenv", "GGML_BACKEND_PATH").strip() == str(backend_path)
 
 
 def test_run_reaches_a_program_that_never_loads_back_ends(command, source, ggml_path, tmp_path):
@@ -58,12 +64,9 @@ def test_run_reaches_a_program_that_never_loads_back_ends(command, source, ggml_
     for code, flags in (
         ('int puts(const char*); void llama_backend_init(void) { puts("its own"); }', "-shared -fPIC -o libllama.so"),
         (program, "-lllama -o server"),
-        ('char* getenv(const char*); int main(void) { return !getenv("GGML_BACKEND_PATH"); }', "-o static"),
     ):
-        linked = [] if "static" in flags else libraries
-        subprocess.run(["cc", "-xc", "-", *flags.split(), *linked], input=code, text=True, cwd=tmp_path, check=True)
+        subprocess.run(["cc", "-xc", "-", *flags.split(), *libraries], input=code, text=True, cwd=tmp_path, check=True)
     assert command("llama", "run", "--source", source, tmp_path / "server").stdout == "its own\n"
-    assert "linked statically" in command("llama", "run", "--source", source, tmp_path / "static").stderr
 
 
 @pytest.mark.parametrize(

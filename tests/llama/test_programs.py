@@ -1,29 +1,28 @@
-"""llama.cpp's own programs on a real model, with the back end and without. `make test-llama` runs these."""
+"""llama.cpp's own programs on a real model, with Headwise and without. `make test-llama` runs these."""
 
-import json
 import os
 import re
-import socket
 import subprocess
-import sys
-import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
+from ggml_hosts.servers import THROUGH_HEADWISE, llama_server
 
 pytestmark = pytest.mark.pretrained
 ROOT = Path(__file__).parents[2]
 IN_USE = "headwise: attention runs on Headwise"
-THROUGH_HEADWISE = [sys.executable, "-m", "headwise", "llama", "run", "--"]
 TEXT = (ROOT / "LICENSE").read_text() + (ROOT / "docs/kernels.md").read_text()
 
 
-def test_ggmls_own_cases(command, build):
-    printed = command("llama", "run", build / "bin/test-backend-ops", "-b", "Headwise", "-o", "FLASH_ATTN_EXT").stdout
+@pytest.mark.parametrize("device", ["CPU", "Headwise"])
+def test_ggmls_own_cases(command, build, source, device):
+    """The preloaded library stands in the CPU's back end, and is compared with that one's reference mode."""
+    route = [] if device == "CPU" else ["--source", source]
+    result = command("llama", "run", *route, build / "bin/test-backend-ops", "-b", device, "-o", "FLASH_ATTN_EXT")
+    assert IN_USE in result.stderr
+    printed = result.stdout
     passed, run = re.search(r"(\d+)/(\d+) tests passed", printed).groups()
     assert int(passed) == int(run) > 1000
 
@@ -40,35 +39,6 @@ def test_perplexity(build, source, model, cache):
         found.append(float(re.search(r"PPL = ([\d.]+)", result.stdout + result.stderr)[1]))
     print(cache, found)
     assert found[0] == pytest.approx(found[1], rel=0.005)
-
-
-@contextmanager
-def server(command, log):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def ask(path, body=None):
-        data = body and json.dumps(body).encode()
-        request = urllib.request.Request(f"http://127.0.0.1:{port}/{path}", data, {"Content-Type": "application/json"})
-        with opener.open(request, timeout=300) as reply:
-            return json.load(reply)
-
-    with (
-        log.open("w") as file,
-        subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=file, stderr=file) as process,
-    ):
-        try:
-            while True:
-                assert process.poll() is None, log.read_text()
-                with suppress(OSError):
-                    ask("health")
-                    break
-                time.sleep(0.2)
-            yield ask
-        finally:
-            process.terminate()
 
 
 def chats(ask):
@@ -89,10 +59,10 @@ def chats(ask):
 @pytest.mark.parametrize("settings", ["-np 4 --kv-unified", "-np 4 --no-kv-unified -ctk q8_0 -ctv q8_0"])
 def test_the_server_answers_four_chats_at_once(build, model, settings, tmp_path):
     command = [build / "bin/llama-server", "-m", model, "-c", "4096", "-lv", "4", *settings.split()]
-    with server([*THROUGH_HEADWISE, *command], tmp_path / "ours") as ask:
-        ours = chats(ask)
-    with server(command, tmp_path / "stock") as ask:
-        stock = chats(ask)
+    with llama_server([*THROUGH_HEADWISE, *command], tmp_path / "ours") as server:
+        ours = chats(server.ask)
+    with llama_server(command, tmp_path / "stock") as server:
+        stock = chats(server.ask)
     log = (tmp_path / "ours").read_text()
     assert log.count(IN_USE) == 1
     assert "set to disabled" not in log
@@ -119,13 +89,16 @@ def test_it_says_when_fused_attention_is_off(command, build, model):
 
 
 def test_the_commands_of_the_docs(build, model, source, tmp_path):
-    """The first block builds llama.cpp, as the Makefile has."""
+    """Those for llama.cpp, which the Makefile has built."""
     (tmp_path / "model.gguf").symlink_to(model)
     (tmp_path / "llama.cpp").symlink_to(source)
     environment = os.environ | {"PATH": f"{build / 'bin'}:{os.environ['PATH']}"}
-    for block in re.findall(r"^```sh\n(.*?)^```$", (ROOT / "docs/llama.md").read_text(), re.S | re.M)[1:]:
-        shorter = re.sub(r"(\S*llama-server) .*", "llama-server --version", block).replace(
-            "bench llama", "bench llama --depth 8 --rounds 1"
-        )
+    lines = re.findall(
+        r"^headwise .*(?:llama-server|llama build|bench llama).*", (ROOT / "docs/llama.md").read_text(), re.M
+    )
+    assert len(lines) >= 3
+    for line in lines:
+        shorter = re.sub(r"\S*llama-server .*", "llama-server --version", line)
+        shorter = shorter.replace("bench llama", "bench llama --depth 8 --rounds 1")
         subprocess.run(["bash", "-ec", shorter], cwd=tmp_path, env=environment, check=True)
     assert (tmp_path / "llama.png").stat().st_size > 0

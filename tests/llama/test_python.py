@@ -1,6 +1,7 @@
-"""llama-cpp-python with the back end. `make test-llama` runs these."""
+"""llama-cpp-python with Headwise. `make test-llama` runs these."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -24,20 +25,23 @@ def answer(model):
     return headwise.call_counts()["forward"] - before
 
 earlier = made(flash_attn=True)
-headwise.llama_cpp.enable()
-headwise.llama_cpp.enable()
+headwise.llama_cpp.enable(*sys.argv[2:])
+headwise.llama_cpp.enable(*sys.argv[2:])
 models = [earlier, made(), made(type_k=8, type_v=8), made(flash_attn=False)]
 headwise.llama_cpp.disable()
 headwise.llama_cpp.disable()
 models.append(made(flash_attn=True))
-headwise.llama_cpp.enable()
+headwise.llama_cpp.enable(*sys.argv[2:])
 counts = [answer(model) for model in [*models, made()]]
 assert [min(count, 6 * 30) for count in counts] == [0, 180, 180, 0, 0, 180], counts
 """
 
 
-def test_it_serves_what_is_made_while_it_is_on(model):
-    log = subprocess.run([sys.executable, "-c", SWITCHING, model], capture_output=True, text=True)
+@pytest.mark.parametrize("is_prebuilt", [True, False])
+def test_it_serves_what_is_made_while_it_is_on(model, source, is_prebuilt):
+    words = [sys.executable, "-c", SWITCHING, model, *([] if is_prebuilt else [source])]
+    without_tools = {"CXX": "absent", "PIP_NO_INDEX": "1"} if is_prebuilt else {}
+    log = subprocess.run(words, capture_output=True, text=True, env=os.environ | without_tools)
     assert log.returncode == 0, log.stderr
     assert log.stderr.count("headwise: attention runs on Headwise") == 1
 

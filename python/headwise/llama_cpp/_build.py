@@ -17,7 +17,8 @@ from ._headers import Headers, cache_folder
 def build_backend(headers: Headers) -> Path:
     if os.name == "nt":
         raise RuntimeError("the back end for llama.cpp does not build on Windows; use it under WSL")
-    sources = sorted((FOLDER / "plugins" / "ggml").iterdir())
+    shared = FOLDER / "plugins" / "ggml"
+    sources = sorted(path for folder in (shared, shared / "backend") for path in folder.iterdir() if path.is_file())
     first, *rest = (path for path in sources if path.suffix == ".cpp")
     library = C_LIBRARY.resolve()
     flags = [

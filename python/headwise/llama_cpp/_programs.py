@@ -1,7 +1,6 @@
-"""Starts llama.cpp's own programs with the back end."""
+"""Starts a program that uses ggml with Headwise's attention."""
 
 import logging
-import mmap
 import os
 import shutil
 import signal
@@ -9,27 +8,38 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from . import _headers
+from . import _headers, _inspection, _preload, _watcher
 from ._build import build_backend
 
-
-def _has_ggml_inside(program: Path) -> bool:
-    with program.open("rb") as file:
-        if file.read(4) != b"\x7fELF":
-            return False
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
-            return contents.find(b"GGML_BACKEND_PATH") >= 0 > contents.find(b"libggml.so")
+_log = logging.getLogger("headwise")
 
 
-def _environment(backend: Path) -> dict[str, str]:
+def _preloading(library: Path) -> dict[str, str]:
+    entries = {"LD_PRELOAD": str(library)}
+    if " " in str(library):  # LD_PRELOAD cannot hold a space.
+        entries = {"LD_PRELOAD": library.name, "LD_LIBRARY_PATH": str(library.parent)}
+    return {name: ":".join(filter(None, (os.environ.get(name), entry))) for name, entry in entries.items()}
+
+
+def _with_backend(program: Path, source: Path | None) -> dict[str, str]:
+    if source is not None:
+        headers = _headers.of_tree(source)
+    else:
+        headers = _headers.of_program(program) or _headers.remembered() or _headers.of_python_package()
+    backend = build_backend(headers)
     other = os.environ.get("GGML_BACKEND_PATH")
     if other and Path(other).parent != backend.parent:
         raise ValueError(f"GGML_BACKEND_PATH already names {other}, and ggml loads only one back end so; unset it")
-    environment = os.environ | {"GGML_BACKEND_PATH": str(backend)}
-    # LD_PRELOAD cannot hold a path with a space.
-    for name, entry in (("LD_PRELOAD", backend.name), ("LD_LIBRARY_PATH", str(backend.parent))):
-        environment[name] = ":".join(filter(None, (environment.get(name), entry)))
-    return environment
+    return {"GGML_BACKEND_PATH": str(backend), **_preloading(backend)}
+
+
+def _idle_reason(program: Path, arguments: Sequence[str]) -> str:
+    if program.name == "ollama" and not {"serve", "start"} & set(arguments[:1]):
+        return "Ollama's models run in its server, so start that with `headwise llama run -- ollama serve`"
+    return (
+        "it ran no model, or every layer on a GPU, or one without fused attention; or its ggml cannot be reached, "
+        "as when it is linked statically. For a build with link-time optimization, pass --source TREE"
+    )
 
 
 def become(command: Sequence[str], source: Path | None) -> NoReturn:
@@ -37,16 +47,24 @@ def become(command: Sequence[str], source: Path | None) -> NoReturn:
     found = shutil.which(command[0])
     if found is None:
         raise ValueError(f"there is no program {command[0]!r} on the PATH or at that path")
-    program = Path(found)
-    if source is not None:
-        headers = _headers.of_tree(source)
+    program, arguments = Path(found), command[1:]
+    fused = _inspection.fused_attention(program, arguments, os.environ)
+    # A script may start Ollama, and no other program reads this.
+    environment = {"OLLAMA_FLASH_ATTENTION": "1", **os.environ, **fused.environment}
+    is_preloaded = source is None and _preload.LIBRARY.is_file()
+    environment |= _preloading(_preload.library_path()) if is_preloaded else _with_backend(program, source)
+    if reason := _inspection.unreachable_reason(program):
+        _log.warning("%s runs without Headwise: %s", program, reason)
+        environment = dict(os.environ)
+    elif fused.turned_off_by:
+        _log.warning("idle: fused attention is off, by %s", fused.turned_off_by)
     else:
-        headers = _headers.of_program(program) or _headers.remembered() or _headers.of_python_package()
-    environment = _environment(build_backend(headers))
-    if _has_ggml_inside(program):
-        logging.getLogger("headwise").warning(
-            "%s has ggml linked statically, so it runs without Headwise; build it with -DBUILD_SHARED_LIBS=ON", program
-        )
+        if fused.arguments:
+            _log.info("adding %s, which turns fused attention on", " ".join(fused.arguments))
+            arguments = [*arguments, *fused.arguments]
+        if is_preloaded:
+            cause = _idle_reason(program, arguments)
+            environment |= _watcher.start(f"headwise: {program.name} ended without a call of Headwise: {cause}")
     for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # By Python, and so they would be by the program.
         signal.signal(ignored, signal.SIG_DFL)
-    os.execve(program, list(command), environment)
+    os.execve(program, [command[0], *arguments], environment)

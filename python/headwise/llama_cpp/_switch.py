@@ -1,7 +1,8 @@
-"""Loads the back end into llama-cpp-python's ggml, and takes it out again."""
+"""Puts Headwise into llama-cpp-python's ggml, and takes it out again."""
 
 import ctypes
 import functools
+import logging
 import os
 import threading
 from collections.abc import Callable
@@ -10,11 +11,12 @@ from typing import Any
 
 from .._engine.plugins import count_calls_of
 from .._io.files import StrPath
-from . import _headers
+from . import _headers, _preload
 from ._build import build_backend
 
 _lock = threading.Lock()
-_registry: int | None = None
+#: What `disable` calls. None while the switch is off.
+_undo: Callable[[], Any] | None = None
 
 
 def _ggml(name: str, result: Any, *arguments: Any) -> Any:
@@ -39,38 +41,60 @@ def _default_to_fused_attention() -> None:
 
     @functools.wraps(stock)
     def initialize(self: Any, *arguments: Any, **keywords: Any) -> None:
-        if _registry is not None and not (keywords.get("n_gpu_layers") and llama_cpp.llama_supports_gpu_offload()):
-            keywords.setdefault("flash_attn", True)
+        has_gpu_layers = keywords.get("n_gpu_layers") and llama_cpp.llama_supports_gpu_offload()
+        if _undo is not None and not keywords.setdefault("flash_attn", not has_gpu_layers):
+            logging.getLogger("headwise").warning("headwise: idle: this model's flash_attn is False")
         stock(self, *arguments, **keywords)
 
     llama_cpp.Llama.__init__ = initialize
 
 
+def _attach_prebuilt() -> Callable[[], Any] | None:
+    """Returns how to undo it, or None if this ggml cannot be reached so."""
+    if not _preload.LIBRARY.is_file():
+        return None
+    _ggml("llama_backend_init", None)()  # Some builds load their CPU library only now.
+    path = _preload.library_path()
+    library = ctypes.CDLL(str(path))
+    library.headwise_ggml_attach.restype = ctypes.c_bool
+    library.headwise_ggml_serve_new_contexts(False)
+    if not library.headwise_ggml_attach(_ggml("llama_decode", None)):
+        return None
+    count_calls_of(path, "headwise_ggml_calls")
+    library.headwise_ggml_serve_new_contexts(True)
+    return functools.partial(library.headwise_ggml_serve_new_contexts, False)
+
+
+def _load_backend(source: StrPath | None) -> Callable[[], Any]:
+    """Returns how to undo it."""
+    backend = build_backend(_installed_headers() if source is None else _headers.of_tree(Path(source)))
+    count_calls_of(backend, "headwise_ggml_calls")
+    registry = _ggml("ggml_backend_load", ctypes.c_void_p, ctypes.c_char_p)(os.fsencode(backend))
+    if registry is None:
+        raise RuntimeError(
+            "the back end was built for another ggml than llama-cpp-python's. Run `headwise llama build`, with "
+            "--source TREE if llama-cpp-python was built from a llama.cpp of your own"
+        )
+    return functools.partial(_ggml("ggml_backend_unload", None, ctypes.c_void_p), registry)
+
+
 def enable(source: StrPath | None = None) -> None:
     """Run the attention of every `Llama` and context made from now on in Headwise.
 
-    The first call compiles the back end. `source` is the llama.cpp tree that llama-cpp-python was built from, if that
-    was not its release on PyPI.
+    On Linux this needs nothing else. Elsewhere, or with `source`, the first call compiles a back end. `source` is the
+    llama.cpp tree that llama-cpp-python was built from.
     """
-    global _registry
+    global _undo
     with _lock:
-        if _registry is not None:
-            return
-        backend = build_backend(_installed_headers() if source is None else _headers.of_tree(Path(source)))
-        count_calls_of(backend, "headwise_ggml_calls")
-        _registry = _ggml("ggml_backend_load", ctypes.c_void_p, ctypes.c_char_p)(os.fsencode(backend))
-        if _registry is None:
-            raise RuntimeError(
-                "the back end was built for another ggml than llama-cpp-python's. Run `headwise llama build`, with "
-                "--source TREE if llama-cpp-python was built from a llama.cpp of your own"
-            )
-        _default_to_fused_attention()
+        if _undo is None:
+            _undo = (_attach_prebuilt() if source is None else None) or _load_backend(source)
+            _default_to_fused_attention()
 
 
 def disable() -> None:
     """Leave what is made from now on to llama.cpp. Contexts that exist keep Headwise."""
-    global _registry
+    global _undo
     with _lock:
-        if _registry is not None:
-            _ggml("ggml_backend_unload", None, ctypes.c_void_p)(_registry)
-            _registry = None
+        if _undo is not None:
+            _undo()
+            _undo = None

@@ -19,6 +19,14 @@ class Library {
     return libraries;
   }
 
+  /// Whether `address` lies in this plug-in.
+  [[nodiscard]] static bool is_ours(const void* address) {
+    static const char anchor = 0;
+    Dl_info ours{};
+    Dl_info its{};
+    return dladdr(&anchor, &ours) != 0 && dladdr(address, &its) != 0 && ours.dli_fbase == its.dli_fbase;
+  }
+
   template <class Function>
   Function* find(const char* name) {
     void* symbol = handle_ == nullptr ? nullptr : dlsym(handle_, name);

@@ -10,8 +10,6 @@
 #include <utility>
 #include <vector>
 
-#include "host.h"
-
 namespace headwise::ggml {
 namespace {
 
@@ -19,32 +17,34 @@ using Index = std::int64_t;
 
 /// The axes of q, k, v, the mask and the output. ggml numbers them backwards.
 enum Axis : std::uint8_t { sequences, heads, rows, columns };
-enum Source : std::uint8_t { q_source, k_source, v_source, mask_source, sinks_source, rows_source, source_count };
-enum Parameter : std::uint8_t { scale, max_bias, softcap, precision, most_visible, parameter_count };
 
 constexpr Index max_head_size = 1024;
-constexpr ggml_fp16_t hidden = 0xfc00;  // −∞
+constexpr std::uint16_t hidden = 0xfc00;  // −∞
 
-float parameter(const ggml_tensor& operation, Parameter which) {
-  return std::bit_cast<float>(operation.op_params[which]);
+float widened(std::uint16_t float16) {
+  const int exponent = static_cast<int>(float16 >> 10U & 31U);
+  const auto fraction = static_cast<float>(float16 & 1023U);
+  float size = exponent == 0 ? std::ldexp(fraction, -24) : std::ldexp(1024 + fraction, exponent - 25);
+  if (exponent == 31) size = fraction == 0 ? INFINITY : NAN;
+  return float16 >> 15U == 0 ? size : -size;
 }
 
 struct Type {
-  ggml_type theirs;
+  int theirs;
   headwise_type ours;
   /// The bytes that a stride of ours counts.
   Index unit;
   /// What ggml has for the step along a row.
   std::size_t step;
 };
-constexpr Type types[] = {{GGML_TYPE_F32, HEADWISE_FLOAT32, 4, 4},
-                          {GGML_TYPE_F16, HEADWISE_FLOAT16, 2, 2},
-                          {GGML_TYPE_BF16, HEADWISE_BFLOAT16, 2, 2},
-                          {GGML_TYPE_Q8_0, HEADWISE_Q8_0, 1, 34},
-                          {GGML_TYPE_Q4_0, HEADWISE_Q4_0, 1, 18}};
+constexpr Type types[] = {{type::f32, HEADWISE_FLOAT32, 4, 4},
+                          {type::f16, HEADWISE_FLOAT16, 2, 2},
+                          {type::bf16, HEADWISE_BFLOAT16, 2, 2},
+                          {type::q8_0, HEADWISE_Q8_0, 1, 34},
+                          {type::q4_0, HEADWISE_Q4_0, 1, 18}};
 
-const Type* type_of(const ggml_tensor& tensor) {
-  const Type* found = std::ranges::find(types, tensor.type, &Type::theirs);
+const Type* type_of(const Tensor& tensor) {
+  const Type* found = std::ranges::find(types, static_cast<int>(tensor.type), &Type::theirs);
   return found == std::end(types) ? nullptr : found;
 }
 
@@ -54,7 +54,7 @@ struct View {
   std::array<Index, 4> shape{}, strides{};
 
   View() = default;
-  explicit View(const ggml_tensor& tensor) : data(static_cast<char*>(tensor.data)), type(type_of(tensor)) {
+  explicit View(const Tensor& tensor) : data(static_cast<char*>(tensor.data)), type(type_of(tensor)) {
     for (int axis = 0; axis < 4; ++axis) {
       shape[axis] = tensor.ne[3 - axis];
       strides[axis] = axis == columns ? 1 : static_cast<Index>(tensor.nb[3 - axis]) / type->unit;
@@ -143,9 +143,9 @@ struct SlopedMask {
   std::atomic<Index> next = 0;
 
   static void work(void* argument) {
-    static const std::vector<float> widened = [] {
-      std::vector<float> all(1U << 16U);
-      for (std::size_t bits = 0; bits < all.size(); ++bits) all[bits] = host().fp16_to_fp32(bits);
+    static const float* const wide = [] {
+      static float all[1U << 16U];
+      for (std::size_t bits = 0; bits < std::size(all); ++bits) all[bits] = widened(bits);
       return all;
     }();
     auto& job = *static_cast<SlopedMask*>(argument);
@@ -153,10 +153,10 @@ struct SlopedMask {
     for (Index task = 0; (task = job.next++) < sequence_count * head_count * row_count;) {
       const Index sequence = task / row_count / head_count;
       const Index head = task / row_count % head_count;
-      const auto* given = job.mask.row<const ggml_fp16_t>(sequence, head, task % row_count);
+      const auto* given = job.mask.row<const std::uint16_t>(sequence, head, task % row_count);
       auto* sloped = job.result.row<float>(sequence, head, task % row_count);
       const float slope = job.slopes[head];
-      for (Index key = 0; key < keys; ++key) sloped[key] = widened[given[key]] * slope;
+      for (Index key = 0; key < keys; ++key) sloped[key] = wide[given[key]] * slope;
     }
   }
 };
@@ -214,14 +214,14 @@ headwise_status mend_hidden_values(const Attention& whole, const float* slopes, 
     if (!has_nan(one.output.row<float>(0, 0, 0), size)) continue;
     for (std::int32_t key = 0; key < one.keys; ++key) key_rows[key] = one.key_rows != nullptr ? one.key_rows[key] : key;
     one.key_rows = key_rows.data();
-    const auto* mask = one.mask.row<const ggml_fp16_t>(0, 0, 0);
+    const auto* mask = one.mask.row<const std::uint16_t>(0, 0, 0);
     redirect(one.key_rows, one.keys, [&](Index key) { return mask[key] == hidden; });
     if (const headwise_status status = run(one, slopes != nullptr ? slopes + head : nullptr, context)) return status;
   }
   return HEADWISE_OK;
 }
 
-bool has_whole_rows(const ggml_tensor& tensor) {
+bool has_whole_rows(const Tensor& tensor) {
   const Type& type = *type_of(tensor);
   return tensor.nb[0] == type.step &&
          std::all_of(tensor.nb + 1, tensor.nb + 4, [&](std::size_t bytes) { return bytes % type.unit == 0; });
@@ -229,21 +229,48 @@ bool has_whole_rows(const ggml_tensor& tensor) {
 
 bool broadcasts(Index size, Index whole) { return size == 1 || size == whole; }
 
+bool is_dense(const Tensor* tensor, int type) {
+  if (tensor == nullptr) return true;
+  std::size_t bytes = 4;
+  for (int axis = 0; axis < 4; bytes *= tensor->ne[axis++]) {
+    if (tensor->ne[axis] > 1 && tensor->nb[axis] != bytes) return false;
+  }
+  return tensor->type == type;
+}
+
+/// ggml's own functions build no others, but a fork's may.
+bool has_usual_shapes(const Tensor& operation) {
+  const Tensor& q = *operation.src[q_source];
+  const Tensor& k = *operation.src[k_source];
+  const Tensor* mask = operation.src[mask_source];
+  const Tensor* sinks = operation.src[sinks_source];
+  const Tensor* lists = operation.src[rows_source];
+  const Index result[] = {operation.src[v_source]->ne[0], q.ne[2], q.ne[1], q.ne[3]};
+  const Index keys = lists != nullptr ? lists->ne[0] : k.ne[1];
+  return std::ranges::equal(operation.ne, result) && is_dense(&operation, type::f32) && q.ne[0] == k.ne[0] &&
+         k.ne[2] > 0 && q.ne[2] % k.ne[2] == 0 &&
+         (mask == nullptr || (mask->ne[0] >= keys && mask->ne[1] >= q.ne[1] && has_whole_rows(*mask))) &&
+         is_dense(sinks, type::f32) && (sinks == nullptr || sinks->ne[0] == q.ne[2]) && is_dense(lists, type::i32) &&
+         (lists == nullptr || (lists->ne[1] == q.ne[3] && mask != nullptr));
+}
+
 }  // namespace
 
-const char* objection(const ggml_tensor& operation) {
+float parameter(const Tensor& operation, Parameter which) { return std::bit_cast<float>(operation.op_params[which]); }
+
+const char* unsupported_reason(const Tensor& operation) {
   const auto is_set = [](const auto& entry) { return static_cast<bool>(entry); };
   if (std::any_of(operation.src + source_count, std::end(operation.src), is_set) ||
       std::any_of(operation.op_params + parameter_count, std::end(operation.op_params), is_set)) {
-    return "an input or a setting that is newer than Headwise";
+    return unknown_input;
   }
-  const ggml_tensor& q = *operation.src[q_source];
-  const ggml_tensor& k = *operation.src[k_source];
-  const ggml_tensor& v = *operation.src[v_source];
-  const ggml_tensor* mask = operation.src[mask_source];
+  const Tensor& q = *operation.src[q_source];
+  const Tensor& k = *operation.src[k_source];
+  const Tensor& v = *operation.src[v_source];
+  const Tensor* mask = operation.src[mask_source];
   if (type_of(k) == nullptr || type_of(v) == nullptr) return "a cache that is not f32, f16, bf16, q8_0 or q4_0";
-  if (q.type != GGML_TYPE_F32 || operation.type != GGML_TYPE_F32) return "queries or results that are not f32";
-  if (mask != nullptr && mask->type != GGML_TYPE_F16) return "a mask that is not f16";
+  if (q.type != type::f32 || operation.type != type::f32) return "queries or results that are not f32";
+  if (mask != nullptr && mask->type != type::f16) return "a mask that is not f16";
   if (std::max(k.ne[0], v.ne[0]) > max_head_size) return "a head size over 1,024";
   if (!has_whole_rows(q) || !has_whole_rows(k) || !has_whole_rows(v)) return "rows whose numbers lie apart";
   if (k.ne[1] == 0 || k.ne[1] != v.ne[1] || k.ne[2] != v.ne[2])
@@ -252,13 +279,14 @@ const char* objection(const ggml_tensor& operation) {
   if (mask != nullptr && (!broadcasts(mask->ne[2], q.ne[2]) || !broadcasts(mask->ne[3], q.ne[3]))) {
     return "a mask that some heads or sequences share, and not all";
   }
+  if (!has_usual_shapes(operation)) return "shapes that Headwise does not know";
   const float cap = std::abs(parameter(operation, softcap));
   const bool is_cap_usable = cap == 0 || (cap > 1e-30F && cap < 1e30F);
   if (!std::isfinite(parameter(operation, scale)) || !is_cap_usable) return "a scale or a soft cap out of range";
   return nullptr;
 }
 
-headwise_status attend(const ggml_tensor& operation, const headwise_context& context) {
+headwise_status attend(const Tensor& operation, const headwise_context& context) {
   if (std::ranges::find(operation.ne, 0) != std::end(operation.ne)) return HEADWISE_OK;
   Attention whole;
   whole.q = View(*operation.src[q_source]);
@@ -270,10 +298,10 @@ headwise_status attend(const ggml_tensor& operation, const headwise_context& con
   whole.keys = whole.k.shape[rows];
   whole.scale = parameter(operation, scale);
   whole.softcap = std::abs(parameter(operation, softcap));
-  if (const ggml_tensor* sinks = operation.src[sinks_source]) whole.sinks = static_cast<float*>(sinks->data);
+  if (const Tensor* sinks = operation.src[sinks_source]) whole.sinks = static_cast<float*>(sinks->data);
 
   std::vector<std::int32_t> key_rows;
-  if (const ggml_tensor* lists = operation.src[rows_source]) {
+  if (const Tensor* lists = operation.src[rows_source]) {
     whole.keys = lists->ne[0];
     const auto* given = static_cast<const std::int32_t*>(lists->data);
     key_rows.assign(given, given + whole.keys * lists->ne[1]);

@@ -12,7 +12,6 @@ struct Host {
   decltype(&ggml_graph_node) graph_node = nullptr;
   decltype(&ggml_backend_cpu_buffer_type) cpu_buffer_type = nullptr;
   decltype(&ggml_backend_buft_is_host) buft_is_host = nullptr;
-  decltype(&ggml_fp16_to_fp32) fp16_to_fp32 = nullptr;
   /// From the OpenMP that the CPU back end runs on, whose idle threads spin. Null if it has threads of its own.
   void (*parallel)(void (*work)(void*), void* argument, unsigned threads, unsigned flags) = nullptr;
 };

@@ -2,7 +2,7 @@
 // this library in LD_PRELOAD, their call of llama_backend_init comes here first.
 #include <dlfcn.h>
 
-#include "library.h"
+#include "../library.h"
 
 extern "C" [[gnu::visibility("default")]] void llama_backend_init() {
   // A caller that was itself loaded with RTLD_LOCAL has its own llama.cpp, which is not among the next libraries.

@@ -3,7 +3,7 @@
 #include <string_view>
 #include <type_traits>
 
-#include "library.h"
+#include "../library.h"
 
 namespace headwise::ggml {
 namespace {
@@ -61,8 +61,7 @@ std::string find_host(const void* caller) {
     return "it was built for ggml " HEADWISE_GGML_VERSION ", and this program has " + version + remedy;
   }
   Host host{HEADWISE_FIND(ggml_graph_n_nodes), HEADWISE_FIND(ggml_graph_node),
-            HEADWISE_FIND(ggml_backend_cpu_buffer_type), HEADWISE_FIND(ggml_backend_buft_is_host),
-            HEADWISE_FIND(ggml_fp16_to_fp32)};
+            HEADWISE_FIND(ggml_backend_cpu_buffer_type), HEADWISE_FIND(ggml_backend_buft_is_host)};
   const auto device_by_type = HEADWISE_FIND(ggml_backend_dev_by_type);
   if (!has_our_layouts(library) || !has_our_numbers(library)) {
     return "it was built for another revision of ggml " + version + " than this program's" + remedy;

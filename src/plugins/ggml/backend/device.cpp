@@ -1,14 +1,12 @@
 // A ggml device of the accelerator type. It works on the CPU's own buffers, and takes FLASH_ATTN_EXT alone.
 #include <algorithm>
 #include <atomic>
-#include <cstdio>
-#include <mutex>
 #include <new>
-#include <set>
 #include <string_view>
 
+#include "../operation.h"
+#include "../report.h"
 #include "host.h"
-#include "operation.h"
 
 namespace headwise::ggml {
 namespace {
@@ -16,17 +14,7 @@ namespace {
 constexpr const char* name = "Headwise";
 constexpr int most_threads = 1024;
 
-std::atomic<std::uint64_t> calls = 0;
 std::atomic<bool> was_offered_attention = false;
-
-/// On stderr, since llama.cpp's programs hide ggml's log by default. Each line comes once.
-void say(const char* what, const char* detail) {
-  static std::mutex mutex;
-  static std::set<std::string> said;
-  const std::string line = std::string("headwise: ") + what + detail + "\n";
-  const std::scoped_lock lock(mutex);
-  if (said.insert(line).second) (void)std::fputs(line.c_str(), stderr);
-}
 
 /// What one context of the host has set.
 struct Stream {
@@ -103,7 +91,7 @@ ggml_status compute(ggml_backend_t backend, ggml_cgraph* graph) try {
     const ggml_tensor& node = *host().graph_node(graph, index);
     if (node.op != GGML_OP_FLASH_ATTN_EXT || !is_wanted(node)) continue;
     if (stream.is_aborted()) return GGML_STATUS_ABORTED;
-    if (const char* why = objection(node)) {
+    if (const char* why = unsupported_reason(node)) {
       say("cannot compute attention with ", why);
       return GGML_STATUS_FAILED;
     }
@@ -113,7 +101,7 @@ ggml_status compute(ggml_backend_t backend, ggml_cgraph* graph) try {
       say("attention failed: ", headwise_error_message());
       return status == HEADWISE_OUT_OF_MEMORY ? GGML_STATUS_ALLOC_FAILED : GGML_STATUS_FAILED;
     }
-    if (calls++ == 0) say("attention runs on Headwise ", headwise_version());
+    count_call();
   }
   return GGML_STATUS_SUCCESS;
 } catch (const std::bad_alloc&) {
@@ -125,7 +113,7 @@ bool supports(ggml_backend_dev_t /*device*/, const ggml_tensor* node) {
   if (node->op != GGML_OP_FLASH_ATTN_EXT) return std::ranges::find(views, node->op) != std::end(views);
   if (probing != nullptr) return false;
   was_offered_attention = true;
-  const char* why = objection(*node);
+  const char* why = unsupported_reason(*node);
   if (why != nullptr) say("ggml keeps attention with ", why);
   return why == nullptr;
 }
@@ -198,12 +186,9 @@ ggml_backend_reg make_registry() {
 extern "C" [[gnu::visibility("default")]] ggml_backend_reg_t ggml_backend_init() {
   using namespace headwise::ggml;
   if (const std::string why = find_host(__builtin_return_address(0)); !why.empty()) {
-    say("the back end is not in use: ", why.c_str());
+    say("the back end is not in use: ", why);
     return nullptr;
   }
   static ggml_backend_reg registry = make_registry();
   return &registry;
 }
-
-/// The operations computed in this process.
-extern "C" [[gnu::visibility("default")]] std::uint64_t headwise_ggml_calls() { return headwise::ggml::calls; }
