@@ -1,5 +1,6 @@
 """GGUF files with the shapes of well-known models, a few of their layers, and random weights."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,7 +38,7 @@ _USED_EXPERTS = 8
 
 
 def _weights(random: np.random.Generator, *shape: int) -> np.ndarray:
-    return random.standard_normal(shape, np.float32) * shape[-1] ** -0.5
+    return random.standard_normal(shape, np.float32) / math.sqrt(shape[-1])
 
 
 def _finish(writer: gguf.GGUFWriter) -> None:

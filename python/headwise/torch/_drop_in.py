@@ -4,6 +4,8 @@ PyTorch's fused kernel saves its inputs and its output, as Headwise does, but a 
 Its math path saves none of the caller's tensors. For the same reason those may come from inference mode.
 """
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -26,14 +28,12 @@ def snapshot(x: Tensor) -> Tensor:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, is_fused: bool) -> Tensor:
     """`is_fused` says which path PyTorch would take."""
-    output: Tensor
     if (is_fused and options.mask is None) or not is_recorded(q, k, v, options.bias):
-        output = _routes.attend(q, k, v, options, False)[0]
-        return output
+        return cast(Tensor, _routes.attend(q, k, v, options, False)[0])
     if options.mask is not None:
         options = options._replace(mask=snapshot(options.mask))
     if not is_fused:
         q, k, v = map(snapshot, (q, k, v))
         options = options if options.bias is None else options._replace(bias=snapshot(options.bias))
-    output = _routes.attend(q, k, v, options, False)[0]
+    output: Tensor = _routes.attend(q, k, v, options, False)[0]
     return output if is_fused else output.clone()
