@@ -109,3 +109,11 @@ def test_a_vision_encoder_is_reached(programs, source, converted):
     log = ours.stdout + ours.stderr
     assert "new york times" in log.lower()
     assert ours.stdout.split()[-5:] == stock.stdout.split()[-5:]
+
+
+@pytest.mark.pretrained
+def test_preloaded_by_hand_it_says_when_fused_attention_is_off(programs, preload_path, model):
+    words = [programs / "llama.cpp-6191/bin/llama-bench", "-m", model, "-p", "0", "-n", "2", "-r", "1", "-t", "1"]
+    environment = os.environ | {"LD_PRELOAD": str(preload_path)}
+    log = subprocess.run(words, capture_output=True, text=True, env=environment, check=True).stderr
+    assert log.count("headwise: idle: fused attention is off") == 1

@@ -46,6 +46,19 @@ def test_it_serves_what_is_made_while_it_is_on(model, source, is_prebuilt):
     assert log.stderr.count("headwise: attention runs on Headwise") == 1
 
 
+def test_inside_run_the_switch_starts_on(command, model):
+    start = SWITCHING.partition("earlier =")[0].replace("import headwise,", "import headwise.llama_cpp,")
+    script = """
+earlier = made(flash_attn=True)
+headwise.llama_cpp.disable()
+later = made(flash_attn=True)
+headwise.llama_cpp.enable()
+assert [answer(model) > 0 for model in (earlier, later, made())] == [True, False, True]
+"""
+    log = command("llama", "run", sys.executable, "-c", start + script, model).stderr
+    assert [line for line in log.splitlines() if "headwise" in line or "register" in line] == [log.splitlines()[-1]]
+
+
 def test_a_second_build_needs_neither_the_index_nor_a_compiler(command):
     assert command("llama", "build").stdout == command("llama", "build", PIP_NO_INDEX="1", CXX="absent").stdout
 

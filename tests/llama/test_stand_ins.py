@@ -83,7 +83,8 @@ def test_without_ggml_it_starts_nothing_and_brings_no_library(preload_path):
     assert started(LD_PRELOAD=str(preload_path)) - started() - {"libm"} == {"libheadwise_preload"}
     symbols = subprocess.check_output(["nm", "--dynamic", "--defined-only", "-j", preload_path], text=True).split()
     assert [name for name in symbols if not name.startswith("headwise_ggml_")] == [
-        "ggml_compute_forward_flash_attn_ext"
+        "ggml_compute_forward_flash_attn_ext",
+        "ggml_compute_forward_soft_max",
     ]
 
 
@@ -98,20 +99,20 @@ def test_run_keeps_the_arguments_and_the_status_and_explains_a_program_without_a
     script = 'printf "%s|" "$LD_PRELOAD" "$@"; exit 7'
     result = command("llama", "run", "sh", "-c", script, "sh", "--source", "a b", "--", "-h", status=7)
     assert result.stdout == f"{preload_path}|--source|a b|--|-h|"
-    assert "sh ended without a call of Headwise: it ran no model" in result.stderr
-    assert "ended without a call" in command("llama", "run", "sh", "-c", "kill -9 $$", status=-9).stderr
+    assert "sh ended before any call of Headwise: it ran no model" in result.stderr
+    assert "ended before any call" in command("llama", "run", "sh", "-c", "kill -9 $$", status=-9).stderr
 
 
 @pytest.mark.parametrize(
     ("holds", "arguments", "environment", "expected", "message"),
     [
-        ("OLLAMA_HOST FLASH_ATTN_EXT", "serve", {}, "serve|1|", "ended without"),
+        ("OLLAMA_HOST FLASH_ATTN_EXT", "serve", {}, "serve|1|", "ended before"),
         ("OLLAMA_HOST", "serve", {"OLLAMA_FLASH_ATTENTION": "0"}, "serve|0|", "off, by OLLAMA_FLASH_ATTENTION"),
-        ("LLAMA_ARG_FLASH_ATTN", "-m x", {}, "-m x|1|1", "ended without"),
-        ("LLAMA_ARG_FLASH_ATTN on|off|auto", "-m x", {}, "-m x|1|", "ended without"),
+        ("LLAMA_ARG_FLASH_ATTN", "-m x", {}, "-m x|1|1", "adding LLAMA_ARG_FLASH_ATTN=1"),
+        ("LLAMA_ARG_FLASH_ATTN on|off|auto", "-m x", {}, "-m x|1|", "ended before"),
         ("LLAMA_ARG_FLASH_ATTN on|off|auto", "-fa off", {}, "-fa off|1|", "idle: fused attention is off, by -fa off"),
         ("--flash-attn <0|1>", "-p 8", {}, "-p 8 -fa 1|1|", "adding -fa 1"),
-        ("--flash-attn <0|1>", "-fa 0,1", {}, "-fa 0,1|1|", "ended without"),
+        ("--flash-attn <0|1>", "-fa 0,1", {}, "-fa 0,1|1|", "ended before"),
         ("libwhisper --flash-attn", "a.wav", {}, "a.wav -fa|1|", "adding -fa"),
         ("libwhisper --flash-attn -nfa", "a.wav -nfa", {}, "a.wav -nfa|1|", "off, by -nfa"),
         ("--diffusion-fa", "-p cat", {}, "-p cat --diffusion-fa|1|", "adding --diffusion-fa"),
@@ -125,7 +126,8 @@ def test_run_turns_fused_attention_on_unless_the_user_chose(
     program = tmp_path / "program"
     program.write_bytes(Path("/bin/sh").read_bytes() + holds.encode())
     program.chmod(0o755)
+    wrapper = ["nice", "-n", "1"] if "whisper" in holds else []
     script = 'printf %s "$*|$OLLAMA_FLASH_ATTENTION|$LLAMA_ARG_FLASH_ATTN"'
-    result = command("llama", "run", "--", program, "-c", script, "sh", *arguments.split(), **environment)
+    result = command("llama", "run", "--", *wrapper, program, "-c", script, "sh", *arguments.split(), **environment)
     assert result.stdout == expected
     assert message in result.stderr

@@ -80,7 +80,7 @@ class Profile(Protocol):
 #: Imports the adapter for PyTorch's tensors. `headwise/__init__.py` sets it.
 load_torch: Callable[[], Framework]
 #: By path, what counts the forward passes of each plug-in that is loaded. They run on the C library's engine.
-plugin_calls: dict[Path, Callable[[], int]] = {}
+plugin_calls: dict[Path | None, Callable[[], int]] = {}
 #: Those in force. They count the calls of every thread.
 profiles: list[Profile] = []
 #: Those of every thread. Calls look here first: it costs less, and a compiler can trace it.

@@ -13,8 +13,8 @@ PLUGIN_SUFFIX = ".dll" if sys.platform == "win32" else ".so"
 C_LIBRARY = FOLDER / "lib" / f"libheadwise_c{'.dylib' if sys.platform == 'darwin' else PLUGIN_SUFFIX}"
 
 
-def count_calls_of(path: Path, function: str) -> None:
+def count_calls_of(path: Path | None, function: str) -> None:
     """Adds a plug-in's counter to `call_counts`. That also keeps it loaded for as long as the process lasts."""
-    counter = getattr(ctypes.CDLL(str(path)), function)
+    counter = getattr(ctypes.CDLL(path and str(path)), function)
     counter.restype = ctypes.c_uint64
     hooks.plugin_calls[path] = counter

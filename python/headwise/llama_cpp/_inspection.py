@@ -1,20 +1,33 @@
 """What a program's file says of its ggml and of its flags."""
 
 import mmap
+import os
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 _FUSED_FLAGS = ("-fa", "--flash-attn")
+_WRAPPERS = ("chrt", "env", "ionice", "nice", "nohup", "numactl", "stdbuf", "taskset", "time", "timeout")
 _OFF = ("0", "off", "false", "disabled")
 
 
 def _holds(program: Path, text: str) -> bool:
+    if not os.access(program, os.R_OK):
+        return False
     with program.open("rb") as file:
         if file.read(4) != b"\x7fELF":
             return False
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
             return contents.find(text.encode()) >= 0
+
+
+def unwrapped(program: Path, arguments: Sequence[str]) -> tuple[Path, Sequence[str]]:
+    """The program that one such as `nice` starts, and its own arguments."""
+    for place, word in enumerate(arguments if program.name in _WRAPPERS else ()):
+        if found := shutil.which(word):
+            return unwrapped(Path(found), arguments[place + 1 :])
+    return program, arguments
 
 
 def unreachable_reason(program: Path) -> str | None:

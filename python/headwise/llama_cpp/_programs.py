@@ -1,9 +1,9 @@
 """Starts a program that uses ggml with Headwise's attention."""
 
-import logging
 import os
 import shutil
 import signal
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -11,7 +11,12 @@ from typing import NoReturn
 from . import _headers, _inspection, _preload, _watcher
 from ._build import build_backend
 
-_log = logging.getLogger("headwise")
+_NO_CALL = "it ran no model, or every layer on a GPU, or its ggml is linked in a way that preloading cannot reach"
+
+
+def _say(line: str) -> None:
+    """In the form of the library's own lines, among the program's."""
+    print(f"headwise: {line}", file=sys.stderr, flush=True)
 
 
 def _preloading(library: Path) -> dict[str, str]:
@@ -33,38 +38,31 @@ def _with_backend(program: Path, source: Path | None) -> dict[str, str]:
     return {"GGML_BACKEND_PATH": str(backend), **_preloading(backend)}
 
 
-def _idle_reason(program: Path, arguments: Sequence[str]) -> str:
-    if program.name == "ollama" and not {"serve", "start"} & set(arguments[:1]):
-        return "Ollama's models run in its server, so start that with `headwise llama run -- ollama serve`"
-    return (
-        "it ran no model, or every layer on a GPU, or one without fused attention; or its ggml cannot be reached, "
-        "as when it is linked statically. For a build with link-time optimization, pass --source TREE"
-    )
-
-
 def become(command: Sequence[str], source: Path | None) -> NoReturn:
     """The program takes this process over, and so its signals and its exit status."""
     found = shutil.which(command[0])
     if found is None:
-        raise ValueError(f"there is no program {command[0]!r} on the PATH or at that path")
-    program, arguments = Path(found), command[1:]
+        raise ValueError(f"there is no program {command[0]!r} on the PATH or at that path, or it is not executable")
+    program, arguments = _inspection.unwrapped(Path(found), command[1:])
     fused = _inspection.fused_attention(program, arguments, os.environ)
+    added: Sequence[str] = ()
     # A script may start Ollama, and no other program reads this.
     environment = {"OLLAMA_FLASH_ATTENTION": "1", **os.environ, **fused.environment}
     is_preloaded = source is None and _preload.LIBRARY.is_file()
     environment |= _preloading(_preload.library_path()) if is_preloaded else _with_backend(program, source)
     if reason := _inspection.unreachable_reason(program):
-        _log.warning("%s runs without Headwise: %s", program, reason)
+        _say(f"{program} runs without Headwise: {reason}")
         environment = dict(os.environ)
+    elif program.name == "ollama" and not {"serve", "start"} & set(arguments[:1]):
+        _say("this changes nothing, since Ollama's models run in its server. Only `ollama serve` needs Headwise")
     elif fused.turned_off_by:
-        _log.warning("idle: fused attention is off, by %s", fused.turned_off_by)
-    else:
-        if fused.arguments:
-            _log.info("adding %s, which turns fused attention on", " ".join(fused.arguments))
-            arguments = [*arguments, *fused.arguments]
-        if is_preloaded:
-            cause = _idle_reason(program, arguments)
-            environment |= _watcher.start(f"headwise: {program.name} ended without a call of Headwise: {cause}")
+        _say(f"idle: fused attention is off, by {fused.turned_off_by}")
+    elif not {"-h", "--help", "--version"} & set(arguments[:1]):
+        added = fused.arguments
+        if changes := [*added, *(f"{name}={value}" for name, value in fused.environment.items())]:
+            _say(f"adding {' '.join(changes)}, which turns fused attention on")
+        if is_preloaded and _watcher.SETTING not in environment:
+            environment |= _watcher.start(f"headwise: {program.name} ended before any call of Headwise: {_NO_CALL}")
     for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # By Python, and so they would be by the program.
         signal.signal(ignored, signal.SIG_DFL)
-    os.execve(program, [command[0], *arguments], environment)
+    os.execve(found, [*command, *added], environment)

@@ -15,6 +15,7 @@ from . import _headers, _preload
 from ._build import build_backend
 
 _lock = threading.Lock()
+_preloaded = _preload.already_preloaded()
 #: What `disable` calls. None while the switch is off.
 _undo: Callable[[], Any] | None = None
 
@@ -49,20 +50,23 @@ def _default_to_fused_attention() -> None:
     llama_cpp.Llama.__init__ = initialize
 
 
+def _attach(library: ctypes.CDLL) -> bool:
+    attach = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_bool)(("headwise_ggml_attach", library))
+    arguments = _ggml("llama_decode", None), library is _preloaded
+    if attach(*arguments):
+        return True
+    _ggml("llama_backend_init", None)()  # Some builds load their CPU library only now.
+    return bool(attach(*arguments))
+
+
 def _attach_prebuilt() -> Callable[[], Any] | None:
     """Returns how to undo it, or None if this ggml cannot be reached so."""
-    if not _preload.LIBRARY.is_file():
+    library = _preloaded or (_preload.load(_preload.LIBRARY.resolve()) if _preload.LIBRARY.is_file() else None)
+    if library is None:
         return None
-    _ggml("llama_backend_init", None)()  # Some builds load their CPU library only now.
-    path = _preload.library_path()
-    library = ctypes.CDLL(str(path))
-    library.headwise_ggml_attach.restype = ctypes.c_bool
-    library.headwise_ggml_serve_new_contexts(False)
-    if not library.headwise_ggml_attach(_ggml("llama_decode", None)):
-        return None
-    count_calls_of(path, "headwise_ggml_calls")
-    library.headwise_ggml_serve_new_contexts(True)
-    return functools.partial(library.headwise_ggml_serve_new_contexts, False)
+    is_reached = _attach(library)
+    library.headwise_ggml_serve_new_contexts(is_reached)
+    return functools.partial(library.headwise_ggml_serve_new_contexts, False) if is_reached else None
 
 
 def _load_backend(source: StrPath | None) -> Callable[[], Any]:
@@ -95,6 +99,8 @@ def disable() -> None:
     """Leave what is made from now on to llama.cpp. Contexts that exist keep Headwise."""
     global _undo
     with _lock:
+        if _undo is None and _preloaded is not None:  # It has served everything so far.
+            _undo = _attach_prebuilt()
         if _undo is not None:
             _undo()
             _undo = None

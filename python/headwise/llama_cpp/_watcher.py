@@ -11,6 +11,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+SETTING = "HEADWISE_GGML_LAUNCHER"
+
 
 def _is_running(process: int) -> bool:
     with suppress(OSError):
@@ -27,7 +29,7 @@ def _watch(program: int, listener: socket.socket, message: str) -> None:
     is_running = True
     while is_running:
         is_running = _is_running(program)
-        listener.settimeout(0.05 if is_running else 0)
+        listener.settimeout(0.02 if is_running else 0)
         with suppress(TimeoutError, BlockingIOError):
             listener.recv(1)
             return
@@ -47,4 +49,4 @@ def start(message: str) -> dict[str, str]:
             finally:
                 os._exit(0)
         os.waitpid(child, 0)
-    return {"HEADWISE_GGML_LAUNCHER": name}
+    return {SETTING: name}

@@ -8,7 +8,7 @@ namespace headwise::ggml {
 
 /// Notes from now on, for each context of the libllama that holds `llama`, whether it was made while `is_on`. False
 /// if its calls cannot be followed.
-[[nodiscard]] bool follow_contexts(const void* llama);
+[[nodiscard]] bool follow_contexts(const void* llama, bool is_preloaded);
 
 void serve_new_contexts(bool is_on);
 

@@ -1,5 +1,6 @@
 #include "cpu_library.h"
 
+#include <cstdlib>
 #include <future>
 
 #include "../operation.h"
@@ -22,23 +23,28 @@ bool is_on_trial_stack(const void* argument) {
 
 }  // namespace
 
-CpuLibrary::CpuLibrary(const void* caller, Library library)
-    : caller_(caller), ggml_(library), original_(library.find<AttentionFunction>(attention_symbol)) {
+CpuLibrary::CpuLibrary(const void* caller, const char* symbol, Library library)
+    : caller_(caller), symbol_(symbol), ggml_(library), original_(library.find<AttentionFunction>(symbol)) {
   // A program's own code may call it too, and its search then finds this library first.
   if (original_ == nullptr || Library::is_ours(reinterpret_cast<const void*>(original_)))
-    original_ = Library::next().find<AttentionFunction>(attention_symbol);
+    original_ = Library::next().find<AttentionFunction>(symbol);
+  if (original_ == nullptr) {
+    say("this program has no ggml, and yet it called ", symbol);
+    std::abort();  // As the loader would have, without this library.
+  }
 }
 
-CpuLibrary& CpuLibrary::of(const void* caller) {
+// Where ggml's calls are jumps, one caller's address stands for several functions.
+CpuLibrary& CpuLibrary::of(const void* caller, const char* symbol) {
   const auto find = [&] {
     CpuLibrary* library = libraries.load(std::memory_order_acquire);
-    while (library != nullptr && library->caller_ != caller) library = library->next_;
+    while (library != nullptr && (library->caller_ != caller || library->symbol_ != symbol)) library = library->next_;
     return library;
   };
   if (CpuLibrary* known = find()) return *known;
   const std::scoped_lock lock(libraries_mutex);
   if (CpuLibrary* known = find()) return *known;
-  auto* library = new CpuLibrary(caller, Library(caller));
+  auto* library = new CpuLibrary(caller, symbol, Library(caller));
   library->next_ = libraries;
   libraries = library;
   return *library;

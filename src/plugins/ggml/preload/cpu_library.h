@@ -11,10 +11,11 @@ namespace headwise::ggml {
 
 class CpuLibrary {
  public:
-  /// The one that holds the address `caller`. It is checked when it is first met, and then stays loaded.
-  [[nodiscard]] static CpuLibrary& of(const void* caller);
+  /// The one that holds the address `caller`, from which `symbol` was called. It is checked when it is first met, and
+  /// then stays loaded.
+  [[nodiscard]] static CpuLibrary& of(const void* caller, const char* symbol);
 
-  /// ggml's own function. Null if the caller has none.
+  /// ggml's own function of that name.
   [[nodiscard]] AttentionFunction* original() const { return original_; }
 
   /// Whether a call is Headwise's to decide on, and its arguments can be read. All of its threads get the same answer.
@@ -30,7 +31,7 @@ class CpuLibrary {
  private:
   enum class Verdict : std::uint8_t { untried, same, different };
 
-  CpuLibrary(const void* caller, Library library);
+  CpuLibrary(const void* caller, const char* symbol, Library library);
 
   /// Why the library cannot be served at all, or "".
   std::string check();
@@ -38,6 +39,7 @@ class CpuLibrary {
   bool run_trial(Trial& trial, int threads);
 
   const void* caller_;
+  const char* symbol_;
   CpuLibrary* next_ = nullptr;
   Interface ggml_;
   AttentionFunction* original_;

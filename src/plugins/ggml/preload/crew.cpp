@@ -1,6 +1,12 @@
 #include "crew.h"
 
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <array>
+#include <chrono>
+#include <climits>
 #include <thread>
 
 namespace headwise::ggml {
@@ -9,7 +15,7 @@ namespace {
 constexpr std::int64_t no_job = 0, computed = -1, not_computed = -2;
 
 /// More operations at once than this take turns.
-constinit std::array<Crew, 256> crews;
+constinit std::array<Crew, 64> crews;
 
 /// The crew to try at the `step`th attempt.
 Crew& crew_for(const void* operation, std::size_t step) {
@@ -17,45 +23,55 @@ Crew& crew_for(const void* operation, std::size_t step) {
   return crews.at(((hash >> 56U) + step) % crews.size());
 }
 
-/// Spins for some microseconds, and then gives way, since there may be more threads than cores.
+}  // namespace
+
+// A short wait spins, and a long one sleeps. It never yields, as `std::atomic::wait` would: on a busy machine that
+// gives a whole time slice away.
 template <class Condition>
-void spin_until(const Condition& holds) {
-  for (unsigned spins = 0; !holds(); ++spins) {
-    if (spins > 200) std::this_thread::yield();
-#ifdef __x86_64__
-    __builtin_ia32_pause();
-#endif
+void Crew::wait_until(const Condition& holds) {
+  using Clock = std::chrono::steady_clock;
+  const auto patience = Clock::now() + std::chrono::microseconds(200);
+  while (!holds()) {
+    if (Clock::now() < patience) continue;
+    ++sleepers_;
+    const std::uint32_t seen = notices_;
+    if (!holds()) syscall(SYS_futex, &notices_, FUTEX_WAIT_PRIVATE, seen, nullptr);
+    --sleepers_;
   }
 }
 
-}  // namespace
+void Crew::notify() {
+  if (sleepers_ == 0) return;
+  ++notices_;
+  syscall(SYS_futex, &notices_, FUTEX_WAKE_PRIVATE, INT_MAX);
+}
 
 Crew& Crew::lead(const void* operation, int threads) {
   std::size_t step = 0;
-  spin_until([&] { return !crew_for(operation, step++).is_taken_.exchange(true, std::memory_order_acquire); });
-  Crew& crew = crew_for(operation, step - 1);
+  while (crew_for(operation, step).is_taken_.exchange(true, std::memory_order_acquire)) {
+    if (++step % crews.size() == 0) std::this_thread::yield();
+  }
+  Crew& crew = crew_for(operation, step);
   crew.threads_ = threads;
   crew.members_.store(threads, std::memory_order_relaxed);
   crew.state_.store(no_job, std::memory_order_relaxed);
-  crew.operation_.store(operation, std::memory_order_release);
+  crew.operation_ = operation;
+  crew_for(operation, 0).notify();
   return crew;
 }
 
 bool Crew::follow(const void* operation, int index) {
-  // The leader nearly always gets the first crew that it tries, so the search goes further only by degrees.
   Crew* crew = nullptr;
-  std::size_t attempts = 0;
-  spin_until([&] {
-    const std::size_t reach = ++attempts % 64 == 0 ? crews.size() : 2;
-    for (std::size_t step = 0; step < reach; ++step) {
+  crew_for(operation, 0).wait_until([&] {
+    for (std::size_t step = 0; step < crews.size(); ++step) {
       crew = &crew_for(operation, step);
-      if (crew->operation_.load(std::memory_order_acquire) == operation) return true;
+      if (crew->operation_ == operation) return true;
     }
     return false;
   });
   for (std::int64_t last = no_job;;) {
     std::int64_t state = no_job;
-    spin_until([&] { return (state = crew->state_) != no_job && state != last; });
+    crew->wait_until([&] { return (state = crew->state_) != no_job && state != last; });
     if (state < no_job) {
       crew->leave();
       return state == computed;
@@ -64,7 +80,7 @@ bool Crew::follow(const void* operation, int index) {
     // The leader closes a job and then waits for those inside, so one that is still open now stays valid.
     ++crew->working_;
     if (crew->state_ == state && index < crew->workers_) crew->work_(crew->argument_);
-    --crew->working_;
+    if (--crew->working_ == 0) crew->notify();
   }
 }
 
@@ -81,13 +97,15 @@ void Crew::run(std::int32_t workers, headwise_work work, void* argument) {
   work_ = work;
   argument_ = argument;
   state_ = ++jobs_;
+  notify();
   work(argument);
   state_ = no_job;
-  spin_until([&] { return working_ == 0; });
+  wait_until([&] { return working_ == 0; });
 }
 
 void Crew::dismiss(bool is_computed) {
   state_ = is_computed ? computed : not_computed;
+  notify();
   leave();
 }
 

@@ -25,6 +25,10 @@ class alignas(128) Crew {
  private:
   void run(std::int32_t workers, headwise_work work, void* argument);
   void leave();
+  /// Whoever makes `holds()` true calls `notify` afterwards.
+  template <class Condition>
+  void wait_until(const Condition& holds);
+  void notify();
 
   /// Null while this crew is free.
   std::atomic<const void*> operation_ = nullptr;
@@ -35,6 +39,8 @@ class alignas(128) Crew {
   std::atomic<std::int64_t> state_ = 0;
   /// The followers inside a job, or about to look at it.
   std::atomic<int> working_ = 0;
+  std::atomic<int> sleepers_ = 0;
+  std::atomic<std::uint32_t> notices_ = 0;
   std::int64_t jobs_ = 0;
   std::int32_t workers_ = 0;
   headwise_work work_ = nullptr;

@@ -1,6 +1,6 @@
 // libggml-cpu calls its own fused attention through its symbol table, so a preloaded library can take its place. This
 // one lands in every child process too. It runs nothing until a ggml calls it.
-#include <cstdlib>
+#include <atomic>
 #include <exception>
 
 #include "../operation.h"
@@ -12,6 +12,8 @@
 
 namespace headwise::ggml {
 namespace {
+
+constinit std::atomic<bool> has_met_attention = false;
 
 /// The leader alone decides, since ggml's own function waits for all the threads, and so they must make one choice.
 bool try_to_compute(CpuLibrary& library, const Threads& threads, const Tensor& operation, Crew& crew) noexcept try {
@@ -49,11 +51,8 @@ using namespace headwise::ggml;
 extern "C" [[gnu::visibility("default")]] void ggml_compute_forward_flash_attn_ext(void* threads, void* operation,
                                                                                    void* third, void* fourth,
                                                                                    void* fifth, void* sixth) {
-  CpuLibrary& library = CpuLibrary::of(__builtin_return_address(0));
-  if (library.original() == nullptr) {
-    say("a program called ggml's attention, and has no ggml");
-    std::abort();  // As the loader would have, without this library.
-  }
+  if (!has_met_attention.load(std::memory_order_relaxed)) has_met_attention = true;
+  CpuLibrary& library = CpuLibrary::of(__builtin_return_address(0), attention_symbol);
   if (library.accepts(threads, operation) &&
       take_part(library, *static_cast<const Threads*>(threads), *static_cast<const Tensor*>(operation))) {
     return;
@@ -61,10 +60,23 @@ extern "C" [[gnu::visibility("default")]] void ggml_compute_forward_flash_attn_e
   library.original()(threads, operation, third, fourth, fifth, sixth);
 }
 
+/// It is only watched. A program that keeps coming here, and never to the function above, has fused attention off.
+extern "C" [[gnu::visibility("default")]] void ggml_compute_forward_soft_max(void* threads, void* operation,
+                                                                             void* third, void* fourth, void* fifth,
+                                                                             void* sixth) {
+  constexpr int patience = 50;
+  static std::atomic<int> calls = 0;
+  if (!has_met_attention && calls < patience && ++calls == patience && is_graph_served()) {
+    say("idle: fused attention is off. Turn it on with OLLAMA_FLASH_ATTENTION=1, -fa on, or flash_attn=True");
+  }
+  CpuLibrary& library = CpuLibrary::of(__builtin_return_address(0), "ggml_compute_forward_soft_max");
+  library.original()(threads, operation, third, fourth, fifth, sixth);
+}
+
 /// Reaches a libllama that is loaded already, and the ggml behind it. `llama` is any address in it. False if it cannot.
 /// One thread at a time may call this.
-extern "C" [[gnu::visibility("default")]] bool headwise_ggml_attach(const void* llama) {
-  return follow_contexts(llama) &&
+extern "C" [[gnu::visibility("default")]] bool headwise_ggml_attach(const void* llama, bool is_preloaded) {
+  return follow_contexts(llama, is_preloaded) &&
          rebind(attention_symbol, reinterpret_cast<void*>(ggml_compute_forward_flash_attn_ext), nullptr) > 0;
 }
 
