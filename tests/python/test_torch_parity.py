@@ -42,6 +42,12 @@ def test_outputs_have_pytorchs_strides(data, leading, trains):
     assert actual.stride() == expected.stride()
 
 
+def test_gradients_are_contiguous_where_those_of_the_math_path_are():
+    q, k, v = (torch.randn(10, 4, 8).transpose(0, 1).requires_grad_() for _ in range(3))
+    ours, stock = (torch.autograd.grad(function(q, k, v).sum(), (q, v)) for function in (switched, sdpa))
+    assert [x.stride() for x in ours] == [x.stride() for x in stock]
+
+
 CALLS = {
     "fused": {},
     "a boolean mask": {"mask": lambda: torch.ones(5, 5).bool().tril().expand(2, 3, 5, 5)},

@@ -19,21 +19,28 @@ def is_recorded(*tensors: Tensor | None) -> bool:
     return needs_gradient and not torch.compiler.is_dynamo_compiling()
 
 
-def snapshot(x: Tensor) -> Tensor:
+def snapshot(x: Tensor, layout: torch.memory_format = torch.preserve_format) -> Tensor:
     """A copy. What was only broadcast stays so, unless each of its elements needs a gradient of its own."""
     if x.requires_grad or 0 not in x.stride():
-        return x.clone()
+        return x.clone(memory_format=layout)
     return x[tuple(slice(None) if stride else slice(1) for stride in x.stride())].clone().expand(x.shape)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, is_fused: bool) -> Tensor:
-    """`is_fused` says which path PyTorch would take."""
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Options,
+    is_fused: bool,
+    layout: torch.memory_format = torch.preserve_format,
+) -> Tensor:
+    """`is_fused` says which path PyTorch would take. Copies of q, k and v, and so their gradients, get `layout`."""
     if (is_fused and options.mask is None) or not is_recorded(q, k, v, options.bias):
         return cast(Tensor, _routes.attend(q, k, v, options, False)[0])
     if options.mask is not None:
         options = options._replace(mask=snapshot(options.mask))
     if not is_fused:
-        q, k, v = map(snapshot, (q, k, v))
+        q, k, v = (snapshot(x, layout) for x in (q, k, v))
         options = options if options.bias is None else options._replace(bias=snapshot(options.bias))
     output: Tensor = _routes.attend(q, k, v, options, False)[0]
     return output if is_fused else output.clone()

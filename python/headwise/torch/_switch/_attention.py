@@ -87,7 +87,7 @@ def _attention(
     mask, bias = (attn_mask, None) if is_boolean else (None, attn_mask)
     options = Options(mask, bias, causal=is_causal, offset=0, scale=scale, dropout=dropout_p)
     try:
-        output = _drop_in.attend(q, k, v, options, not is_unfused)
+        output = _drop_in.attend(q, k, v, options, not is_unfused, torch.contiguous_format)
     except (ValueError, TypeError) as error:
         reason = str(error)
     else:
