@@ -31,6 +31,7 @@ using Index = std::int64_t;
 
 }  // namespace
 
+// NOLINTBEGIN(misc-use-internal-linkage,misc-const-correctness): the exported functions take these as they are.
 struct Tensor {
   int type;
   void* buffer[change == longer_tensor ? 2 : 1];
@@ -85,7 +86,6 @@ void attend(const Tensor& result, Index query, Index head, Index sequence) {
 
 }  // namespace
 
-// NOLINTBEGIN(misc-use-internal-linkage): a library exports them.
 extern "C" {
 
 void ggml_compute_forward_flash_attn_ext(void* first, void* second, void* third, void* /*fourth*/, void* /*fifth*/,
@@ -165,7 +165,7 @@ double run_program() {
   Context context;
   const auto input = [&](int type, Index rows, Index heads) {
     std::vector<float> numbers(32 * rows * heads);
-    for (float angle = static_cast<float>(context.tensors.size()); float& number : numbers) {
+    for (auto angle = static_cast<float>(context.tensors.size()); float& number : numbers) {
       angle += 1;
       number = std::sin(angle * angle);
     }
@@ -183,4 +183,4 @@ double run_program() {
   return sum;
 }
 }
-// NOLINTEND(misc-use-internal-linkage)
+// NOLINTEND(misc-use-internal-linkage,misc-const-correctness)

@@ -18,9 +18,8 @@ class StrideSums {
  public:
   void add(Index stride, Index last) {
     if (stride == 0 || last == 0) return;
-    const auto end = terms_.begin() + count_;
-    const auto place =
-        std::ranges::find_if(terms_.begin(), end, [&](const Term& term) { return term.stride >= stride; });
+    Term* const end = terms_.data() + count_;
+    Term* const place = std::find_if(terms_.data(), end, [&](const Term& term) { return term.stride >= stride; });
     if (place != end && place->stride == stride) {
       place->last += last;
       return;

@@ -18,7 +18,8 @@ thread_local const char* trial_stack = nullptr;
 /// ggml keeps the first argument in a local variable. Whatever else it may have become must not be read.
 bool is_on_trial_stack(const void* argument) {
   const char here = 0;
-  return std::less<const void*>()(&here, argument) && std::less<const void*>()(argument, trial_stack);
+  const auto* address = static_cast<const char*>(argument);
+  return std::less<>()(&here, address) && std::less<>()(address, trial_stack);
 }
 
 }  // namespace

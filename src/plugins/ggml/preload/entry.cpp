@@ -66,10 +66,11 @@ extern "C" [[gnu::visibility("default")]] void ggml_compute_forward_soft_max(voi
                                                                              void* sixth) {
   constexpr int patience = 50;
   static std::atomic<int> calls = 0;
-  if (!has_met_attention && calls < patience && ++calls == patience && is_graph_served()) {
+  const bool may_be_idle = !has_met_attention && calls < patience;
+  if (may_be_idle && calls.fetch_add(1) + 1 == patience && is_graph_served()) {
     say("idle: fused attention is off. Turn it on with OLLAMA_FLASH_ATTENTION=1, -fa on, or flash_attn=True");
   }
-  CpuLibrary& library = CpuLibrary::of(__builtin_return_address(0), "ggml_compute_forward_soft_max");
+  const CpuLibrary& library = CpuLibrary::of(__builtin_return_address(0), "ggml_compute_forward_soft_max");
   library.original()(threads, operation, third, fourth, fifth, sixth);
 }
 

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <span>
@@ -25,10 +26,9 @@ class LoadedObject {
   explicit LoadedObject(const dl_phdr_info& info) : base_(info.dlpi_addr), segments_(info.dlpi_phdr, info.dlpi_phnum) {}
 
   [[nodiscard]] bool holds(std::uintptr_t address) const {
-    for (const Elf64_Phdr& segment : segments_) {
-      if (segment.p_type == PT_LOAD && address - base_ - segment.p_vaddr < segment.p_memsz) return true;
-    }
-    return false;
+    return std::ranges::any_of(segments_, [&](const Elf64_Phdr& segment) {
+      return segment.p_type == PT_LOAD && address - base_ - segment.p_vaddr < segment.p_memsz;
+    });
   }
 
   void rebind(Request& request) const {
@@ -61,7 +61,8 @@ class LoadedObject {
   template <class Entry>
   [[nodiscard]] const Entry* table(int tag) const {
     const std::uintptr_t address = value(tag);
-    return address == 0 ? nullptr : reinterpret_cast<const Entry*>(holds(address) ? address : base_ + address);
+    if (address == 0) return nullptr;
+    return reinterpret_cast<const Entry*>(holds(address) ? address : base_ + address);
   }
 
   /// The loader has made the whole pages of the RELRO segment read-only.
