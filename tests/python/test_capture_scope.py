@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import pickle
 import threading
 
 import numpy as np
@@ -9,6 +10,8 @@ import pytest
 import torch
 from networks import network, random_data
 from small_models import built
+from test_unpad import assert_same_gradients, batch, twins
+from torch.utils.checkpoint import checkpoint
 
 import headwise
 
@@ -181,3 +184,79 @@ def test_a_metric_may_run_any_model_unchanged(method):
     assert np.abs(expected).max() > 1e-3
     for other in (model, copy.deepcopy(model)):
         np.testing.assert_allclose(effects(lambda other=other: other(IDS.flip(1))[0].detach()), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("is_reentrant", [True, False])
+@pytest.mark.parametrize("options", [{}, {"silence": [(1, 0)]}, {"replace": {(1, 1): "mean"}, "positions": [1]}])
+@pytest.mark.parametrize("inside", ["forward", "backward", "both"])
+def test_a_checkpoint_repeats_the_changes_of_its_first_run(inside, options, is_reentrant):
+    ours, _ = twins(name="llama")
+    inputs, found = batch(), []
+    for checkpoints in (False, True):
+        model = copy.deepcopy(ours).train()
+        if checkpoints:
+            model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+        loss = model(**inputs)[0][..., 0].sum()
+        with headwise.capture(model, **options):
+            captured = model(**inputs)[0][..., 0].sum()
+            if inside != "forward":
+                (captured if inside == "both" else loss).backward()
+        if inside == "forward":
+            captured.backward()
+        found.append(model)
+    assert_same_gradients(*found)
+
+
+@pytest.mark.parametrize("is_reentrant", [True, False])
+def test_nested_checkpoints_of_a_shared_layer_keep_their_numbers(is_reentrant):
+    x = torch.randn(2, 3, 4, requires_grad=True)
+
+    def gradient(wrap):
+        def layer(y):
+            return wrap(lambda z: headwise.attention(z, z, z) + z, y)
+
+        with headwise.capture(None, [(1, 0)]), headwise.capture(None, [(2, 1)]):
+            loss = wrap(lambda y: layer(layer(y)), layer(x)).square().sum()
+        x.grad = None
+        loss.backward()
+        return x.grad
+
+    actual = gradient(lambda f, y: checkpoint(f, y, use_reentrant=is_reentrant))
+    torch.testing.assert_close(actual, gradient(lambda f, y: f(y)))
+
+
+def test_an_unknown_checkpoint_is_refused_after_the_block():
+    class Own(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return headwise.attention(x, x, x)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient
+
+    with headwise.capture(None, HEAD):
+        loss = Own.apply(torch.ones(2, 3, 4, requires_grad=True)).sum()
+        loss.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match=r"call backward\(\) inside"):
+        loss.backward()
+
+
+def own_hook(*_):
+    pass
+
+
+def test_a_copy_made_in_the_block_has_only_the_users_hooks():
+    model = built("bert")
+    handle = model.register_forward_hook(own_hook)
+    with headwise.capture(model, HEAD):
+        with headwise.capture(model):
+            copies = [copy.deepcopy(model)]
+        copies.append(pickle.loads(pickle.dumps(model)))
+        run(model)
+    for other in copies:
+        assert [hook for x in other.modules() for hook in x._forward_hooks.values()] == [own_hook]
+        assert not any(x._forward_pre_hooks or x._forward_hooks_always_called for x in other.modules())
+        np.testing.assert_array_equal(run(pickle.loads(pickle.dumps(other))), run(model))
+    handle.remove()
+    assert not model._forward_hooks and not vars(model._forward_hooks)

@@ -16,8 +16,10 @@ from .. import _core
 from .._engine import hooks
 from .._engine.options import Options
 from .interventions import Head, Interventions
+from .module_hooks import hooked
 from .ownership import Ownership, is_called_within_itself
 from .records import AttentionRecord, ModelRun, attention_nodes, copy_of
+from .repeats import Checkpoint, open_checkpoints, refusal_unless, repeat_depth
 from .steps import Steps
 from .tokens import token_embeddings
 
@@ -79,6 +81,11 @@ class Recorder:
         #: By thread. `asyncio.to_thread` takes the context, and so the recorder, to other threads.
         self._passes: dict[int, _Pass] = {}
         self._lock = threading.RLock()
+        #: The checkpoints that were in their first run as the block began, and how many were in their second.
+        self._checkpoints_around: list[Checkpoint] = []
+        self._repeat_depth = 0
+        #: In a checkpoint's second run, the layers' numbers as they came in the first.
+        self._script: Iterator[int] | None = None
 
     @property
     def _pass(self) -> _Pass:
@@ -95,11 +102,13 @@ class Recorder:
             recorder = recorder._outer
 
     def _watchers(self) -> list["Recorder"]:
-        """Those whose model is the caller, from the outermost."""
-        return [x for x in self._outwards() if (owned := x._ownership) and owned.has_caller()][::-1]
+        """Those whose model is the caller, from the outermost. None sees the repeat of a run that it did not see."""
+        depth = repeat_depth()
+        present = (x for x in self._outwards() if depth <= x._repeat_depth)
+        return [x for x in present if (owned := x._ownership) and owned.has_caller()][::-1]
 
     def _follows(self, module: Any) -> bool:
-        """The hooks are called in every thread, and by copies of the model too."""
+        """The hooks are called in every thread, and by shallow copies of the model too."""
         return self in _in_force() and self._ownership is not None and self._ownership.has(module)
 
     def _enter(self, name: str, embeds: bool, module: Any, arguments: tuple[Any, ...]) -> None:
@@ -135,19 +144,36 @@ class Recorder:
         with ExitStack() as undo:
             for name, module in model.named_modules() if hasattr(model, "named_modules") else ():
                 embeds = table is not None and module._parameters.get("weight") is table
-                undo.callback(module.register_forward_pre_hook(partial(enter, name, embeds)).remove)
-                undo.callback(module.register_forward_hook(leave, always_call=True).remove)
-            self._outer, self._ownership = next(_in_force(), None), Ownership(model)
-            hooks.observers.append(self)
-            hooks.observer.set(self)
-            try:
+                undo.enter_context(hooked(module, partial(enter, name, embeds), leave))
+            with self._observing(Ownership(model)):
                 yield
-            finally:
-                self._ownership = None
-                self._passes.clear()
-                hooks.observers.remove(self)
-                # Blocks in generators need not end in the order that they began.
-                hooks.observer.set(next(_in_force(), None))
+
+    @contextmanager
+    def _observing(self, ownership: Ownership) -> Iterator[None]:
+        self._outer, self._ownership = next(_in_force(), None), ownership
+        self._checkpoints_around, self._repeat_depth = open_checkpoints(), repeat_depth()
+        hooks.observers.append(self)
+        hooks.observer.set(self)
+        try:
+            yield
+        finally:
+            self._ownership, self._checkpoints_around = None, []
+            self._passes.clear()
+            hooks.observers.remove(self)
+            # Blocks in generators need not end in the order that they began.
+            hooks.observer.set(next(_in_force(), None))
+
+    def _prepare_repeats(self, number: int, is_changed: bool) -> None:
+        """Makes each checkpoint around this call change the same heads in its second run, whenever that comes."""
+        for keeper, attribute in open_checkpoints():
+            if self._ownership is None or any(keeper is x.keeper for x in self._checkpoints_around):
+                continue
+            if attribute is not None:
+                if not isinstance(repeat := getattr(keeper, attribute), _Repeat):
+                    setattr(keeper, attribute, repeat := _Repeat(repeat))
+                repeat.note(self, self._ownership, number)
+            elif is_changed and keeper.next_functions:
+                keeper.register_prehook(refusal_unless(lambda: self in _in_force()))
 
     def watches_caller(self) -> bool:
         return bool(self._watchers())
@@ -206,6 +232,8 @@ class Recorder:
 
     def _place(self, run: _Pass, owner: Hashable | None) -> tuple[int, str]:
         """A layer is a module, or the nth call of one that is used twice."""
+        if self._script is not None and (number := next(self._script, None)) is not None:
+            return number, f"call {number}"
         place = run.stack[-1][1] if run.stack else None
         run.occurrences[place] += 1
         key = owner if place is None and owner is not None else (place, run.occurrences[place])
@@ -235,6 +263,7 @@ class Recorder:
             raise ValueError(
                 "headwise.MultiHeadAttention has no gradients with heads silenced or replaced; use torch.no_grad()"
             )
+        self._prepare_repeats(number, bool(self._silenced(number, record)) or run.interventions.replaces(number))
         # A run's first call decides, since cross-attention looks the same in a step and for one new token.
         if run.is_step is None or not run.stack:
             run.is_step = record.queries == 1 and bool(record.real_keys().sum(-1).max(initial=0) > 1)
@@ -330,6 +359,28 @@ class Recorder:
                     untouched = np.full_like(record.output, np.nan)
                     copy.replace_heads(index, sample, self.interventions.replaced(number, record, untouched, sample))
         return copy
+
+
+class _Repeat:
+    """A checkpoint's function, for its second run. Fresh recorders stand in for the captures that saw the first."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        #: By a capture's ownership, from the outermost: what makes its stand-in, and the numbers of the layers.
+        self._captures: dict[Ownership, tuple[Callable[[], Recorder], list[int]]] = {}
+
+    def note(self, recorder: Recorder, ownership: Ownership, number: int) -> None:
+        stand_in = partial(type(recorder), recorder.interventions.copy())
+        self._captures.setdefault(ownership, (stand_in, []))[1].append(number)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as undo:
+            undo.callback(hooks.observer.reset, hooks.observer.set(None))
+            for ownership, (stand_in, numbers) in self._captures.items():
+                recorder = stand_in()
+                recorder._script = iter(numbers)
+                undo.enter_context(recorder._observing(ownership))
+            return self._function(*args, **kwargs)
 
 
 def _in_force() -> Iterator[Recorder]:

@@ -10,16 +10,22 @@ from .._engine.options import Options
 from ._lazy import LazyTensor
 
 
+def with_positions(real: Tensor, positions: Tensor) -> Tensor:
+    """`real`, and true at `positions` too, which are `[batch or 1, count]`."""
+    length = real.shape[1]
+    return real | (torch.arange(length, device=real.device) == positions.to(real.device)[..., None] % length).any(1)
+
+
 class Packing:
     """From `[batch, length, ...]` to `[1, tokens, ...]` and back. `real` is `[batch, length]` booleans.
 
-    `pooled` is the position in each row that a head will read. It is kept even if it is padding.
+    `pooled` is `[batch or 1, count]`: the positions that a head will read. They are kept even if they are padding.
     """
 
     def __init__(self, real: Tensor, pooled: Tensor | None) -> None:
         self.real = self.kept = real
         if pooled is not None:
-            kept = real | (torch.arange(real.shape[1], device=real.device) == pooled.to(real.device) % real.shape[1])
+            kept = with_positions(real, pooled)
             self.kept = real if torch.equal(kept, real) else kept
         self.index = self.kept.flatten().nonzero().squeeze(1)
         self.starts = functional.pad(real.sum(1).cumsum(0), (1, 0))

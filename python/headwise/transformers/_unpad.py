@@ -2,14 +2,15 @@
 
 import inspect
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from . import _loading
-from ._unpad_trial import Findings, UnsupportedError, try_out, twin_of
+from ._unpad_holders import ends_read, is_users
+from ._unpad_trial import Findings, UnsupportedError, takes, try_out, twin_of
 from ._unpadded import Forward, HeadForward, LayerForward, ModelForward, installed_forward
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -29,21 +30,26 @@ def unpad(model: Model) -> Model:
 
     Calls take the usual padded batch and give the usual outputs, with zeros at the padding. The scores of an answer's
     span are −10,000 there. `model` is a transformers model, or a module that holds some, such as a
-    `SentenceTransformer`.
+    `SentenceTransformer`. If such a module's code reads the batch's first or last position, that position keeps the
+    stock model's value even where it is padding.
 
     Raises:
         ValueError: If tokens mix outside Headwise's attention. The model is then unchanged.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
-    parts = list(dict.fromkeys(_outermost_models(model)))
+    modules = list(dict.fromkeys(_down_to_models(model)))
+    parts = [x for x in modules if _can_be_tried(x)]
     if not parts:
         raise ValueError(f"{type(model).__name__} holds no transformers model to unpad")
     for part in parts:
         if reason := _obstacle(part):
-            raise _refusal(part, reason)
+            raise _refusal(part, reason + _advice(model, part))
+    ends = ends_read(x for x in modules if x not in parts)
     for part, findings in [(part, _tried(part)) for part in parts]:
         _install(part, findings)
+        if isinstance(forward := installed_forward(part), ModelForward):
+            forward.ends = tuple(ends.union(forward.ends))
     return model
 
 
@@ -51,12 +57,34 @@ def _refusal(model: PreTrainedModel, reason: str) -> ValueError:
     return ValueError(f"cannot unpad {type(model).__name__}: {reason}")
 
 
-def _outermost_models(module: nn.Module) -> Iterator[PreTrainedModel]:
-    if isinstance(module, PreTrainedModel):
-        yield module
-    else:
+def _advice(model: nn.Module, refused: PreTrainedModel) -> str:
+    """Names the text tower of a model such as CLIP, if that can be unpadded."""
+    tower = getattr(refused, "text_model", None)
+    if not isinstance(tower, PreTrainedModel) or _obstacle(tower):
+        return ""
+    try:
+        _tried(tower)
+    except ValueError:
+        return ""
+    name = next(name for name, x in model.named_modules(prefix="model") if x is tower)
+    return f"; unpad its text tower, {name}, instead"
+
+
+def _can_be_tried(module: nn.Module) -> TypeGuard[PreTrainedModel]:
+    """A user's subclass with arguments of its own counts as a plain module around the models that it holds."""
+    if not isinstance(module, PreTrainedModel):
+        return False
+    if not is_users(type(module).forward) or takes(module, "input_ids", "attention_mask"):
+        return True
+    return not any(isinstance(x, PreTrainedModel) and x is not module for x in module.modules())
+
+
+def _down_to_models(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost transformers models, and every module outside them."""
+    yield module
+    if not _can_be_tried(module):
         for child in module.children():
-            yield from _outermost_models(child)
+            yield from _down_to_models(child)
 
 
 def _layers(module: nn.Module) -> list[nn.Module]:

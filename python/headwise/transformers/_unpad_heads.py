@@ -16,7 +16,8 @@ _NO_ANSWER = -10_000.0
 _OF_ONE_TEXT = {"input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "position_ids"}
 
 #: The token from which a model's head sums up a text. CLIP's is the first end token, or that of the highest number.
-Pooling = Literal["first", "last", "end", "highest"] | None
+#: "last" is the last token that is no filler, and "final" the batch's last position, which SigLIP reads.
+Pooling = Literal["first", "last", "end", "highest", "final", "both ends"] | None
 #: How many places before a label the token may stand that predicts it. Empty if a label is for a whole text, and None
 #: if that is not known.
 LabelShifts = tuple[int, ...] | None
@@ -29,9 +30,11 @@ def end_token(config: Any) -> int:
 
 
 def pooled_positions(model: Any, pooling: Pooling, tokens: Tensor | None) -> Tensor | None:
-    """`[batch or 1, 1]`. transformers finds the last token by its number, and not by the mask."""
+    """`[batch or 1, count]`. transformers finds the last token by its number, and not by the mask."""
     if pooling is None:
         return None
+    if pooling in ("final", "both ends"):
+        return torch.tensor([[-1] if pooling == "final" else [0, -1]])
     config = model.config.get_text_config()
     filler = getattr(config, "pad_token_id", None)
     if pooling == "first" or tokens is None or (pooling == "last" and filler is None):
@@ -56,7 +59,13 @@ def padding_in_loss(model: Any, arguments: Mapping[str, Any], shifts: LabelShift
         counts = (labels.to(real.device) != IGNORED_LABEL).reshape(*real.shape, -1).any(-1)
         unknown = (0, 1) if name != "shift_labels" and model.can_generate() else (0,)
         for shift in shifts if name == "labels" and shifts is not None else unknown:
-            if (counts[:, shift:] & ~real[:, : real.shape[1] - shift]).any():
+            from_padding = counts[:, shift:] & ~real[:, : real.shape[1] - shift]
+            if shift and from_padding.any() and not (counts & ~real)[:, shift:].any():
+                return (
+                    "the label of the first real token after the padding is predicted from a padding token; "
+                    f"pad on the right, or set that token's entry in {name} to {IGNORED_LABEL} too"
+                )
+            if from_padding.any():
                 return f"a label is predicted from a padding token; set those {name} to {IGNORED_LABEL}"
     return None
 

@@ -42,6 +42,8 @@ class Run:
     #: The call that made this one, if its model holds this one's.
     outer: "Run | None" = None
     may_pack: bool = True
+    #: The positions, of 0 and −1, that a module around the model reads of its outputs.
+    ends: tuple[int, ...] = ()
     #: Is told why a layer runs on the padding too.
     decline: Callable[[str], None] = warn
 
@@ -82,7 +84,11 @@ class Run:
             run.zeroed = [x]
 
     def pack(self, real: Tensor) -> Packing:
-        packing = Packing(real, self._read_positions(real))
+        read = self._read_positions(real)
+        if ends := self.root.ends:
+            columns = torch.tensor([ends])
+            read = columns if read is None else torch.cat([read, columns.to(read.device).expand(len(read), -1)], 1)
+        packing = Packing(real, read)
         for run in self.outwards():
             run.packing = packing
         return packing
@@ -92,7 +98,7 @@ class Run:
         return None if self.packing is None or self.paddings[self.packing.real.shape] is None else self.packing
 
     def _read_positions(self, real: Tensor) -> Tensor | None:
-        """The position in each row that a head reads, whether it is padding or not."""
+        """The positions in each row that a head reads, whether they are padding or not."""
         # `generate` asks for the last one alone.
         if any(type(count := run.arguments.get("logits_to_keep")) is int and count == 1 for run in self.outwards()):
             return torch.tensor([[-1]])

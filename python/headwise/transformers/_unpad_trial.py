@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from collections import OrderedDict
 from collections.abc import Iterator
 from types import MethodType
@@ -92,11 +93,20 @@ def _refuse(reason: str) -> NoReturn:
     raise UnsupportedError(reason)
 
 
+def takes(model: PreTrainedModel, *names: str) -> bool:
+    """Whether it can be called with these keywords alone."""
+    try:
+        inspect.signature(type(model).forward).bind(model, **dict.fromkeys(names))
+    except TypeError:
+        return False
+    return True
+
+
 def _call(model: PreTrainedModel, inputs: dict[str, Any], packs: bool) -> dict[str, Any]:
     forward: ModelForward = model.forward
     if type(model).__name__.endswith("ForMultipleChoice"):
         inputs = {name: x[None] for name, x in inputs.items()}
-    inputs = inputs | {"output_hidden_states": True, "return_dict": True}
+    inputs = inputs | {name: True for name in ("output_hidden_states", "return_dict") if takes(model, *inputs, name)}
     run = forward.new_run((), inputs, may_pack=packs)
     run.decline = _refuse
     output = forward.call(run, (), inputs)
@@ -144,7 +154,7 @@ def _label_shifts(model: PreTrainedModel, inputs: dict[str, Tensor], outputs: di
 
 def _findings(twin: PreTrainedModel) -> Findings:
     trials = [(inputs, _outputs(twin, inputs, packs=False)) for inputs in _trial_inputs(twin)]
-    poolings: tuple[Pooling, ...] = (None, "first", "last", "end", "highest")
+    poolings: tuple[Pooling, ...] = (None, "first", "last", "end", "highest", "final", "both ends")
     for pooling in poolings:
         twin.forward.pooling = pooling
         name = next(filter(None, (_differing_output(twin, *trial) for trial in trials)), None)

@@ -19,7 +19,7 @@ from .._engine.options import Options
 from ._attention import recorded_outputs
 from ._lazy import LazyTensor
 from ._masks import options_of
-from ._padding import Packing, packed_mask
+from ._padding import Packing, packed_mask, with_positions
 from ._unpad_heads import (
     LabelShifts,
     Pooling,
@@ -75,6 +75,7 @@ class ModelForward(Forward):
 
     pooling: Pooling = None
     label_shifts: LabelShifts = None
+    ends: tuple[int, ...] = ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -99,7 +100,8 @@ class ModelForward(Forward):
         return output
 
     def new_run(self, args: tuple[Any, ...], kwargs: dict[str, Any], may_pack: bool = True) -> Run:
-        return Run(self.module, self.named(args, kwargs), self.pooling, self.label_shifts, may_pack=may_pack)
+        named = self.named(args, kwargs)
+        return Run(self.module, named, self.pooling, self.label_shifts, may_pack=may_pack, ends=self.ends)
 
     def call(self, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         token = current_run.set(run)
@@ -114,7 +116,8 @@ class ModelForward(Forward):
         if takes_another_text(self.module, run.arguments, packing.real.shape):
             return output
         if run.outer is None and packing.kept is not packing.real:
-            return with_zeros_at_padding(output, packing.real, [])
+            shown = with_positions(packing.real, torch.tensor([run.ends], dtype=torch.int64))
+            return with_zeros_at_padding(output, shown, [])
         return with_zeros_at_padding(output, packing.kept, run.zeroed)
 
 
