@@ -31,6 +31,9 @@ def built(layers, *rest):
         ("TransformerDecoder(%s)", "tgt_is_causal=false", "causal=false"),
         ("Dense(3, %s)", "in_features=16, bias=false", "use_bias=false"),
         ("Output(3, %s)", "activation=None", "linear"),
+        ("Dense(3, %s)", "bias=None", "use_bias=false"),
+        ("MultiHeadAttention(2, %s)", "use_bias=None", "use_bias=false"),
+        ("TransformerEncoder(%s)", "dropout=None", "dropout=0"),
         ("LayerNormalization(%s)", "normalized_shape=(16,), eps=0.5", "0.5"),
     ],
 )
@@ -65,6 +68,7 @@ def test_a_block_in_pytorchs_words_computes_what_pytorch_does():
 @pytest.mark.parametrize(
     ("written", "meant"),
     [
+        ("optimizer: AdamW(weight_decay=None)", "optimizer: AdamW(weight_decay=0)"),
         ("optimizer: Adam(betas=(0.5, 0.6))", "optimizer: Adam(beta_1=0.5, beta_2=0.6)"),
         ("optimizer: Adam(weight_decay=0.1, decoupled_weight_decay=True)", "optimizer: AdamW(weight_decay=0.1)"),
         (
@@ -128,6 +132,10 @@ def test_no_argument_of_keras_or_pytorch_is_dropped(place, classes):
     [
         (("Dense(3, sparsity=0.5)",), "Dense has no sparsity; it takes units, activation"),
         (("Dense(3, kernel_regularizer='l2')",), "has only kernel_regularizer=None; the optimizer's weight_decay"),
+        (("TransformerEncoder(batch_first=None)",), "batch_first cannot be None"),
+        (("TransformerDecoder(tgt_is_causal=None)",), "causal cannot be None"),
+        (("LayerNormalization(eps=None)",), "epsilon cannot be None"),
+        (("Dense(3)", "(4,)", "optimizer: Adam(lr=None)"), "learning_rate cannot be None"),
         (("Dense(3, in_features=5)",), "the input's width is 16"),
         (("Dense(3, gelu(approximate='tanh'))",), "has only approximate=false"),
         (("Dense(3, relu(0.1))",), "takes at most 0 arguments"),

@@ -134,6 +134,13 @@ def test_formulas_that_were_saved_as_zeros_are_an_error(calculation):
     assert labels(with_formulas([0, 2, 4], calculation)) == [0, 2, 4]
 
 
+def test_a_few_saved_values_do_not_vouch_for_the_zeros_beside_them():
+    for values, address in (([2, 0, 0], "C3"), ([0, 0, 0, 6], "C2"), ([1, 2, 0, 0], "C4")):
+        with pytest.raises(ValueError, match=f"the formula in {address} was never calculated"):
+            labels(with_formulas(values))
+    assert labels(with_formulas([0, 1, 0, 0, 1])) == [0, 1, 0, 0, 1]
+
+
 def test_zeros_that_a_spreadsheet_calculated_are_read():
     with zipfile.ZipFile(with_formulas([0])) as written, zipfile.ZipFile("saved.xlsx", "w") as saved:
         for name in written.namelist():
@@ -165,6 +172,7 @@ def test_formulas_that_were_saved_with_no_value_are_an_error():
         ("Title,\n,\na,b\n1,2\n,\n3,4\n,\n", [1]),
         (",\n1,2\n3,4\n", [0]),
         ("a,b\n1,2\na,b\n3,4\n", [1]),
+        ("size,age\n1,2\nSize,AGE\n3,4\n", [1]),
     ],
 )
 def test_a_row_with_no_numbers_gets_nan(cli, content, blanks):
@@ -202,3 +210,85 @@ def test_a_causal_model_predicts_for_each_row_and_is_scored_on_them_joined():
     for row, text in ((0, "abc"), (2, "cb"), (3, "bca")):
         np.testing.assert_allclose(predicted[row, : len(text)], model.predict_text(text), atol=1e-6)
     assert model.evaluate("d.csv") == model.evaluate("d.txt")
+
+
+@pytest.fixture
+def reviews():
+    model = headwise.Model(REVIEWS)
+    model.train(write("d.csv", "text,label\ngood food; nice | place,pos\nbad food,neg\n"))
+    return model
+
+
+def texts_of(model, content, training=False):
+    source = model._reader(training).open(write("new.csv", content))
+    return source.rows.column(source._layout.roles["x"][0])
+
+
+@pytest.mark.parametrize(
+    ("header", "texts"),
+    [
+        ("text\n", ["The food was good; the room was bad", "Nice place; bad food"]),
+        ("text\n", ["good food", "Nice place; bad food", "bad food", "good"]),
+        ("Export\n\nText\n", ["Good food | BBC News", "Bad food | BBC News"]),
+        ("text\n", ["It was good, but cold.", "I liked it, and will be back."]),
+        ("", ["The food was good", "Nice place, but bad food", "Good, very good"]),
+        ("", ["Great", "Nice place; bad food", "bad", "good"]),
+        ("", ["Good, very good", "Bad, cold, and late"]),
+    ],
+)
+def test_one_column_of_texts_is_never_split(reviews, header, texts):
+    content = header + "\n".join(texts)
+    assert texts_of(reviews, content) == texts_of(headwise.Model(CAUSAL), content, training=True) == texts
+    np.testing.assert_allclose(reviews.predict("new.csv"), [reviews.predict_text(text) for text in texts], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "good food, pos\nbad day, neg\n",
+        "good food,\nbad day,neg\n",
+        "text\ngood food;pos\nbad day;neg\n",
+        "Review\nwho, text\nann lee, good food\nbob, bad day\n",
+        "17, good food\n18, bad day\n",
+        "ann,good food\nbob,bad day\n",
+        "sep=;\nann; good food\nbob; bad day\n",
+    ],
+)
+def test_columns_beside_a_text_are_still_columns(reviews, content):
+    assert texts_of(reviews, content) == ["good food", "bad day"]
+
+
+@pytest.mark.parametrize("content", ["Nice place, but bad\nGood, very good\n", "Great\nNice place,but bad\n"])
+def test_texts_that_may_be_columns_are_an_error(reviews, content):
+    with pytest.raises(ValueError, match="needs quotes"):
+        texts_of(reviews, content)
+
+
+@pytest.mark.parametrize("first", ["I loved it,pos", "great,POS", "good food,pos"])
+def test_a_first_row_with_one_of_the_labels_is_no_header(first):
+    content = f"{first}\n" + "good food,pos\nbad food,neg\n" * 3
+    assert len(texts_of(headwise.Model(REVIEWS), content, training=True)) == 7
+    assert len(texts_of(headwise.Model(REVIEWS), f"Satz,Wertung\n{content}", training=True)) == 7
+
+
+def test_rows_with_no_header_may_have_blank_labels(reviews):
+    assert texts_of(reviews, "good,\nbad,\nnice,pos\n") == ["good", "bad", "nice"]
+    assert len(texts_of(reviews, "great,pos\n" + "bad,neg\n" * 3)) == 4
+    model, x = headwise.Model(SUMS), [[1, 2], [3, 4], [6, 7]]
+    for content in ("1,2,\n3,4,5\n6,7,\n", "1,2,\n3,4,5\n6,7,8\n"):
+        assert model.predict(write("d.csv", content)).tolist() == model.predict(x).tolist()
+    assert model.evaluate("d.csv") == model.evaluate(x[1:], [5, 8])
+    with pytest.raises(ValueError, match="row 1: it has 2 cells; expected 3"):
+        model.predict(write("d.csv", "1,2\n3,4,5\n6,7,8\n"))
+
+
+@pytest.mark.parametrize("delimiter", "\t,")
+def test_quotes_never_swallow_rows(reviews, delimiter):
+    def texts(rows):
+        return texts_of(reviews, f"text,label\nbad,neg\n{rows}".replace(",", delimiter))[1:]
+
+    with pytest.raises(ValueError, match="row 3: quotation marks join 3 lines"):
+        texts('"good food,pos\nbad food,neg\nso good",pos\n')
+    assert texts('"""good food",pos\n"so good""",pos\n') == ['"good food', 'so good"']
+    assert texts('"good\nfood",pos\n') == ["good\nfood"]
+    assert texts_of(reviews, 'text,label\n"Hi, all\ngood",pos\n') == ["Hi, all\ngood"]

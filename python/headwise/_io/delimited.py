@@ -1,6 +1,7 @@
 """The rows of CSV and TSV files, as people and spreadsheets save them."""
 
 import csv
+import functools
 import itertools
 import re
 from collections import Counter
@@ -12,6 +13,8 @@ from .text import read_text
 
 #: In a tie the first wins: text and decimal numbers often hold commas, and seldom tabs.
 _DELIMITERS = "\t;,|"
+#: It stands for no delimiter. The csv module needs one, and Unicode keeps this character out of texts.
+_NO_DELIMITER = "\uffff"
 _SAMPLE_ROWS = 200
 _MOST_CELL_CHARACTERS = 1 << 27
 
@@ -58,12 +61,42 @@ def _choose_delimiter(path: Path, text: str) -> str:
     )
 
 
-def read_delimited(path: Path, encoding: str | None) -> tuple[str, list[Row]]:
-    """The delimiter, and the rows."""
+def _check_for_swallowed_rows(path: Path, delimiter: str, rows: list[Row]) -> None:
+    """A text that begins with a quotation mark and a later one that ends with one look like a single cell."""
+
+    @functools.cache
+    def values(column: int) -> set[str]:
+        return {row.cells[column] for row in rows if column < len(row.cells)}
+
+    for row in rows:
+        whole = delimiter.join(row.cells)
+        if "\n" not in whole or len(row.cells) == 1:
+            continue
+        lines = [line.split(delimiter) for line in whole.split("\n") if line]
+        if not len(lines[0]) == len(lines[-1]) == len(row.cells):
+            continue
+        # Texts often hold the other delimiters, so there the lines must also have other rows' labels.
+        others = [column for column, cell in enumerate(row.cells) if "\n" not in cell]
+        if delimiter == "\t" or (
+            others
+            and all(len(line) == len(row.cells) for line in lines)
+            and all(tidy(line[column]) in values(column) for line in lines for column in others)
+        ):
+            raise ValueError(
+                f"{path}, row {row.number}: quotation marks join {len(lines)} lines into one row, though they look "
+                "like rows of their own. If they are, put those texts in quotes and double their own marks, as in "
+                '"""so"" good". If they are one row, save the table as xlsx'
+            )
+
+
+def read_delimited(path: Path, encoding: str | None, *, as_one_column: bool = False) -> tuple[str, list[Row]]:
+    """The delimiter, and the rows. A delimiter that the file states always holds."""
     text = read_text(path, encoding)
     csv.field_size_limit(max(csv.field_size_limit(), _MOST_CELL_CHARACTERS))
     if stated := re.match(r'"?sep=(.)"?\n', text):
         delimiter, text = stated[1], text[stated.end() - 1 :]
+    elif as_one_column:
+        return "", list(_parse(path, text, _NO_DELIMITER))
     else:
         delimiter = _choose_delimiter(path, text)
     try:
@@ -73,4 +106,5 @@ def read_delimited(path: Path, encoding: str | None) -> tuple[str, list[Row]]:
             raise
         # Programs write TSV with no quoting at all, and spreadsheets with it.
         rows = list(_parse(path, text, delimiter, quotes=False))
+    _check_for_swallowed_rows(path, delimiter, rows)
     return delimiter, rows

@@ -2,11 +2,14 @@
 
 A spreadsheet saves each formula with its value. Libraries that write workbooks cannot calculate: openpyxl saves no
 value, and XlsxWriter saves 0 unless it is given one. Both ask that the workbook be calculated when it is opened.
+Nothing in the file tells that 0 from one that the program gave, so a column is judged by where its zeros stand.
 """
 
 import re
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import IO, Any
 
 #: The left, top, right and bottom of a range. None is the sheet's edge.
@@ -34,6 +37,30 @@ def _cells(sheet: Any, area: Area, *, values_only: bool) -> Iterator[Any]:
     yield from sheet.iter_rows(top, bottom, left, right, values_only=values_only)
 
 
+@dataclass
+class _FormulaColumn:
+    first_zero: str | None = None
+    zeros: int = 0
+    values: int = 0
+    #: The unbroken stretches of formulas that are not 0.
+    stretches: int = 0
+    ends_in_value: bool = False
+
+    def add(self, address: str, is_zero: bool) -> None:
+        if is_zero:
+            self.first_zero = self.first_zero or address
+            self.zeros += 1
+        else:
+            self.values += 1
+            self.stretches += not self.ends_in_value
+        self.ends_in_value = not is_zero
+
+    @property
+    def has_placeholders(self) -> bool:
+        """A program that gives every value leaves few zeros, or leaves them scattered among the others."""
+        return self.zeros >= self.values and self.stretches <= 1
+
+
 class SavedValues:
     """Reads the values that sheets were saved with, and notes the formulas among them that have none."""
 
@@ -43,16 +70,21 @@ class SavedValues:
         # openpyxl gives either the values or the formulas, and says that any workbook awaits calculation.
         has_formulas = _any_part_has(archive, "worksheets", _FORMULA_TAG)
         self._formulas = openpyxl.load_workbook(file, read_only=True) if has_formulas else None
-        self._awaits_calculation = has_formulas and _any_part_has(archive, "xl", _AWAITS_CALCULATION)
+        self._may_have_placeholders = (
+            self._formulas is not None
+            and self._formulas.properties.creator != "Headwise"  # Our worksheets have every value.
+            and _any_part_has(archive, "xl", _AWAITS_CALCULATION)
+        )
         #: By sheet, a formula that has no value.
         self._missing: dict[str, str] = {}
-        #: By sheet and column, its first formula, or None once one there has a value that is no placeholder.
-        self._placeholders: dict[tuple[str, int], str | None] = {}
+        #: By sheet and column.
+        self._columns: dict[str, dict[int, _FormulaColumn]] = {}
 
     def lines(self, sheet: Any, area: Area) -> Iterator[Sequence[Any]]:
         if self._formulas is None:
             yield from _cells(sheet, area, values_only=True)
             return
+        self._columns[sheet.title] = defaultdict(_FormulaColumn)
         both = (_cells(view, area, values_only=False) for view in (sheet, self._formulas[sheet.title]))
         for saved, written in zip(*both, strict=True):
             yield [
@@ -65,15 +97,13 @@ class SavedValues:
         if cell.value is None and cell.data_type != "str":
             self._missing.setdefault(title, cell.coordinate)
             return 0  # So that its sheet still looks like the table that it is.
-        if self._awaits_calculation:
+        if self._may_have_placeholders:
             # In a cell that is formatted as a date, 0 arrives as a time.
-            if cell.value in (0, None) or (cell.is_date and str(cell.value) in ("00:00:00", "0:00:00")):
-                self._placeholders.setdefault((title, cell.column), cell.coordinate)
-            else:
-                self._placeholders[title, cell.column] = None
+            is_zero = cell.value in (0, None) or (cell.is_date and str(cell.value) in ("00:00:00", "0:00:00"))
+            self._columns[title][cell.column].add(cell.coordinate, is_zero)
         return cell.value
 
     def uncalculated(self, title: str) -> str | None:
         """The address of such a formula among the lines that were read from this sheet."""
-        zeros = (address for (own, _), address in self._placeholders.items() if own == title and address)
+        zeros = (column.first_zero for column in self._columns.get(title, {}).values() if column.has_placeholders)
         return self._missing.get(title) or next(zeros, None)

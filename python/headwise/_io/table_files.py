@@ -13,3 +13,8 @@ def read_table(path: Path, choice: SheetChoice, encoding: str | None = None) -> 
     if choice.name is not None:
         raise ValueError(f"--sheet is {choice.name!r}, but {path} is no xlsx workbook")
     return make_table(path, *read_delimited(path, encoding))
+
+
+def read_one_column(path: Path, encoding: str | None) -> Table:
+    """A text file's rows, not split."""
+    return make_table(path, *read_delimited(path, encoding, as_one_column=True))

@@ -17,6 +17,8 @@ class Row:
     #: As a spreadsheet shows it.
     number: int
     cells: list[str]
+    #: How many of its cells were added to make it as long as the others.
+    padding: int = 0
 
     def filled(self) -> list[str]:
         return [cell for cell in self.cells if cell]
@@ -52,6 +54,11 @@ class Table:
         """Each row's cells up to its last filled one, and the commonest of those numbers."""
         lengths = [max(column for column, cell in enumerate(row.cells) if cell) + 1 for row in self.rows]
         return lengths, Counter(lengths).most_common(1)[0][0]
+
+    def short_rows(self) -> set[int]:
+        """The numbers of the rows that lack a delimiter, so that their cells may have shifted. `1,2,` lacks none."""
+        least = min(row.padding for row in self.rows)
+        return {row.number for row in self.rows if self.delimiter and row.padding > least}
 
     def starting_at(self, index: int) -> "Table":
         rest = make_table(self.path, self.delimiter, self.rows[index:])
@@ -95,5 +102,6 @@ def make_table(path: Path, delimiter: str, all_rows: list[Row]) -> Table:
     blanks = [row.number for row in all_rows if not any(row.cells) and is_a_blank_row(row)]
     for row in rows:
         if len(row.cells) != len(used) or used[-1] >= len(used):
+            row.padding += len(used) - bisect(used, len(row.cells) - 1)
             row.cells = [row.cells[column] if column < len(row.cells) else "" for column in used]
     return Table(path, delimiter, rows, blanks)

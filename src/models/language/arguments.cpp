@@ -26,6 +26,13 @@ std::string plain_spelling(const Value& value) {
   return std::string(value.parts.empty() ? value.text : "");
 }
 
+/// None switches a thing off, or leaves it to follow from the rest. These have neither meaning.
+bool needs_a_value(std::string_view parameter) {
+  return is_among(parameter,
+                  {"num_heads", "num_layers", "batch_first", "mode", "max_len", "encoding_type", "epsilon",
+                   "layer_norm_eps", "loss", "optimizer", "learning_rate", "beta_1", "beta_2", "betas", "epochs"});
+}
+
 }  // namespace
 
 std::optional<std::size_t> index_of(std::string_view name, const std::vector<Parameter>& entries) {
@@ -81,6 +88,8 @@ Arguments::Arguments(Source& source, const Value& call, std::string_view owner,
     const std::optional<std::size_t> index = after_named ? index_of(argument.key, parameters) : position;
     if (!index) {
       check_foreign(argument, owner, parameters);
+    } else if (argument.kind == Value::Kind::none && needs_a_value(parameters[*index].front())) {
+      source.error(argument.at, parameters[*index].front(), " cannot be None; give it a value, or leave it out");
     } else if (!given_.emplace(parameters[*index].front(), argument).second) {
       source.error(argument.at, parameters[*index].front(), " is given twice");
     }
@@ -131,6 +140,10 @@ Index Arguments::required_size(std::string_view name, Index most) const {
 
 std::optional<double> Arguments::number(std::string_view name, double least, double most) const {
   return find(name) != nullptr ? std::optional(as_number(source_, *find(name), name, least, most)) : std::nullopt;
+}
+
+std::optional<double> Arguments::amount(std::string_view name, double most) const {
+  return is_none(name) ? std::optional(0.0) : number(name, 0, most);
 }
 
 std::optional<bool> Arguments::flag(std::string_view name) const {

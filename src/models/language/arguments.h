@@ -32,7 +32,11 @@ class Arguments {
   [[nodiscard]] std::optional<Index> width(std::string_view name) const;
   [[nodiscard]] Index required_size(std::string_view name, Index most = max_size) const;
   [[nodiscard]] std::optional<double> number(std::string_view name, double least, double most) const;
+  /// A number from 0, of which None is none at all.
+  [[nodiscard]] std::optional<double> amount(std::string_view name, double most) const;
   [[nodiscard]] std::optional<bool> flag(std::string_view name) const;
+  /// A flag that is true unless it is given. None is false, as in Keras and PyTorch.
+  [[nodiscard]] bool is_left_on(std::string_view name) const { return flag(name).value_or(!is_none(name)); }
 
   /// The index of the choice that the argument spells.
   [[nodiscard]] std::optional<std::size_t> choice(std::string_view name, const std::vector<Parameter>& choices) const;

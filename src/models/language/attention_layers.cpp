@@ -58,7 +58,7 @@ NodeId build_blocks(Wiring& wiring, const Arguments& arguments, NodeId x, bool c
   const double epsilon = arguments.number("layer_norm_eps", 1e-30, 1).value_or(1e-5);
   if (!arguments.flag("batch_first").value_or(true)) builder.graph().batch_first = false;
   op::Attention cross = choose_heads(wiring, arguments, x, arguments.size("num_heads").value_or(8));
-  cross.dropout = arguments.number("dropout", 0, 1).value_or(0.1);
+  cross.dropout = arguments.amount("dropout", 1).value_or(0.1);
   op::Attention self = cross;
   self.causal = causal;
   check_stated_mask(wiring, arguments, x);
@@ -91,8 +91,8 @@ NodeId build_attention(Wiring& wiring, const Arguments& arguments) {
     wiring.source.note(arguments.location("key_dim"), "key_dim is width / num_heads = ", attention.key_dim);
   attention.value_dim = arguments.size("value_dim", max_head_size).value_or(attention.key_dim);
   attention.kv_heads = arguments.size("num_kv_heads").value_or(attention.heads);
-  attention.dropout = arguments.number("dropout", 0, 1).value_or(0);
-  attention.use_bias = arguments.flag("use_bias").value_or(true);
+  attention.dropout = arguments.amount("dropout", 1).value_or(0);
+  attention.use_bias = arguments.is_left_on("use_bias");
   attention.causal = arguments.flag("causal").value_or(false);
   attention.rope = arguments.flag("rope").value_or(false);
   attention.window = arguments.size("window");
@@ -141,6 +141,9 @@ NodeId build_decoder(Wiring& wiring, const Arguments& arguments) {
     }
     if (named->text != target) wiring.source.error(named->at, "the decoder's target is ", target, " already");
   }
+  // PyTorch would then look at the mask that it is called with.
+  if (arguments.is_none("causal"))
+    wiring.source.error(arguments.location("causal"), "a decoder's causal cannot be None; make it true or false");
   return build_blocks(wiring, arguments, x, arguments.flag("causal").value_or(true), wiring.memory);
 }
 

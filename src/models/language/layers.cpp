@@ -47,7 +47,7 @@ NodeId build_dense(Wiring& wiring, const Arguments& arguments) {
   }
   const NodeId x = wiring.current(Use::features);
   check_stated_width(wiring, arguments, "in_features", x);
-  return wiring.builder.dense(x, units, arguments.flag("use_bias").value_or(true), function);
+  return wiring.builder.dense(x, units, arguments.is_left_on("use_bias"), function);
 }
 
 NodeId build_dropout(Wiring& wiring, const Arguments& arguments) {

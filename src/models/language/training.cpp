@@ -86,7 +86,7 @@ void read_optimizer(Source& source, Expander& expander, const Value& section, Tr
   optimizer.epsilon = arguments.number("epsilon", 1e-30, 1).value_or(optimizer.epsilon);
   optimizer.momentum = arguments.number("momentum", 0, nearly_one).value_or(0);
   optimizer.weight_decay =
-      arguments.number("weight_decay", 0, 1).value_or(optimizer.kind == Optimizer::Kind::adamw ? 0.01 : 0);
+      arguments.amount("weight_decay", 1).value_or(optimizer.kind == Optimizer::Kind::adamw ? 0.01 : 0);
   if (const auto decoupled = arguments.flag("decoupled_weight_decay"))
     optimizer.kind = *decoupled ? Optimizer::Kind::adamw : Optimizer::Kind::adam;
 }

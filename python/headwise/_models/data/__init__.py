@@ -12,9 +12,10 @@ from ..._io.table_files import read_table
 from ..._io.text import check_encoding, read_text
 from ..._io.workbooks import SheetChoice, is_workbook
 from .arrays import Arrays, is_numpy_file, numeric, read_numpy_file, select
-from .columns import choose_columns, names_to_remember
+from .columns import choose_columns, expected_names, names_to_remember
 from .sources import ArraySource, Source, TableSource, encode, remember, with_next_tokens
 from .spec import DataSpec
+from .text_lists import with_whole_texts
 
 _log = logging.getLogger("headwise")
 
@@ -86,6 +87,8 @@ class Reader:
             text = read_text(path, self.encoding)
             return ArraySource(encode(self.model, spec, [text], [], self.training, self.tokens))
         table = read_table(path, SheetChoice(self.sheet), self.encoding)
+        if spec.task == "causal" or (spec.has_vocabulary and len(spec.inputs) == 1 and not self.training):
+            table = with_whole_texts(table, spec, expected_names(spec, self.columns or (), self.label), self.encoding)
         layout = choose_columns(table, spec, self.columns or (), self.label, self.training, self.tokens is not None)
         if self.training and not spec.columns:
             remember(self.model, columns=names_to_remember(layout, spec))

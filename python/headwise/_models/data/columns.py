@@ -64,12 +64,17 @@ def _say_what_was_taken(layout: Layout) -> None:
     _log.info("%s: %s. %s", table.path, "; ".join(parts), remedy)
 
 
+def expected_names(spec: DataSpec, columns: Sequence[str], label: str | None) -> list[str]:
+    """Those that the user gave, or that the model remembers."""
+    return [*columns, *([label] if label else []), *(name for own in spec.columns.values() for name in own)]
+
+
 def choose_columns(
     table: Table, spec: DataSpec, columns: Sequence[str], label: str | None, training: bool, says_text: bool
 ) -> Layout:
     """`says_text` is the user's word that it holds text."""
-    expected = [*columns, *([label] if label else []), *(name for own in spec.columns.values() for name in own)]
-    layout = Layout(take_header(table, spec.names, expected, runs_on_text=spec.has_vocabulary and not training))
+    expected = expected_names(spec, columns, label)
+    layout = Layout(take_header(table, spec, expected, runs_on_text=spec.has_vocabulary and not training))
     labels = layout.require(label, "--label") if label else []
     inputs = None if columns else _remembered_inputs(layout, spec)
     if columns:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from ..._io.numbers import is_number
 from ..._io.tables import Row, Table
 from ..._io.text import normalized
+from .spec import DataSpec
 
 _log = logging.getLogger("headwise")
 
@@ -104,36 +105,51 @@ def holds_numbers(cell: str) -> bool:
     return all(map(is_number, split_numbers(cell)))
 
 
-def _looks_like_header(head: Row, body: list[Row]) -> bool:
+def _repeats(row: Row, names: list[str]) -> bool:
+    return all(len(cell) < 200 and column_name(cell) == name for cell, name in zip(row.cells, names, strict=True))
+
+
+def has_names(row: Row, array_names: Sequence[str], expected: Sequence[str], several_columns: bool) -> bool:
+    """Whether it has a name that is expected, or common ones. Among several columns, one cell alone is a title."""
+    sure = {"text", *(column_name(name) for name in expected if not is_number(name))}
+    known = TEXT_NAMES | LABEL_NAMES | _LANGUAGES | set(map(column_name, array_names))
+    names = [column_name(cell) for cell in row.filled() if len(cell) < 200]
+    if len(names) > several_columns and not sure.isdisjoint(names):
+        return True
+    return sum(stem(name) in known or name in known for name in names) > several_columns
+
+
+def _looks_like_header(head: Row, body: list[Row], classes: Sequence[str]) -> bool:
     """For a row with no known name: it is words over numbers, or a label that no other row has."""
     if head.cells == ["", *map(str, range(len(head.cells) - 1))]:
         return True  # pandas numbers columns that have no names.
     if not body or any(len(cell) > 40 or (cell and holds_numbers(cell)) for cell in head.cells):
         return False
     is_wide = len(head.cells) > 1
-    for column, name in enumerate(head.cells):
-        values = [row.cells[column] for row in body if row.cells != head.cells]
+    names = list(map(column_name, head.cells))
+    others = [row for row in body if not _repeats(row, names)]
+    has_new_label, has_known_label = False, not set(names).isdisjoint(map(column_name, classes))
+    for column, name in enumerate(names):
+        values = [row.cells[column] for row in others]
         # A row of units or a slip must get the blame itself.
         sample = values[is_wide and len(values) > 1 : _SAMPLE_ROWS]
-        if 10 * sum(map(holds_numbers, sample)) >= 9 * len(sample):
+        if sample and 10 * sum(map(holds_numbers, sample)) >= 9 * len(sample):
             return True
-        if is_wide and name not in values and 3 * len(set(values)) <= len(values):
-            return True
-    return False
+        distinct = {value.casefold() for value in values}
+        if is_wide and 3 * len(distinct) <= len(values):
+            is_known = bool(name) and name in map(column_name, distinct)
+            has_known_label |= is_known
+            has_new_label |= bool(name) and not is_known
+    # Where all rows repeat, one that does so as often as the rest is no header of joined files.
+    repeats, kinds = len(body) - len(others), len({tuple(row.cells) for row in others})
+    is_like_the_rest = repeats > 1 and 3 * kinds <= len(others) <= 2 * repeats * kinds
+    return has_new_label and not (has_known_label or is_like_the_rest)
 
 
-def _find_header(table: Table, array_names: Sequence[str], expected: Sequence[str]) -> tuple[int, bool]:
+def _find_header(table: Table, spec: DataSpec, expected: Sequence[str]) -> tuple[int, bool]:
     """The first row that is no title, and whether it is a header."""
-    sure = {"text", *(column_name(name) for name in expected if not is_number(name))}
-    known = TEXT_NAMES | LABEL_NAMES | _LANGUAGES | set(map(column_name, array_names))
     top = table.rows[:_MOST_TITLE_ROWS]
     several_columns = 2 * sum(len(row.filled()) > 1 for row in table.rows[-_MOST_TITLE_ROWS:]) > 1
-
-    def has_names(row: Row) -> bool:
-        names = [column_name(cell) for cell in row.filled() if len(cell) < 200]
-        if len(names) > several_columns and not sure.isdisjoint(names):
-            return True
-        return sum(stem(name) in known or name in known for name in names) > several_columns
 
     def is_title(row: Row) -> bool:
         first, *others = row.filled()
@@ -141,12 +157,14 @@ def _find_header(table: Table, array_names: Sequence[str], expected: Sequence[st
         return is_comment or (several_columns and not others and not holds_numbers(first))
 
     first = next((index for index, row in enumerate(top) if not is_title(row)), 0)
-    named = next((index for index, row in enumerate(top) if has_names(row)), None)
+    named = next(
+        (index for index, row in enumerate(top) if has_names(row, spec.names, expected, several_columns)), None
+    )
     if named is not None and (
         named <= first or (all(len(row.filled()) <= 2 for row in top[:named]) and named - first <= 3)
     ):
         return named, True
-    has_header = _looks_like_header(top[first], table.rows[first + 1 :])
+    has_header = _looks_like_header(top[first], table.rows[first + 1 :], spec.classes)
     if has_header:
         _log.info("%s: row %d is taken as the header", table.path, top[first].number)
     return first, has_header
@@ -157,13 +175,15 @@ def _first_text(table: Table, first: int) -> int:
     body = table.rows[first : first + _SAMPLE_ROWS]
     column = max(range(table.width), key=lambda index: sum(map(len, {row.cells[index] for row in body})))
     while first > 0 and (text := table.rows[first - 1].cells[column]) and not text.startswith(("# ", "##")):
+        if column_name(text) in TEXT_NAMES:
+            break
         first -= 1
     return first
 
 
-def take_header(table: Table, array_names: Sequence[str], expected: Sequence[str], runs_on_text: bool) -> Table:
+def take_header(table: Table, spec: DataSpec, expected: Sequence[str], runs_on_text: bool) -> Table:
     """Without its title, and with its header apart. `expected` are names that the user gave or the model knows."""
-    first, has_header = _find_header(table, array_names, expected)
+    first, has_header = _find_header(table, spec, expected)
     if runs_on_text and not has_header:
         first = _first_text(table, first)
     if first > 0:
@@ -174,7 +194,8 @@ def take_header(table: Table, array_names: Sequence[str], expected: Sequence[str
 
     head = table.rows[0].cells
     # Files that were joined repeat their header. In one column it may as well be a text.
-    rows = [row for row in table.rows[1:] if row.cells != head or len(head) == 1]
+    names = list(map(column_name, head))
+    rows = [row for row in table.rows[1:] if len(head) == 1 or not (row.cells == head or _repeats(row, names))]
     if not rows:
         raise ValueError(f"{table.path} has a header, but no rows")
     width = max(column for column, name in enumerate(head) if name) + 1

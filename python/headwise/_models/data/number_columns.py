@@ -20,10 +20,16 @@ def _misfit(layout: Layout, spec: DataSpec, columns: list[int]) -> ValueError:
     )
 
 
-def _check_lengths(layout: Layout) -> None:
-    """With no header, a row that lacks a cell has shifted the others."""
+def _check_lengths(layout: Layout, unlabelled_length: int | None) -> None:
+    """With no header, a row that lacks a cell has shifted the others. One whose label is blank lacks none."""
     table = layout.table
-    lengths, usual = table.row_lengths()
+    lengths, _ = table.row_lengths()
+    short = table.short_rows()
+    lengths = [
+        table.width if length == unlabelled_length and row.number not in short else length
+        for row, length in zip(table.rows, lengths, strict=True)
+    ]
+    usual = Counter(lengths).most_common(1)[0][0]
     for row, length in zip(table.rows, lengths, strict=True):
         if length != usual:
             raise table.error(row, f"it has {length} cells; expected {usual}")
@@ -53,7 +59,7 @@ def _in_order(layout: Layout, spec: DataSpec, columns: list[int], labels: list[i
     if None in sizes:
         return _with_a_free_length(layout, spec, columns, bool(labels), training) | given
     if not layout.names and not layout.is_packed:
-        _check_lengths(layout)
+        _check_lengths(layout, None if training else sum(size or 0 for size in sizes))
     roles, start = {}, 0
     for slot, size in zip(spec.inputs, sizes, strict=True):
         roles[slot.name], start = columns[start : start + (size or 0)], start + (size or 0)

@@ -31,7 +31,7 @@ def as_named(layout: Layout, spec: DataSpec, columns: list[int], labels: list[in
 
 def guessed(layout: Layout, spec: DataSpec, columns: list[int], labels: list[int], training: bool) -> Roles:
     table, names = layout.table, layout.names or [""] * layout.table.width
-    if table.header is None:
+    if table.header is None and (table.width > 2 or table.short_rows()):
         _check_widths(table)
     own = [column_name(slot.name) for slot in spec.inputs]
     columns = [column for column in columns if not (names[column] == "id" or names[column].endswith("_id"))] or columns
