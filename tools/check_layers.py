@@ -25,7 +25,9 @@ CPP_LAYERS = [
 #: The only paths that may include each kind of header.
 CPP_USERS = {
     "kernels/|intrin|arm_neon": r"src/.*/kernels/|src/engine/cuda/|src/engine/core/float_mode\.h",
-    r"^(sys/|linux/|(dlfcn|fcntl|io|link|pthread|sched|unistd|windows)\.h|csignal)": "src/engine/platform/|src/plugins/ggml/",
+    r"^(sys/|linux/|(dlfcn|fcntl|io|link|pthread|sched|unistd|windows)\.h|csignal)": (
+        "src/engine/platform/|src/plugins/ggml/"
+    ),
     "^nanobind/": "python/bindings/",
     r"^headwise/(model|headwise)\.h": r"src/models/|python/bindings/|include/headwise/headwise\.h",
 }

@@ -15,6 +15,6 @@ C_LIBRARY = FOLDER / "lib" / f"libheadwise_c{'.dylib' if sys.platform == 'darwin
 
 def count_calls_of(path: Path | None, function: str) -> None:
     """Adds a plug-in's counter to `call_counts`. That also keeps it loaded for as long as the process lasts."""
-    counter = getattr(ctypes.CDLL(path and str(path)), function)
+    counter = getattr(ctypes.CDLL(None if path is None else str(path)), function)
     counter.restype = ctypes.c_uint64
     hooks.plugin_calls[path] = counter

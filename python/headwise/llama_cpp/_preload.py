@@ -19,7 +19,7 @@ def library_path() -> Path:
 def load(path: Path | None) -> ctypes.CDLL:
     """None is the process itself, with whatever it has preloaded."""
     count_calls_of(path, "headwise_ggml_calls")
-    return ctypes.CDLL(path and str(path))
+    return ctypes.CDLL(None if path is None else str(path))
 
 
 def already_preloaded() -> ctypes.CDLL | None:
