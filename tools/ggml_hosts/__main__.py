@@ -37,10 +37,10 @@ def _ollama_rows(folder: Path, program: Path, model: Path) -> Iterator[dict[str,
 
 def _whisper_rows(folder: Path, program: Path, speech: Path) -> Iterator[dict[str, Any]]:
     whisper.write_model(folder / "whisper.bin")
-    command = [program, "-m", folder / "whisper.bin", "-t", str(headwise.get_num_threads()), "-d", "2000", speech]
+    command = [program, "-m", folder / "whisper.bin", "-t", str(headwise.get_num_threads()), "-d", "1000", speech]
     commands = {"Headwise": [*THROUGH_HEADWISE, *command], "-fa on": command, "-fa off": [*command, "-nfa"]}
     samples: dict[str, list[float]] = {name: [] for name in commands}
-    for _ in range(5):
+    for _ in range(15):
         for name, words in commands.items():
             log = subprocess.run(list(map(str, words)), capture_output=True, text=True, check=True).stderr
             samples[name].append(float(re.findall(r"encode time = .*\( *([\d.]+) ms per run", log)[0]) / 1e3)

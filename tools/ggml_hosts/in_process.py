@@ -24,10 +24,11 @@ _ignore_log = llama_cpp.llama_log_callback(lambda *_: None)
 
 
 def _seconds(contenders: Mapping[str, Callable[[], Any]], budget: float) -> dict[str, float]:
-    """Medians of turns. A call that takes longer than the budget is timed once."""
+    """Medians of turns. They fill the budget, and are at least three unless that takes over ten seconds."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    end = time.perf_counter() + budget
-    while time.perf_counter() < end:
+    begun, turns = time.perf_counter(), 0
+    while time.perf_counter() - begun < max(budget, 10 if turns < 3 else 0):
+        turns += 1
         for name, function in contenders.items():
             start = time.perf_counter()
             function()
@@ -149,5 +150,5 @@ def vision_rows(folder: Path, text_model: Path, layers_by_side: Mapping[int, int
                 assert mtmd.mtmd_encode_chunk(context, image) == 0
                 assert (headwise.call_counts() != calls) == is_served
 
-            seconds = _seconds({"Headwise": partial(encode, True), "-fa on": partial(encode, False)}, 20)
+            seconds = _seconds({"Headwise": partial(encode, True), "-fa on": partial(encode, False)}, 45)
             yield {"job": "SigLIP", "tokens": side * side, "seconds": seconds}
