@@ -75,10 +75,13 @@ def test_a_llama_cpp_that_is_too_old_keeps_its_own(programs, command, model):
 @pytest.mark.parametrize("threads", ["1", "7"])
 def test_speculative_decoding_in_a_server(programs, model, tmp_path, threads):
     command = [programs / "llama.cpp-8646/bin/llama-server", "-m", model, "-md", model, "-c", "1024", "-t", threads]
-    with llama_server([*THROUGH_HEADWISE, *command], tmp_path / "log") as server:
-        reply = server.ask("completion", {"prompt": COUNTING, "n_predict": 16, "temperature": 0})
-    assert reply["content"] == " 61, 62, 63, 64,"
-    assert reply["timings"]["draft_n_accepted"] > 0
+    answers = []
+    for prefix in ((), THROUGH_HEADWISE):
+        with llama_server([*prefix, *command], tmp_path / "log") as server:
+            reply = server.ask("completion", {"prompt": COUNTING, "n_predict": 16, "temperature": 0})
+        answers.append((reply["content"], reply["tokens_predicted"], reply["timings"]["draft_n_accepted"]))
+    assert answers[0] == answers[1]
+    assert answers[1][2] > 10
     assert IN_USE in (tmp_path / "log").read_text()
 
 
@@ -90,25 +93,6 @@ def test_whisper_gives_the_same_transcript(programs, source, tmp_path):
     print(ours.stdout)
     assert "moon" in ours.stdout.lower()
     assert ours.stdout == stock.stdout
-
-
-@pytest.mark.pretrained
-def test_a_vision_encoder_is_reached(programs, source, converted):
-    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
-    files = [
-        "-m",
-        converted(name),
-        "--mmproj",
-        converted(name, "--mmproj"),
-        "--image",
-        source / "tools/mtmd/test-1.jpeg",
-    ]
-    question = ["-p", "What is the name of this newspaper?", "--temp", "0", "-n", "8", "-t", "2"]
-    ours, stock = both_ways(programs / "llama.cpp-8646/bin/llama-mtmd-cli", *files, *question)
-    print(ours.stdout[-200:])
-    log = ours.stdout + ours.stderr
-    assert "new york times" in log.lower()
-    assert ours.stdout.split()[-5:] == stock.stdout.split()[-5:]
 
 
 @pytest.mark.pretrained

@@ -59,6 +59,25 @@ assert [answer(model) > 0 for model in (earlier, later, made())] == [True, False
     assert [line for line in log.splitlines() if "headwise" in line or "register" in line] == [log.splitlines()[-1]]
 
 
+def test_a_real_vision_encoder_gives_the_stock_embeddings(source, converted):
+    script = """
+import contextlib, pathlib, sys, numpy, PIL.Image
+from ggml_hosts.in_process import picture_encoder
+model, encoder, picture = map(pathlib.Path, sys.argv[1:])
+with contextlib.ExitStack() as stack:
+    encode = picture_encoder(model, encoder, numpy.array(PIL.Image.open(picture).convert("RGB")), stack)
+    ours, stock = encode(True), encode(False)
+print(numpy.linalg.norm(ours - stock) / numpy.linalg.norm(stock))
+"""
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    files = converted(name), converted(name, "--mmproj"), source / "tools/mtmd/test-1.jpeg"
+    difference = float(
+        subprocess.check_output([sys.executable, "-c", script, *files], cwd=Path(__file__).parents[2] / "tools")
+    )
+    print(difference)
+    assert 0 < difference < 0.03  # Each layer rounds its inputs to 8 bits, which magnifies the least difference.
+
+
 def test_a_second_build_needs_neither_the_index_nor_a_compiler(command):
     assert command("llama", "build").stdout == command("llama", "build", PIP_NO_INDEX="1", CXX="absent").stdout
 

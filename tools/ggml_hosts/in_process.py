@@ -122,33 +122,43 @@ def decoder_rows(
                     yield {"job": name, "cache": cache, "depth": depth, "tokens": count, "seconds": seconds}
 
 
-def vision_rows(folder: Path, text_model: Path, layers_by_side: Mapping[int, int]) -> Iterator[dict[str, Any]]:
+def picture_encoder(
+    text_model: Path, encoder: Path, pixels: np.ndarray, stack: ExitStack
+) -> Callable[[bool], np.ndarray]:
+    """Gives the embeddings of the picture's first tile, with Headwise or without. `pixels` is [rows, columns, 3]."""
     from llama_cpp import mtmd_cpp as mtmd
 
+    model = _load(text_model, stack)
+    mtmd.mtmd_log_set(_ignore_log, None)
+    settings = mtmd.mtmd_context_params_default()
+    settings.n_threads, settings.flash_attn_type, settings.warmup = headwise.get_num_threads(), 1, False
+    context = mtmd.mtmd_init_from_file(os.fsencode(encoder), model, settings)
+    stack.callback(mtmd.mtmd_free, context)
+    data = (ctypes.c_uint8 * pixels.size).from_buffer_copy(pixels.tobytes())
+    picture = mtmd.mtmd_bitmap_init(pixels.shape[1], pixels.shape[0], data)
+    chunks, marker = mtmd.mtmd_input_chunks_init(), mtmd.mtmd_default_marker()
+    text = mtmd.mtmd_input_text(marker, len(marker), False, True)
+    mtmd.mtmd_tokenize(context, chunks, ctypes.byref(text), (ctypes.c_void_p * 1)(picture), 1)
+    parts = (mtmd.mtmd_input_chunks_get(chunks, index) for index in range(mtmd.mtmd_input_chunks_size(chunks)))
+    tile = next(part for part in parts if mtmd.mtmd_input_chunk_get_type(part) == mtmd.MTMD_INPUT_CHUNK_TYPE_IMAGE)
+    shape = mtmd.mtmd_input_chunk_get_n_tokens(tile), llama_cpp.llama_model_n_embd(model)
+
+    def encode(is_served: bool) -> np.ndarray:
+        (enable if is_served else disable)()
+        calls = headwise.call_counts()
+        if mtmd.mtmd_encode_chunk(context, tile) != 0 or (headwise.call_counts() != calls) != is_served:
+            raise RuntimeError("the picture was not encoded as asked")
+        return np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(context), shape).copy()
+
+    return encode
+
+
+def vision_rows(folder: Path, text_model: Path, layers_by_side: Mapping[int, int]) -> Iterator[dict[str, Any]]:
+    pixels = np.random.default_rng(0).integers(256, size=(500, 500, 3), dtype=np.uint8)
     for side, layers in layers_by_side.items():
         with ExitStack() as stack:
-            model = _load(text_model, stack)
-            mtmd.mtmd_log_set(_ignore_log, None)
-            random_models.write_vision_encoder(
-                folder / "vision.gguf", side, layers, llama_cpp.llama_model_n_embd(model)
-            )
-            settings = mtmd.mtmd_context_params_default()
-            settings.n_threads, settings.flash_attn_type, settings.warmup = headwise.get_num_threads(), 1, False
-            context = mtmd.mtmd_init_from_file(os.fsencode(folder / "vision.gguf"), model, settings)
-            stack.callback(mtmd.mtmd_free, context)
-            pixels = np.random.default_rng(0).bytes(3 * 500 * 500)
-            picture = mtmd.mtmd_bitmap_init(500, 500, (ctypes.c_uint8 * len(pixels)).from_buffer_copy(pixels))
-            chunks, marker = mtmd.mtmd_input_chunks_init(), mtmd.mtmd_default_marker()
-            text = mtmd.mtmd_input_text(marker, len(marker), False, True)
-            mtmd.mtmd_tokenize(context, chunks, ctypes.byref(text), (ctypes.c_void_p * 1)(picture), 1)
-            parts = (mtmd.mtmd_input_chunks_get(chunks, index) for index in range(mtmd.mtmd_input_chunks_size(chunks)))
-            image = next(part for part in parts if mtmd.mtmd_input_chunk_get_type(part) == 1)
-
-            def encode(is_served: bool, context: Any = context, image: Any = image) -> None:
-                enable() if is_served else disable()
-                calls = headwise.call_counts()
-                assert mtmd.mtmd_encode_chunk(context, image) == 0
-                assert (headwise.call_counts() != calls) == is_served
-
+            width = llama_cpp.llama_model_n_embd(_load(text_model, stack))
+            random_models.write_vision_encoder(folder / "vision.gguf", side, layers, width)
+            encode = picture_encoder(text_model, folder / "vision.gguf", pixels, stack)
             seconds = _seconds({"Headwise": partial(encode, True), "-fa on": partial(encode, False)}, 45)
             yield {"job": "SigLIP", "tokens": side * side, "seconds": seconds}
