@@ -3,7 +3,6 @@
 // choices.
 #include "engine/core/overlap.h"
 
-#include <algorithm>
 #include <cstdlib>
 #include <numeric>
 #include <span>
@@ -18,15 +17,14 @@ class StrideSums {
  public:
   void add(Index stride, Index last) {
     if (stride == 0 || last == 0) return;
-    Term* const end = terms_.data() + count_;
-    Term* const place = std::find_if(terms_.data(), end, [&](const Term& term) { return term.stride >= stride; });
-    if (place != end && place->stride == stride) {
-      place->last += last;
+    for (Term& term : std::span(terms_).first(count_)) {
+      if (term.stride != stride) continue;
+      term.last += last;
       return;
     }
-    std::move_backward(place, end, end + 1);
-    *place = {stride, last};
-    ++count_;
+    int place = count_++;
+    for (; place > 0 && terms_.at(place - 1).stride > stride; --place) terms_.at(place) = terms_.at(place - 1);
+    terms_.at(place) = {stride, last};
   }
 
   [[nodiscard]] bool may_equal(Index total) { return may_equal(total, count_); }
