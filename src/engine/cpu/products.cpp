@@ -95,6 +95,11 @@ const ProductKind& product_for(DType dtype) {
   return *chosen[dtype == DType::float16 ? 1 : 2];
 }
 
+bool multiplies_bytes(DType dtype) {
+  return is_quantized(dtype) && active_isa().float32.lanes == 16 &&
+         product_for(DType::float16).instruction == Instruction::vpdpwssd;
+}
+
 // Results that are wider than q keep the accuracy of float32. Scores from bfloat16 pairs have it, and depend
 // on the problem alone, so that the backward pass meets their very bits. Scores from other pairs do not have it.
 Products forward_products(const Problem& problem, const ForwardResults& results) {

@@ -68,6 +68,9 @@ consteval ProductKind product_of(std::string_view isa, Instruction instruction) 
 /// The product for inputs of this type: the fastest, or the one that HEADWISE_PRODUCT names.
 [[nodiscard]] const ProductKind& product_for(DType dtype);
 
+/// Whether the kernels for a few rows multiply this type's integers as bytes. They do with AVX-512's `vnni`.
+[[nodiscard]] bool multiplies_bytes(DType dtype);
+
 /// The products of one pass. Null stands for multiply-adds in the kernels' own type.
 struct Products {
   /// For q·kᵀ, and for all the others.

@@ -23,10 +23,9 @@ class Decode {
         rows_(worker.take<Row>(most_rows_)),
         largest_(worker.take<Vec<T>>(most_rows_)),
         sums_(worker.take<Vec<T>>(most_rows_)),
-        queries_(take_rows<T>(worker, most_rows_, problem_.head_size)),
         outputs_(take_rows<T>(worker, most_rows_, plan.value_size)),
         scores_(take_rows<T>(worker, most_rows_, decode_tile_keys)),
-        few_rows_(problem_, worker) {}
+        few_rows_(problem_, most_rows_, worker) {}
 
   void run(Index task) {
     const Index split = task % plan_.splits;
@@ -62,7 +61,7 @@ class Decode {
     for (Index index = unit * unit_rows_; index < (unit + 1) * unit_rows_; ++index) {
       const Row& row = rows_[index];
       keys = hull(keys, row.keys);
-      few_rows_.load_query(entry_, row, queries_.row(index));
+      few_rows_.load_query(entry_, row, index);
       for (Index column = 0; column < outputs_.stride; column += lanes<T>)
         store(outputs_.row(index) + column, Vec<T>{});
       largest_[index] = splat(minus_infinity<T>);
@@ -99,20 +98,19 @@ class Decode {
     if (tile.empty()) return;
     few_rows_.point_at(keys_of(problem_, place_of(unit)).from(tile.begin), tile.size(), problem_.head_size, keys_);
     const Index first = unit * unit_rows_;
-    FewRows<T>::multiply(queries_.from(first), unit_rows_, keys_, scores_.from(first), fetcher);
+    few_rows_.score(first, keys_, scores_.from(first), fetcher);
   }
 
   void add_values(Index unit, Range tile, Fetcher& fetcher) {
     if (tile.empty()) return;
-    T rescale[most_decode_rows] = {};
     for (Index row = 0; row < unit_rows_; ++row) {
       const Index index = unit * unit_rows_ + row;
       few_rows_.apply_options(entry_, rows_[index], tile, scores_.row(index));
-      rescale[row] = update_softmax(index, tile.size());
+      rescale_[row] = update_softmax(index, tile.size());
     }
     few_rows_.point_at(values_of(problem_, place_of(unit)).from(tile.begin), tile.size(), plan_.value_size, values_);
     const Index first = unit * unit_rows_;
-    FewRows<T>::add_weighted(scores_.from(first), unit_rows_, values_, rescale, outputs_.from(first), fetcher);
+    few_rows_.add_values(scores_.from(first), values_, rescale_, outputs_.from(first), fetcher);
   }
 
   /// Turns a row's scores into P = e^(S − maximum), and returns e^(old maximum − maximum).
@@ -156,8 +154,9 @@ class Decode {
   Row* rows_;
   /// Every lane holds the maximum, while the lanes of a sum are added at the end.
   Vec<T>*largest_, *sums_;
-  Tile<T> queries_, outputs_, scores_;
+  Tile<T> outputs_, scores_;
   FewRows<T> few_rows_;
+  T rescale_[most_byte_rows] = {};
   Stream keys_, values_;
   Stretches stretches_[2];
 };

@@ -40,14 +40,19 @@ class DecodeBackward {
       : plan_(plan),
         problem_(plan.problem),
         count_(problem_.unit_rows()),
-        few_rows_(problem_, worker),
-        queries_(take_rows<T>(worker, count_, problem_.head_size)),
+        few_rows_(problem_, count_, worker),
         output_gradients_(take_rows<T>(worker, count_, problem_.value_size)),
         own_dq_(take_rows<T>(worker, count_, problem_.head_size)),
         weights_(take_rows<T>(worker, count_, decode_tile_keys)),
         score_gradients_(take_rows<T>(worker, count_, decode_tile_keys)),
         spare_(take_rows<T>(worker, decode_tile_keys, larger(problem_.head_size, problem_.value_size))),
-        mod_slopes_(problem_.score_mod.is_active() ? worker.take<T>(decode_tile_keys) : nullptr) {}
+        mod_slopes_(problem_.score_mod.is_active() ? worker.take<T>(decode_tile_keys) : nullptr),
+        rows_(worker.take<Row>(count_)),
+        softmaxes_(worker.take<Softmax<T>>(count_)),
+        deltas_(worker.take<T>(count_)),
+        ones_(worker.take<T>(count_)) {
+    for (Index row = 0; row < count_; ++row) deltas_[row] = 0, ones_[row] = 1;
+  }
 
   void run(const Cell& cell, const Cell* next) {
     cell_ = cell;
@@ -81,7 +86,7 @@ class DecodeBackward {
     for (Index index = 0; index < count_; ++index) {
       const Row& row = rows_[index];
       keys = hull(keys, row.keys);
-      few_rows_.load_query(unit_.entry, row, queries_.row(index));
+      few_rows_.load_query(unit_.entry, row, index);
       Transfer<T>::load_rows(row_of(plan_.inputs.output_gradient, row), 1, problem_.value_size,
                              output_gradients_.from(index));
       const Strided statistics = row_of(plan_.inputs.statistics, row);
@@ -121,7 +126,7 @@ class DecodeBackward {
     }
     few_rows_.point_at(k, tile.size(), problem_.head_size, keys_);
     Fetcher again = fetcher;
-    FewRows<T>::multiply(queries_, count_, keys_, weights_, fetcher);
+    few_rows_.score(0, keys_, weights_, fetcher);
     // A hidden key's dS is 0, and 0·NaN must not reach dq; a visible one makes its dS NaN anyway.
     if (plan_.dq && !are_finite(weights_.data, tile.size()))
       few_rows_.point_at_finite(k, tile.size(), problem_.head_size, keys_);
@@ -129,10 +134,8 @@ class DecodeBackward {
       weigh(index, tile);
       if (needs_scores_gradient) differentiate_scores(index, tile);
     }
-    static constexpr T ones[most_decode_rows] = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
-    static_assert(ones[most_decode_rows - 1] == 1);
-    if (plan_.dq) FewRows<T>::add_weighted(score_gradients_, count_, keys_, ones, dq_, again);
-    write_sums_over_rows(score_gradients_, queries_, plan_.dk, tile, problem_.head_size);
+    if (plan_.dq) FewRows<T>::add_weighted(score_gradients_, count_, keys_, ones_, dq_, again);
+    write_sums_over_rows(score_gradients_, few_rows_.queries(), plan_.dk, tile, problem_.head_size);
     write_sums_over_rows(weights_, output_gradients_, plan_.dv, tile, problem_.value_size);
   }
 
@@ -214,14 +217,14 @@ class DecodeBackward {
   const ScannedProblem& problem_;
   Index count_;
   FewRows<T> few_rows_;
-  Tile<T> queries_, output_gradients_, own_dq_, weights_, score_gradients_, spare_;
+  Tile<T> output_gradients_, own_dq_, weights_, score_gradients_, spare_;
   T* mod_slopes_;
   Cell cell_;
   Unit unit_{};
   Tile<T> dq_{};
-  Row rows_[most_decode_rows] = {};
-  Softmax<T> softmaxes_[most_decode_rows] = {};
-  T deltas_[most_decode_rows] = {};
+  Row* rows_;
+  Softmax<T>* softmaxes_;
+  T *deltas_, *ones_;
   Stream keys_, values_;
   Stretches stretches_[2];
 };

@@ -5,18 +5,38 @@
 namespace headwise::cpu::HEADWISE_ISA {
 
 template <class T>
-FewRows<T>::FewRows(const ScannedProblem& problem, Worker& worker)
+FewRows<T>::FewRows(const ScannedProblem& problem, Index most_rows, Worker& worker)
     : problem_(problem),
+      queries_(take_rows<T>(worker, most_rows, problem.head_size)),
       options_(take_rows<T>(worker, 1, decode_tile_keys)),
-      spare_(take_rows<T>(worker, decode_tile_keys, larger(problem.head_size, problem.value_size))) {}
+      spare_(take_rows<T>(worker, decode_tile_keys, larger(problem.head_size, problem.value_size))),
+      blocks_(problem, most_rows, worker) {}
 
 template <class T>
-void FewRows<T>::load_query(Index entry, const Row& row, T* query) const {
+void FewRows<T>::load_query(Index entry, const Row& row, Index index) {
+  T* query = queries_.row(index);
   Transfer<T>::load_rows(matrix_of(problem_, problem_.q, entry, row.head).from(row.query), 1, problem_.head_size,
                          {query, 0});
   for (Index column = 0; column < problem_.head_size; column += lanes<T>) {
     store(query + column, load(query + column) * static_cast<T>(problem_.scale));
   }
+  if constexpr (may_multiply_bytes) blocks_.load_query(index, query);
+}
+
+template <class T>
+void FewRows<T>::score(Index first, const Stream& k, Tile<T> scores, Fetcher& fetcher) {
+  if constexpr (may_multiply_bytes) {
+    if (blocks_.score({first, first + problem_.unit_rows()}, k, scores, fetcher)) return;
+  }
+  multiply(queries_.from(first), problem_.unit_rows(), k, scores, fetcher);
+}
+
+template <class T>
+void FewRows<T>::add_values(Tile<T> weights, const Stream& v, const T* rescale, Tile<T> sums, Fetcher& fetcher) {
+  if constexpr (may_multiply_bytes) {
+    if (blocks_.add_weighted(weights, problem_.unit_rows(), v, rescale, sums, fetcher)) return;
+  }
+  add_weighted(weights, problem_.unit_rows(), v, rescale, sums, fetcher);
 }
 
 template <class T>

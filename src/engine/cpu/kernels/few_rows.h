@@ -2,6 +2,8 @@
 // products, and the keys do elsewhere. Both get their scores here, so they get the same bits.
 #pragma once
 
+#include "engine/cpu/kernels/block_products.h"
+#include "engine/cpu/kernels/pairs.h"
 #include "engine/cpu/kernels/row_products.h"
 
 namespace headwise::cpu::HEADWISE_ISA {
@@ -16,10 +18,16 @@ HEADWISE_INLINE Tile<T> take_rows(Worker& worker, Index rows, Index columns) {
 template <class T>
 class FewRows {
  public:
-  FewRows(const ScannedProblem& problem, Worker& worker);
+  FewRows(const ScannedProblem& problem, Index most_rows, Worker& worker);
 
-  /// Multiplies it by the scale.
-  void load_query(Index entry, const Row& row, T* query) const;
+  /// Keeps it as query number `index`, multiplied by the scale.
+  void load_query(Index entry, const Row& row, Index index);
+  [[nodiscard]] Tile<T> queries() const { return queries_; }
+
+  /// The products of a unit's queries, from number `first` on, with a tile of keys.
+  void score(Index first, const Stream& k, Tile<T> scores, Fetcher& fetcher);
+  /// As `add_weighted`, for a unit's weights, which are not negative.
+  void add_values(Tile<T> weights, const Stream& v, const T* rescale, Tile<T> sums, Fetcher& fetcher);
 
   /// At the rows where they lie, or else at a copy that the products can read. A copy lasts until the next.
   void point_at(const Source& source, Index count, Index columns, Stream& stream) const;
@@ -40,7 +48,9 @@ class FewRows {
   void point_at_spare(Index count, Index columns, Stream& stream) const;
 
   const ScannedProblem& problem_;
-  Tile<T> options_, spare_;
+  Tile<T> queries_, options_, spare_;
+  static constexpr bool may_multiply_bytes = has_block_products && std::is_same_v<T, float>;
+  std::conditional_t<may_multiply_bytes, BlockProducts, Absent> blocks_;
 };
 
 }  // namespace headwise::cpu::HEADWISE_ISA

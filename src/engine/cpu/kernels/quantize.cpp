@@ -76,11 +76,7 @@ HEADWISE_INLINE void quantize_to_4_bits(const float* numbers, std::byte* block) 
 }  // namespace
 
 void dequantize_rows(const Strided& source, Index rows, Index columns, Tile<float> destination) {
-  if (source.dtype == DType::q8_0) {
-    dequantize_as<Blocks<DType::q8_0>>(source, rows, columns, destination);
-    return;
-  }
-  dequantize_as<Blocks<DType::q4_0>>(source, rows, columns, destination);
+  visit_blocks(source.dtype, [&]<class S>(Tag<S>) { dequantize_as<S>(source, rows, columns, destination); });
 }
 
 void dequantize_rows(const Strided& source, Index rows, Index columns, Tile<double> destination) {

@@ -10,6 +10,24 @@ namespace headwise::cpu::HEADWISE_ISA {
 template <DType Kind>
 struct Blocks {
   static constexpr Index bytes = block_bytes(Kind);
+  /// How many pieces of 16 bytes follow the scale.
+  static constexpr int pieces = (bytes - scale_bytes) / 16;
+  /// The unsigned integer that stands for 0, which is also the largest magnitude.
+  static constexpr std::uint8_t zero = Kind == DType::q8_0 ? 128 : 8;
+  /// Whether quantizing gives negative scales.
+  static constexpr bool has_signed_scale = Kind == DType::q4_0;
+
+  /// `stored` has bytes of integers from any blocks. Calls `take(channel, integers)` with the unsigned integers that
+  /// they hold, in the same order. A block's byte i stands for channel `channel` + i.
+  template <class Take>
+  HEADWISE_INLINE static void unpack(Words stored, const Take& take) {
+    if constexpr (Kind == DType::q8_0) {
+      take(0, stored ^ 0x8080'8080U);
+    } else {
+      take(0, stored & 0x0f0f'0f0fU);
+      take(16, (stored >> 4U) & 0x0f0f'0f0fU);
+    }
+  }
 
   HEADWISE_INLINE static Vec<float> scale(const std::byte* block) {
     return from_float16(Halves{} + read<std::uint16_t>(block));
@@ -31,6 +49,12 @@ template <class S>
 inline constexpr bool is_blocks = false;
 template <DType Kind>
 inline constexpr bool is_blocks<Blocks<Kind>> = true;
+
+/// Returns `visit(Tag<Blocks<kind>>)`, for a quantized type.
+template <class Visit>
+HEADWISE_INLINE auto visit_blocks(DType kind, const Visit& visit) {
+  return kind == DType::q8_0 ? visit(Tag<Blocks<DType::q8_0>>{}) : visit(Tag<Blocks<DType::q4_0>>{});
+}
 
 void dequantize_rows(const Strided& source, Index rows, Index columns, Tile<float> destination);
 void dequantize_rows(const Strided& source, Index rows, Index columns, Tile<double> destination);

@@ -187,17 +187,20 @@ HEADWISE_INLINE void interleave(V& a, V& b) {
   a = lower;
 }
 
+/// Transposes each 4 × 4 square of lanes that lies across four vectors.
+template <class V>
+HEADWISE_INLINE void transpose_quads(V* quad) {
+  interleave<4, 1>(quad[0], quad[2]);
+  interleave<4, 1>(quad[1], quad[3]);
+  interleave<4, 1>(quad[0], quad[1]);
+  interleave<4, 1>(quad[2], quad[3]);
+}
+
 /// Transposes a square of vectors. Work within 128 bits comes first, since that is what x86 shuffles cheaply.
 template <class T, int Run = 1>
 HEADWISE_INLINE void transpose(Vec<T>* rows) {
   if constexpr (Run == 1 && sizeof(T) == 4) {
-    HEADWISE_UNROLL for (Index first = 0; first < lanes<T>; first += 4) {
-      Vec<T>* quad = rows + first;
-      interleave<4, 1>(quad[0], quad[2]);
-      interleave<4, 1>(quad[1], quad[3]);
-      interleave<4, 1>(quad[0], quad[1]);
-      interleave<4, 1>(quad[2], quad[3]);
-    }
+    HEADWISE_UNROLL for (Index first = 0; first < lanes<T>; first += 4) transpose_quads(rows + first);
     transpose<T, 4>(rows);
   } else if constexpr (Run < lanes<T>) {
     HEADWISE_UNROLL for (Index row = 0; row < lanes<T>; ++row) {
