@@ -21,17 +21,21 @@ def _ollama_rows(folder: Path, program: Path, model: Path) -> Iterator[dict[str,
     # About 5,800 tokens. A list keeps the model writing.
     prompt = "".join(f"Line {number} of the log says that all is well.\n" for number in range(100, 487))
     for cache in ("f16", "q8_0"):
-        replies = {}
+        replies: dict[str, list[Any]] = {}
         contenders = {"Headwise": (THROUGH_HEADWISE, "1"), "-fa on": ((), "1"), "-fa off": ((), "0")}
-        for name, (prefix, fused) in list(contenders.items())[: 3 if cache == "f16" else 2]:
+        for name, (prefix, fused) in list(contenders.items())[: 3 if cache == "f16" else 2] * 3:
             settings = {"OLLAMA_FLASH_ATTENTION": fused, "OLLAMA_KV_CACHE_TYPE": cache}
             with ollama(prefix, program, model, folder / "log", **settings) as server:
                 for text in ("Hello", prompt):
                     request = {"model": "model", "prompt": text, "raw": True, "stream": False, "options": options}
-                    replies[name] = server.ask("api/generate", request)
+                    reply = server.ask("api/generate", request)
+            replies.setdefault(name, []).append(reply)
         for job, field in (("prompt", "prompt_eval"), ("generation", "eval")):
-            seconds = {name: x[f"{field}_duration"] / x[f"{field}_count"] / 1e9 for name, x in replies.items()}
-            depth = replies["Headwise"]["prompt_eval_count"]
+            seconds = {
+                name: statistics.median(x[f"{field}_duration"] / x[f"{field}_count"] / 1e9 for x in turns)
+                for name, turns in replies.items()
+            }
+            depth = replies["Headwise"][0]["prompt_eval_count"]
             yield {"job": f"Ollama, {job}", "cache": cache, "depth": depth, "seconds": seconds}
 
 

@@ -67,5 +67,7 @@ def ollama(prefix: Sequence[str], program: Path, model: Path, log: Path, **setti
     environment = os.environ | own | settings
     with server.running([*prefix, program, "serve"], environment, log, "api/version"):
         (home / "Modelfile").write_text(f"FROM {model.resolve()}\n")
-        subprocess.run([program, "create", "model"], cwd=home, env=environment, capture_output=True, check=True)
+        subprocess.run(
+            [program.absolute(), "create", "model"], cwd=home, env=environment, capture_output=True, check=True
+        )
         yield server
