@@ -115,6 +115,15 @@ double relative_error(const Values& actual, const Values& expected, double floor
   return std::sqrt(difference) / std::max(std::sqrt(size), floor);
 }
 
+double worst_row_error(const Values& actual, const Values& expected, Index columns) {
+  double worst = 0;
+  for (Index start = 0; start < std::ssize(expected); start += columns) {
+    const auto row = [&](const Values& all) { return Values(all.begin() + start, all.begin() + start + columns); };
+    worst = std::max(worst, relative_error(row(actual), row(expected), 1e-300));
+  }
+  return worst;
+}
+
 bool same_bits(const Values& first, const Values& second) {
   const auto bits = [](double value) { return std::bit_cast<std::uint64_t>(value); };
   return std::ranges::equal(first, second, {}, bits, bits);

@@ -45,6 +45,9 @@ Values values_of(const TensorView& view);
 /// ‖actual − expected‖ / max(‖expected‖, floor), or ∞ if they differ in where they are NaN or infinite.
 double relative_error(const Values& actual, const Values& expected, double floor = 1e-30);
 
+/// The largest relative error of any run of `columns`.
+double worst_row_error(const Values& actual, const Values& expected, Index columns);
+
 bool same_bits(const Values& first, const Values& second);
 
 /// The message of the InvalidArgument that `action` throws, or a note that it threw none.

@@ -49,14 +49,7 @@ class BlockProducts : public testing::TestWithParam<DType> {
   [[nodiscard]] Values output() const { return run(input, cpu::backend).at("output"); }
 
   [[nodiscard]] double worst_row() const {
-    const Values exact = run(input, reference::backend).at("output");
-    const Values actual = output();
-    double worst = 0;
-    for (Index start = 0; start < std::ssize(exact); start += channels) {
-      const auto row = [&](const Values& all) { return Values(all.begin() + start, all.begin() + start + channels); };
-      worst = std::max(worst, relative_error(row(actual), row(exact), 1e-300));
-    }
-    return worst;
+    return worst_row_error(output(), run(input, reference::backend).at("output"), channels);
   }
 
   Case input;
@@ -100,6 +93,17 @@ TEST_P(BlockProducts, ManyEqualSmallWeightsBesideALargeOne) {
     bias[0] = lead;
     input.options.bias = input.arrays.filled(DType::float32, {key_count}, bias);
     EXPECT_LE(worst_row(), 1e-4) << "a lead of " << lead;
+  }
+}
+
+TEST_P(BlockProducts, TinyWeightsBesideAValueOfZeros) {
+  fill(input.q, [](Index) { return 0; });
+  change(v, [](double x, Index row, Index) { return row == 0 ? 0 : 100 * x; });
+  Values bias(key_count);
+  for (const double lead : {65.0, 75.0, 82.0}) {
+    bias[0] = lead;
+    input.options.bias = input.arrays.filled(DType::float32, {key_count}, bias);
+    EXPECT_LE(worst_row(), tolerance(DType::float32, false)) << "a lead of " << lead;
   }
 }
 

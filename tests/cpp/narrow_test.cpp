@@ -1,8 +1,6 @@
 // Data on which 16-bit products are apt to lose digits. The contract's accuracy must hold for each row.
 #include <gtest/gtest.h>
 
-#include <algorithm>
-
 #include "cases.h"
 #include "engine/core/views.h"
 #include "engine/cpu/backend.h"
@@ -30,13 +28,7 @@ class Narrow : public testing::TestWithParam<DType> {
 
   void expect_accurate_rows() const {
     const Values exact = run(input, reference::backend).at("output");
-    const Values actual = output();
-    double worst = 0;
-    for (Index start = 0; start < std::ssize(exact); start += size) {
-      const auto row = [&](const Values& all) { return Values(all.begin() + start, all.begin() + start + size); };
-      worst = std::max(worst, relative_error(row(actual), row(exact), 1e-300));
-    }
-    EXPECT_LE(worst, tolerance(GetParam(), false));
+    EXPECT_LE(worst_row_error(output(), exact, size), tolerance(GetParam(), false));
   }
 
   void expect_accurate_rows_and_gradients() {

@@ -24,7 +24,7 @@ constexpr std::uint32_t digit_offsets = 0x40'80'80;
 constexpr float query_rounder = 0x1p23F + digit_offsets;
 constexpr float most_query_units = 0x1p23F - digit_offsets - 8;
 
-/// It keeps a unit and its reciprocal normal. What is smaller loses digits, as it soon would in float32.
+/// From this magnitude up, a unit and its reciprocal are normal. A smaller query has no effect on the weights.
 constexpr float least_magnitude = 0x1p-100F;
 
 /// The most that rounding a query may move a score, as a standard deviation, were all of a key's numbers as large as
@@ -241,12 +241,14 @@ bool BlockProducts::add_weighted_as(Tile<float> weights, Index rows, const Strea
   // A block's scale goes into the weights. Past the tile's end a term is 0 or NaN, and has no say in the unit.
   for (Index row = 0; row < rows; ++row) {
     const float* own = weights.row(row);
-    Floats terms = splat(least_magnitude);
+    Floats terms{};
     HEADWISE_UNROLL for (int i = 0; i < tile_key_vectors; ++i) terms =
         maximum(load(own + i * lanes<float>) * largest[i], terms);
-    terms = across_lanes(terms, [](Floats a, Floats b) HEADWISE_LAMBDA { return maximum(a, b); });
-    weight_units_[row] = terms[0] * (1 / most_weight_units);
-    const Floats factor = splat(most_weight_units / terms[0]);
+    const float term = across_lanes(terms, [](Floats a, Floats b) HEADWISE_LAMBDA { return maximum(a, b); })[0];
+    if (term > 0 && term < least_magnitude) return false;
+    const float magnitude = term > 0 ? term : 1;
+    weight_units_[row] = magnitude * (1 / most_weight_units);
+    const Floats factor = splat(most_weight_units / magnitude);
     float* scaled = weights_ + row * decode_tile_keys;
     HEADWISE_UNROLL for (Index key = 0; key < decode_tile_keys; key += lanes<float>)
         store(scaled + key, load(own + key) * factor);
