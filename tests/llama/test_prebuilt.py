@@ -67,7 +67,8 @@ def test_a_llama_cpp_that_is_too_old_keeps_its_own(programs, command, model):
     program = programs / "llama.cpp-5649/bin/llama-bench"
     log = command("llama", "run", program, "-m", model, "-p", "8", "-n", "2", "-r", "1").stderr
     assert [line for line in log.splitlines() if line.startswith("headwise:")] == [
-        "headwise: this ggml keeps its own attention, since it is from before August 2025"
+        "headwise: adding -fa 1, which turns fused attention on",
+        "headwise: this ggml keeps its own attention, since it is from before August 2025",
     ]
 
 

@@ -109,13 +109,14 @@ template <class Format, int Rows>
   const Index count = v.count;
   for (Index block = 0; block < v.columns / block_size; ++block) {
     HEADWISE_UNROLL for (Index key = 0; key < decode_tile_keys; key += lanes<float>) {
-      Floats scale = load_scales(scales, block, key);
+      const Floats scale = load_scales(scales, block, key);
       if constexpr (Format::has_signed_scale) {
         write(reinterpret_cast<std::byte*>(signs) + key, lowest_bytes(bits_as<Words>(bits_as<Integers>(scale) >> 31)));
-        scale = bits_as<Floats>(bits_as<Words>(scale) & 0x7fff'ffffU);
       }
+      const auto magnitude = bits_as<Floats>(bits_as<Words>(scale) & 0x7fff'ffffU);
       HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) {
-        const Floats rounded = multiply_add(load(weights + row * decode_tile_keys + key), scale, splat(weight_rounder));
+        const Floats rounded =
+            multiply_add(load(weights + row * decode_tile_keys + key), magnitude, splat(weight_rounder));
         store(digits[row] + key, transpose_bytes(bits_as<Words>(rounded)));
       }
     }
