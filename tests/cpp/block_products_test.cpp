@@ -162,7 +162,8 @@ TEST_P(BlockProducts, ScalesThatAreNotFinite) {
 TEST_P(BlockProducts, QueriesAtTheEndsOfTheirRange) {
   input.options.softcap = 30;
   for (const double number : {0.0, 1e-36, infinity, not_a_number}) {
-    change(input.q, [&](double x, Index row, Index column) { return row != 2 ? x : (column == 3 ? number : 0); });
+    change(input.q, [](double x, Index row, Index) { return row == 2 ? 0 : x; });
+    change(input.q, [&](double x, Index row, Index column) { return row == 2 && column == 3 ? number : x; });
     EXPECT_LE(worst_row(), tolerance(DType::float32, false)) << number;
   }
 }
