@@ -16,6 +16,7 @@ from transformers.cache_utils import DynamicLayer
 
 import headwise
 from headwise.transformers import Cache
+from headwise.transformers._lazy import Blocks, LazyTensor
 
 SIZES = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 32}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
@@ -33,15 +34,19 @@ def our_model(name):
 
 
 class RoundedCache(hf.DynamicCache):
-    """What a quantized cache stands for."""
+    """The stock cache, quantized whole at each step. Kernels may round blocks otherwise than the same floats."""
 
     def __init__(self, config, kind):
         super().__init__(config=config)
         self.kind = kind
 
     def update(self, *states, **arguments):
-        numbers = [x if self.kind is None else headwise.quantize(x, self.kind).dequantize() for x in states[:2]]
-        return super().update(*numbers, *states[2:], **arguments)
+        kept = super().update(*states, **arguments)
+        return kept if self.kind is None else tuple(map(self.in_blocks, kept))
+
+    def in_blocks(self, x):
+        quantized = headwise.quantize(x, self.kind)
+        return LazyTensor(Blocks(quantized.data, self.kind), quantized.dequantize, x.shape, x.dtype, x.device)
 
 
 @pytest.mark.parametrize("kind", [None, "q8_0", "q4_0"])
@@ -59,6 +64,17 @@ def test_every_way_of_generating_gives_what_the_stock_cache_does(name, kind):
             results.append(model.generate(**way, **settings, past_key_values=cache(model.config, kind)))
         assert torch.equal(results[0].sequences, results[1].sequences)
         assert torch.equal(*(torch.stack(result.logits) for result in results))
+
+
+@pytest.mark.parametrize("kind", ["q8_0", "q4_0"])
+@torch.no_grad()
+def test_a_quantized_cache_stands_for_its_dequantized_numbers(kind):
+    """With one layer, since in a second a last bit could change which integer a key is rounded to."""
+    model = random_twins(hf.AutoModelForCausalLM, hf.LlamaConfig(**SIZES | {"num_hidden_layers": 1}))[0]
+    tokens = torch.randint(5, 90, (2, 9))
+    floats = RoundedCache(model.config, kind)
+    floats.in_blocks = lambda x: headwise.quantize(x, kind).dequantize()
+    assert_close(*(model(tokens, past_key_values=cache).logits for cache in (Cache(model.config, kind), floats)))
 
 
 @pytest.mark.parametrize("kind", [None, "q8_0"])
