@@ -30,18 +30,15 @@ def test_ggmls_own_cases(command, build, source, device):
 @pytest.mark.parametrize("cache", ["f32", "f16", "bf16", "q8_0", "q4_0"])
 def test_perplexity(build, source, model, cache):
     settings = ["-m", model, "-f", source / "docs/build.md", *f"-c 512 --chunks 16 -ctk {cache} -ctv {cache}".split()]
-    # With q4_0 keys, a change to the last bits of RoPE's base moves stock's own figure by 0.6%, so four are averaged.
-    bases = ["100000", "99999.97", "100000.1", "99999.9"][: 4 if cache == "q4_0" else 1]
-
-    def perplexity(prefix, base):
-        command = [*prefix, build / "bin/llama-perplexity", *settings, "--rope-freq-base", base]
-        result = subprocess.run(command, capture_output=True, text=True, check=True)
+    found = []
+    for prefix in (THROUGH_HEADWISE, []):
+        result = subprocess.run(
+            [*prefix, build / "bin/llama-perplexity", *settings], capture_output=True, text=True, check=True
+        )
         assert (IN_USE in result.stderr) == bool(prefix)
-        return float(re.search(r"PPL = ([\d.]+)", result.stdout + result.stderr)[1])
-
-    found = [[perplexity(prefix, base) for base in bases] for prefix in (THROUGH_HEADWISE, [])]
+        found.append(float(re.search(r"PPL = ([\d.]+)", result.stdout + result.stderr)[1]))
     print(cache, found)
-    assert np.mean(found[0]) == pytest.approx(np.mean(found[1]), rel=0.005)
+    assert found[0] == pytest.approx(found[1], rel=0.005)
 
 
 def chats(ask):
