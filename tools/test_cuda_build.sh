@@ -23,5 +23,5 @@ PATH=$old:$PATH cmake -S . -B "$old/build" -G Ninja -DCMAKE_CUDA_COMPILER="$old/
 grep 'built without CUDA' "$old/log"
 
 # The library must load, and the CPU kernels must work beside it, with or without a driver.
-HEADWISE_CUDA=1 HEADWISE_CUDA_LIBRARY=build/cuda/libheadwise_cuda.so headwise check >build/cuda/check.txt
+HEADWISE_CUDA=1 HEADWISE_CUDA_LIBRARY=build/cuda/libheadwise_cuda.so headwise check --no-hosts >build/cuda/check.txt
 grep -E '^CUDA: (in use|the CUDA kernels cannot run here)' build/cuda/check.txt

@@ -18,17 +18,17 @@ def command(*arguments, **environment):
 
 
 def test_check_passes_on_every_instruction_set():
-    report = json.loads(command("check", "--json").stdout)
+    report = json.loads(command("check", "--no-hosts", "--json").stdout)
     assert report["version"] == headwise.__version__
     for isa in report["available_isas"]:
-        result = command("check", HEADWISE_ISA=isa)
+        result = command("check", "--no-hosts", HEADWISE_ISA=isa)
         assert result.returncode == 0
         assert f"Instruction set: {isa}" in result.stdout
 
 
 def test_check_names_the_products_and_a_setting_forces_each():
-    for product in json.loads(command("check", "--json").stdout)["available_products"]:
-        result = command("check", HEADWISE_PRODUCT=product)
+    for product in json.loads(command("check", "--no-hosts", "--json").stdout)["available_products"]:
+        result = command("check", "--no-hosts", HEADWISE_PRODUCT=product)
         assert result.returncode == 0
         assert f"Products: {product} for bfloat16 inputs" in result.stdout
 

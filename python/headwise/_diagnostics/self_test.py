@@ -1,6 +1,7 @@
-"""A quick comparison of each kernel with the float64 reference."""
+"""A quick comparison of each kernel with the float64 reference, and of each host with what is assumed of it."""
 
 from collections.abc import Iterator
+from importlib import import_module, metadata
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from .. import _core
 from .._engine import ndarrays
+from .._engine.hosts import ASSUMPTIONS
 from .._engine.options import collect
 
 
@@ -68,3 +70,22 @@ def self_test() -> Iterator[Outcome]:
         ]
         yield Outcome(name, float(errors[0]), allowed[0])
         yield Outcome(f"{name}, backward", float(np.max(errors[1:])), allowed[1])
+
+
+def check_hosts() -> Iterator[dict[str, Any]]:
+    """For each installed host: its version, why its adapter cannot be imported if so, and each assumption's outcome."""
+    for host in ("torch", "transformers", "keras"):
+        try:
+            version, failure = metadata.version(host), None
+        except metadata.PackageNotFoundError:
+            continue
+        try:
+            import_module(f"headwise.{host}")
+        except Exception as error:  # A broken host must not hide the rest of the report.
+            failure = f"{type(error).__name__}: {error}"
+        assumptions = [
+            {"name": x.name, "purpose": x.purpose, "otherwise": x.otherwise, "mismatch": x.unsupported_reason()}
+            for x in ASSUMPTIONS
+            if x.host == host
+        ]
+        yield {"name": host, "version": version, "import_error": failure, "assumptions": assumptions}

@@ -5,16 +5,20 @@ import typer
 from ._output import console, print_json
 
 
-def check(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
-    """Print the build, the instruction set and the threads, and test the kernels against the reference."""
+def check(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    hosts: Annotated[bool, typer.Option(help="Import each installed host, and test what is assumed of it.")] = True,
+) -> None:
+    """Print the build, the instruction set and the threads, and test the kernels and the installed hosts."""
     from .._diagnostics.machine import describe_machine
-    from .._diagnostics.self_test import self_test
+    from .._diagnostics.self_test import check_hosts, self_test
 
     machine = describe_machine()
     outcomes = list(self_test())
     passed = all(outcome.passed for outcome in outcomes)
+    reports = check_hosts() if hosts else ()
     if as_json:
-        print_json(machine | {"self_test": [outcome._asdict() for outcome in outcomes], "passed": passed})
+        print_json(machine | {"self_test": [x._asdict() for x in outcomes], "hosts": list(reports), "passed": passed})
     else:
         out = console()
         out.print("Headwise {version}, built with {compiler}, on Python {python}, {system}".format(**machine))
@@ -27,5 +31,11 @@ def check(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] =
         for outcome in outcomes:
             verdict = "ok" if outcome.passed else "FAILED"
             out.print(f"  {verdict:7}{outcome.name:36}error {outcome.error:.1e}, allowed {outcome.allowed:.0e}")
+        for host in reports:
+            out.print(f"\n{host['name']} {host['version']}")
+            if host["import_error"]:
+                out.print(f"  Its adapter cannot be imported: {host['import_error']}")
+            for x in host["assumptions"]:
+                out.print(f"  CHANGED {x['mismatch']}" if x["mismatch"] else f"  ok     {x['name']}: {x['purpose']}")
         out.print(f"\nSelf-test {'passed' if passed else 'FAILED'}.")
     raise typer.Exit(0 if passed else 1)
