@@ -99,7 +99,7 @@ class DeviceCall {
 
 void bind_cuda(nb::module_& module) {
   module.def("load_cuda", load);
-  module.def("cuda_obstacle", [](int device) -> std::optional<std::string> {
+  module.def("cuda_unsupported_reason", [](int device) -> std::optional<std::string> {
     const char* obstacle = library().obstacle(device);
     return obstacle != nullptr ? std::optional<std::string>(obstacle) : std::nullopt;
   });

@@ -1,5 +1,7 @@
 // A plain eager call on PyTorch tensors, from its checks to its results. In Python, or through the dispatcher, the
 // same steps take longer than a small call's arithmetic.
+#include <nanobind/stl/tuple.h>
+
 #include <algorithm>
 #include <cstdlib>
 
@@ -15,7 +17,7 @@ using namespace nb::literals;
 
 /// Set once, and never released.
 struct Torch {
-  nb::handle is_grad_enabled, empty_like, empty_in_layout_of, float32;
+  nb::handle empty_like, empty_in_layout_of, float32;
   nb::handle requires_grad, new_empty;
 } torch;
 
@@ -29,29 +31,32 @@ bool is_scalar(nb::handle option) {
   return option.is_none() || PyLong_Check(option.ptr()) || PyFloat_Check(option.ptr()) || PyUnicode_Check(option.ptr());
 }
 
-bool are_plain(std::initializer_list<nb::handle> tensors) { return std::ranges::all_of(tensors, is_plain_tensor); }
-
 bool requires_grad(nb::handle tensor) { return tensor.attr(torch.requires_grad).is(Py_True); }
+
+/// The facts that Python chooses a route by: whether every array is a plain tensor, whether any is among the options,
+/// and whether any requires a gradient. Python would take a microsecond to find them.
+std::tuple<bool, bool, bool> describe_call(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& options) {
+  if (!is_plain_tensor(q) || !is_plain_tensor(k) || !is_plain_tensor(v)) return {};
+  bool has_arrays = false;
+  bool any_requires_grad = requires_grad(q) || requires_grad(k) || requires_grad(v);
+  for (const nb::handle option : options) {
+    if (is_scalar(option)) continue;
+    if (!is_plain_tensor(option)) return {};
+    has_arrays = true;
+    any_requires_grad = any_requires_grad || requires_grad(option);
+  }
+  return {true, has_arrays, any_requires_grad};
+}
 
 nb::object empty_in_layout_of(nb::handle like, const TensorView& view, const Dims& shape) {
   return shape == view.shape && view.strides[-1] == 1 ? torch.empty_like(like)
                                                       : torch.empty_in_layout_of(like, to_tuple(shape));
 }
 
-/// The output, or with `want_statistics` that and those. None if the call is not plain. True if it is, but needs a node
-/// for autograd, which takes no arrays among the options.
+/// The output, or with `want_statistics` that and those. The call is not ragged.
 nb::object attend_directly(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& options, bool want_statistics) {
-  if (!are_plain({q, k, v}) || is_fallback_forced()) return nb::none();
-  const bool may_record = !want_statistics && torch.is_grad_enabled().is(Py_True);
-  const bool records = may_record && (requires_grad(q) || requires_grad(k) || requires_grad(v));
-  for (const nb::handle option : options) {
-    if (!is_scalar(option) && (records || !is_plain_tensor(option) || (may_record && requires_grad(option))))
-      return nb::none();
-  }
-  if (records) return nb::bool_(true);
   Arguments arguments;
   const AllOptions all = arguments.options(options);
-  if (all.query_starts) return nb::none();
   const TensorView queries = arguments.input(q, "q");
   const TensorView keys = arguments.rows(k, "k", all.key_kind);
   const TensorView values = arguments.rows(v, "v", all.value_kind);
@@ -74,11 +79,9 @@ nb::object attend_directly(nb::handle q, nb::handle k, nb::handle v, const nb::t
   return results;
 }
 
-/// What that node returns: the gradients of q, k and v that are wanted, and none for the options. None if the tensors
-/// are no longer plain.
+/// What autograd's node returns: the gradients of q, k and v that are wanted, and none for the options.
 nb::object differentiate_directly(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& options, nb::handle output,
                                   nb::handle statistics, nb::handle output_gradient, const nb::tuple& wanted) {
-  if (!are_plain({q, k, v, output, statistics, output_gradient})) return nb::none();
   Arguments arguments;
   const AllOptions all = arguments.options(options);
   const TensorView views[] = {arguments.input(q, "q"), arguments.rows(k, "k", all.key_kind),
@@ -103,18 +106,18 @@ nb::object differentiate_directly(nb::handle q, nb::handle k, nb::handle v, cons
 void bind_direct(nb::module_& module) {
   module.def("prepare_direct_calls", [](nb::handle package, nb::object empty_in_layout_of) {
     const auto kept = [](nb::object object) { return object.release(); };
-    torch = {.is_grad_enabled = kept(package.attr("is_grad_enabled")),
-             .empty_like = kept(package.attr("empty_like")),
+    torch = {.empty_like = kept(package.attr("empty_like")),
              .empty_in_layout_of = empty_in_layout_of.release(),
              .float32 = kept(package.attr("float32")),
              .requires_grad = interned("requires_grad"),
              .new_empty = interned("new_empty")};
   });
   module.def("is_fallback_forced", is_fallback_forced);
-  module.def("attend_directly", attend_directly, "q"_a.none(), "k"_a.none(), "v"_a.none(), "options"_a,
-             "want_statistics"_a);
-  module.def("differentiate_directly", differentiate_directly, "q"_a, "k"_a, "v"_a, "options"_a, "output"_a,
-             "statistics"_a, "output_gradient"_a, "wanted"_a);
+  module.def("are_plain",
+             [](const nb::args& tensors) { return std::all_of(tensors.begin(), tensors.end(), is_plain_tensor); });
+  module.def("describe_call", describe_call, "q"_a.none(), "k"_a.none(), "v"_a.none(), "options"_a);
+  module.def("attend_directly", attend_directly);
+  module.def("differentiate_directly", differentiate_directly);
 }
 
 }  // namespace headwise::python

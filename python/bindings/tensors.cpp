@@ -85,14 +85,17 @@ TensorMemory memory_of(nb::handle given, std::string_view name, DType dtype, nb:
   const MutableTensorView view = view_of(description, dtype);
   const nb::object storage = tensor.attr(names.storage)();
   if (element_count(view.shape) == 0) return {view, storage};
-  // Autograd's ZeroTensor has no memory at all.
-  if (view.data == nullptr && nb::cast<bool>(tensor.attr("_is_zerotensor")()))
-    return memory_of(tensor.attr("clone")(), name, dtype, device);
   // A tensor keeps its shape when its storage is freed, as sharded training does.
   auto last = nb::cast<Index>(tensor.attr(names.offset)());
   for (int axis = 0; axis < view.shape.rank(); ++axis) last += (view.shape[axis] - 1) * view.strides[axis];
   if (const auto bytes = nb::cast<Index>(storage.attr(names.bytes)()); (last + 1) * size_of(dtype) > bytes) {
     fail(name, " has shape ", view.shape, ", but its storage holds only ", bytes, " bytes");
+  }
+  if (view.data == nullptr) {  // Autograd's ZeroTensor has no memory at all, and its copy has.
+    const nb::object copy = tensor.attr("clone")();
+    const MutableTensorView zeros = view_of_new(copy, dtype);
+    if (zeros.data == nullptr) fail<InvalidType>(name, " is not an ordinary dense tensor: it has no memory");
+    return {zeros, copy};
   }
   return {view, storage};
 }

@@ -21,7 +21,7 @@ needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a real GPU")
 @pytest.fixture(autouse=True)
 def _on_our_kernels(monkeypatch):
     """Every test must reach the device's kernels, and none may fall back."""
-    assert cuda.obstacle(0) is None
+    assert cuda.unsupported_reason(0) is None
     monkeypatch.setitem(os.environ, "HEADWISE_STRICT", "1")
     calls, call = [], headwise._core.DeviceCall
     monkeypatch.setattr(headwise._core, "DeviceCall", lambda *arguments: calls.append(1) or call(*arguments))

@@ -53,8 +53,8 @@ def fresh_warnings(monkeypatch):
 def path(request, monkeypatch):
     """Runs a test on the kernels, and again on the path for other devices, in blocks of a few queries."""
     monkeypatch.setenv("HEADWISE_FORCE_FALLBACK", str(int(request.param == "composite")))
-    monkeypatch.setattr("headwise.torch._chunks.MOST_SCORES", 1 << 9)
-    monkeypatch.setattr("headwise.torch._fused.MOST_MASK", 1 << 9)
+    monkeypatch.setattr("headwise.torch._routes.composite.chunks.MOST_SCORES", 1 << 9)
+    monkeypatch.setattr("headwise.torch._routes.host.MOST_MASK", 1 << 9)
     return request.param
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import headwise
 import headwise.torch
-from headwise.torch import _fused
+from headwise.torch._routes import host
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +21,7 @@ def _forced(monkeypatch):
 def fused_calls(monkeypatch):
     """The mask and the causal flag of each call of PyTorch's attention."""
     seen, stock = [], functional.scaled_dot_product_attention
-    monkeypatch.setattr(_fused, "stock_attention", lambda *x, **named: seen.append((x[3], x[5])) or stock(*x, **named))
+    monkeypatch.setattr(host, "stock_attention", lambda *x, **named: seen.append((x[3], x[5])) or stock(*x, **named))
     return seen
 
 

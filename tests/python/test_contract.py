@@ -14,7 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import headwise
 from headwise._engine import ndarrays
 from headwise._engine.options import collect
-from headwise.torch import _chunks, _framework
+from headwise.torch import _framework
+from headwise.torch._routes.composite import chunks
 
 pytestmark = pytest.mark.usefixtures("path")
 
@@ -101,7 +102,7 @@ def test_every_path_matches_pytorch_math(path, problem):
     plain = {name: value.detach().numpy() if torch.is_tensor(value) else value for name, value in options.items()}
     arrays = [x.detach().numpy() for x in (q, k, v)]
     reference, reference_lse = ndarrays.attend(*arrays, collect(ndarrays, arrays[0], plain), True, reference=True)
-    fallback, fallback_lse = _chunks.attend(q, k, v, collect(_framework, q, options), True)
+    fallback, fallback_lse = chunks.attend(q, k, v, collect(_framework, q, options), True)
     output, lse = headwise.attention(q, k, v, **options, return_lse=True)
     without_lse = headwise.attention(q, k, v, **options)
     from_weights = headwise.attention_weights(q, k, **options) @ v.repeat_interleave(q.shape[1] // v.shape[1], 1)

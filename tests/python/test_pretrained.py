@@ -12,7 +12,7 @@ import transformers as hf
 from model_checks import assert_same_fine_tuning, assert_same_generation, assert_same_outputs, twins
 
 import headwise
-from headwise.torch import _routes
+from headwise.torch import _dispatch
 
 TEXTS = [
     "Attention lets every token look at all the others, however far apart they stand.",
@@ -53,11 +53,11 @@ def test_encoders(name, layers):
 )
 @torch.no_grad()
 def test_16_bit_products_keep_each_rows_accuracy(name, monkeypatch):
-    seen, attend = [], _routes.attend
+    seen, attend = [], _dispatch.attend
     model = load(hf.AutoModel, name)[0].float()
     tokens = hf.AutoTokenizer.from_pretrained(name)(" ".join(TEXTS * 14), return_tensors="pt").input_ids
     with monkeypatch.context() as patch:
-        patch.setattr(_routes, "attend", lambda *arguments: seen.append(arguments[:4]) or attend(*arguments))
+        patch.setattr(_dispatch, "attend", lambda *arguments: seen.append(arguments[:4]) or attend(*arguments))
         model(tokens)
     assert seen
     for *inputs, options in seen:

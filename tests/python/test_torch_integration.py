@@ -46,11 +46,11 @@ def test_opcheck(weights):
     q = q.detach().transpose(1, 2).contiguous().transpose(1, 2).requires_grad_()
     options = collect(_framework, q, {"bias": bias, "sinks": sinks, **OPTIONS})
     rows, v = (torch.tensor([0, 3]), None) if weights else (None, v)
-    arguments = _ops.forward_arguments(q, k, v, options, rows, True, True)
+    arguments = _ops.arguments(q, k, v, options, rows, True, True)
     assert set(torch.library.opcheck(_ops.attention, tuple(arguments)).values()) == {"SUCCESS"}
     output, lse, statistics = _ops.attention(*arguments)
     wanted = [True, False, not weights, True, True]
-    arguments = _ops.backward_arguments(q, k, v, options, rows, (output, statistics, output, lse), wanted)
+    arguments = _ops.arguments(q, k, v, options, rows, output, statistics, output, lse, wanted)
     arguments = tuple(x.detach() if torch.is_tensor(x) else x for x in arguments)
     assert set(torch.library.opcheck(_ops.attention_backward, arguments).values()) == {"SUCCESS"}
 
@@ -61,9 +61,7 @@ def test_the_direct_route_and_the_operator_give_the_same_bits_and_layout(queries
     direct = headwise.attention(*inputs)
     q = inputs[0].requires_grad_()
     with_autograd = headwise.attention(*inputs)
-    through_operator = _ops.attention(*_ops.forward_arguments(*inputs, collect(_framework, q, {}), None, False, True))[
-        0
-    ]
+    through_operator = _ops.attention(*_ops.arguments(*inputs, collect(_framework, q, {}), None, False, True))[0]
     for output in (direct, with_autograd, through_operator):
         assert torch.equal(output, direct)
         assert output.transpose(1, 2).is_contiguous()

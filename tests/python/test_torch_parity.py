@@ -166,8 +166,7 @@ def test_16_bit_gradients_under_dropout_are_exact_to_rounding(route):
 
 @pytest.mark.usefixtures("fresh_warnings")
 def test_a_pytorch_that_is_too_old_keeps_every_call(monkeypatch, calls):
-    for module in ("_routes", "_device", "_switch"):
-        monkeypatch.setattr(f"headwise.torch.{module}.TOO_OLD", too_old_reason("torch", "2.9.1+cpu"))
+    monkeypatch.setattr("headwise.torch._compat.UNSUPPORTED", too_old_reason("torch", "2.9.1+cpu"))
     q = torch.randn(2, 3, 5, 4)
     with pytest.warns(headwise.FallbackWarning, match=r"needs torch 2\.10 or later, and this is 2\.9\.1"):
         for function in (switched, headwise.attention, headwise.torch.scaled_dot_product_attention):

@@ -16,7 +16,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
 import headwise
-from headwise.torch import _routes
+from headwise.torch import _dispatch
 from headwise.transformers import _unpadded, unpad
 
 Pair = namedtuple("Pair", ["query", "document"])
@@ -105,8 +105,8 @@ def test_calls_do_not_meet(callee, caller):
 
 @torch.no_grad()
 def test_a_capture_of_another_model_leaves_attention_on_the_real_tokens(monkeypatch):
-    model, shapes, attend = twins()[0], set(), _routes.attend
-    monkeypatch.setattr(_routes, "attend", lambda q, *rest: shapes.add(q.shape) or attend(q, *rest))
+    model, shapes, attend = twins()[0], set(), _dispatch.attend
+    monkeypatch.setattr(_dispatch, "attend", lambda q, *rest: shapes.add(q.shape) or attend(q, *rest))
     with headwise.capture(copy.deepcopy(model)):
         model(batch()["input_ids"], mask_of(16, 5, 2))
     assert shapes == {(23, 4, 8)}

@@ -27,6 +27,6 @@ def describe_machine() -> dict[str, Any]:
         "available_isas": available,
         "products": {"bfloat16": bfloat16, "float16": float16},
         "available_products": products,
-        "cuda": cuda.obstacle(0) or "in use",
+        "cuda": cuda.unsupported_reason(0) or "in use",
         "threads": _core.get_num_threads(),
     }

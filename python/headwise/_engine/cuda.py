@@ -30,8 +30,8 @@ def is_emulated() -> bool:
 
 
 @functools.cache
-def obstacle(device: int) -> str | None:
+def unsupported_reason(device: int) -> str | None:
     if reason := _load()[0]:
         return reason
-    fault = _core.cuda_obstacle(device)
+    fault = _core.cuda_unsupported_reason(device)
     return fault and f"the CUDA kernels cannot run here ({fault})"

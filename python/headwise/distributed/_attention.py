@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._engine.options import TABLE, OptionArguments, Options, arrays_of, collect
 from .._engine.scalars import as_flag
-from ..torch import _device, _framework, _kernels, _tensors
+from ..torch import _device, _dispatch, _framework, _kernels, _tensors
 from ._agreement import Facts, checked_group, checksum, exchange, outline, require_same
 from ._layouts import Chunk, check_layout, chunks_of
 from ._ring import Ring, RingAttention
@@ -31,7 +31,7 @@ def _check_own(q: Any, k: Any, v: Any, options: Options) -> None:
     if k.shape[-2] != v.shape[-2]:
         raise ValueError(f"v has length {v.shape[-2]}; expected {k.shape[-2]}, that of k")
     _tensors.check_same_types(q, k, v)
-    if reason := _device.lack_for_call(q, k, v, options) or _tensors.beyond_limits(q, v):
+    if reason := _device.unsupported_reason(q, k, v, options) or _dispatch.unsupported_reason(q, v):
         raise ValueError(f"{reason}; distributed attention has no fallback")
     _tensors.check_devices(q, k, v, options)
     for name, x in arrays_of(options).items():

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import _core
 from .._engine.options import TABLE, Options, arrays_of
+from . import _compat
 
 #: The extension reads uint16 as bfloat16.
 _NUMPY_TYPES = {getattr(torch, name): name for name in ("float32", "float64", "float16", "bool", "int32", "int64")} | {
@@ -17,6 +18,7 @@ _NUMPY_TYPES = {getattr(torch, name): name for name in ("float32", "float64", "f
 
 
 def _stand_in(name: str, dtype: torch.dtype, shape: tuple[int, ...], kind: str | None = None) -> Any:
+    """An array of this type and shape that takes no memory."""
     if kind is not None:
         return np.broadcast_to(np.zeros(shape[-1], np.uint8), shape)
     if dtype not in _NUMPY_TYPES:
@@ -46,13 +48,14 @@ def _read(name: str, integers: Tensor) -> Any:
 def assert_values(q: Tensor, options: Options, rows: Tensor | None) -> None:
     """Values cannot be read without waiting, so the device checks them, as it does PyTorch's own indices."""
     if rows is not None:
-        torch._assert_async(((rows >= 0) & (rows < q.shape[-2])).all(), "rows holds an index past the queries")
+        _compat.assert_async(((rows >= 0) & (rows < q.shape[-2])).all(), "rows holds an index past the queries")
     if options.segments is not None:
         ids = options.segments
-        torch._assert_async((ids[..., 1:] >= ids[..., :-1]).all(), "segments has a row that decreases")
+        _compat.assert_async((ids[..., 1:] >= ids[..., :-1]).all(), "segments has a row that decreases")
 
 
 def check_call(q: Tensor, k: Tensor, v: Tensor | None, options: Options, rows: Tensor | None) -> None:
+    """Raises what the engine would, as far as that can be known without waiting for a device or fixing a size."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined]
         positions = (options.left, options.right, options.segments, options.alibi)
         uses_positions = options.causal or any(x is not None for x in positions)
@@ -65,7 +68,7 @@ def check_call(q: Tensor, k: Tensor, v: Tensor | None, options: Options, rows: T
     outlined = options._replace(seed=0, **{name: (x.dtype, x.shape) for name, x in arrays.items()})  # type: ignore[arg-type]
     integers = {name: x for name, x in arrays.items() if TABLE[name].kind == "integers"}
     has_values = rows is not None or bool(integers)
-    can_read = not (torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack())
+    can_read = not _compat.is_traced()
     is_ragged = options.query_starts is not None  # The composite path waits for its starts anyway.
     if is_ragged or (has_values and can_read and q.is_cpu):
         integers = {name: _read(name, x) for name, x in integers.items()}
@@ -77,4 +80,4 @@ def check_call(q: Tensor, k: Tensor, v: Tensor | None, options: Options, rows: T
     assert_values(q, options, rows)
     if options.key_lengths is not None:
         lengths = options.key_lengths
-        torch._assert_async(((lengths >= 0) & (lengths <= k.shape[-2])).all(), "key_lengths is outside 0 to the keys")
+        _compat.assert_async(((lengths >= 0) & (lengths <= k.shape[-2])).all(), "key_lengths is outside 0 to the keys")

@@ -9,46 +9,41 @@ from torch import Tensor
 
 from .. import _core
 from .._engine import cuda
+from .._engine.hosts import constant_when_compiled
 from .._engine.options import Options
+from . import _compat
 from ._checks import assert_values
-from ._version import TOO_OLD
 
 IS_EMULATED = cuda.is_emulated()
 
 
-def obstacle(index: int) -> str | None:
-    return cuda.obstacle(index)
+@constant_when_compiled
+def _cuda_reason(index: int) -> str | None:
+    return cuda.unsupported_reason(index)
 
 
-# A compiler calls it once, while it traces.
-obstacle._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
+@constant_when_compiled
 def is_fallback_forced() -> bool:
     return _core.is_fallback_forced()
 
 
-is_fallback_forced._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def lack_of_kernels(q: Tensor) -> str | None:
-    """Why the composite path must serve tensors like this one."""
-    if TOO_OLD:
-        return TOO_OLD
+def unsupported_reason(
+    q: Tensor, k: Tensor | None = None, v: Tensor | None = None, options: Options | None = None
+) -> str | None:
+    """Why there is no kernel for tensors like q, or for this call if the rest of it is given."""
+    if _compat.UNSUPPORTED:
+        return _compat.UNSUPPORTED
     if q.is_cpu:
-        return "HEADWISE_FORCE_FALLBACK is set" if is_fallback_forced() else None
-    if not q.is_cuda or torch.version.hip:
+        if is_fallback_forced():
+            return "HEADWISE_FORCE_FALLBACK is set"
+    elif not q.is_cuda or torch.version.hip:
         return f"the tensors are on {q.device.type}, for which Headwise has no kernels"
-    if reason := obstacle(q.device.index):
+    elif reason := _cuda_reason(q.device.index):
         return f"the tensors are on cuda, and {reason}"
-    return "the tensors are float64, which only the CPU kernels take" if q.dtype == torch.float64 else None
-
-
-def lack_for_call(q: Tensor, k: Tensor, v: Tensor | None, options: Options) -> str | None:
-    """The same, with what only the CPU's kernels take."""
-    reason = lack_of_kernels(q)
-    if reason or not is_on_device(q):
-        return reason
+    elif q.dtype == torch.float64:
+        return "the tensors are float64, which only the CPU kernels take"
+    if k is None or options is None or not is_on_device(q):
+        return None
     values = k if v is None else v
     if options.query_starts is not None:
         return "the sequences are ragged or paged, which only the CPU kernels take"
@@ -60,6 +55,7 @@ def lack_for_call(q: Tensor, k: Tensor, v: Tensor | None, options: Options) -> s
 
 
 def is_on_device(q: Tensor) -> bool:
+    """Whether the CUDA library takes it, or the tests' emulation of that."""
     return q.is_cuda or (IS_EMULATED and q.is_cpu and q.dtype != torch.float64)
 
 
@@ -70,7 +66,7 @@ class Call:
         self, q: Tensor, k: Tensor, v: Tensor | None, options: Options, rows: Tensor | None, block: tuple[int, int, int]
     ) -> None:
         self._device = q.device
-        if reason := obstacle(q.device.index or 0):
+        if reason := cuda.unsupported_reason(q.device.index or 0):
             raise RuntimeError(reason)
         seed = options.seed
         is_seed_on_device = isinstance(seed, Tensor) and seed.device == q.device

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from .._engine.options import Options
-from . import _routes
+from . import _dispatch
+from ._tensors import needs_gradient
 
 
 def is_recorded(*tensors: Tensor | None) -> bool:
     """Whether autograd will keep a call's tensors. A compiler chooses for itself what to keep."""
-    needs_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-    return needs_gradient and not torch.compiler.is_dynamo_compiling()
+    return needs_gradient(tensors) and not torch.compiler.is_dynamo_compiling()
 
 
 def snapshot(x: Tensor, layout: torch.memory_format = torch.preserve_format) -> Tensor:
@@ -36,11 +36,11 @@ def attend(
 ) -> Tensor:
     """`is_fused` says which path PyTorch would take. Copies of q, k and v, and so their gradients, get `layout`."""
     if (is_fused and options.mask is None) or not is_recorded(q, k, v, options.bias):
-        return cast(Tensor, _routes.attend(q, k, v, options, False)[0])
+        return cast(Tensor, _dispatch.attend(q, k, v, options, False)[0])
     if options.mask is not None:
         options = options._replace(mask=snapshot(options.mask))
     if not is_fused:
         q, k, v = (snapshot(x, layout) for x in (q, k, v))
         options = options if options.bias is None else options._replace(bias=snapshot(options.bias))
-    output: Tensor = _routes.attend(q, k, v, options, False)[0]
+    output: Tensor = _dispatch.attend(q, k, v, options, False)[0]
     return output if is_fused else output.clone()

@@ -1,6 +1,8 @@
-"""Runs the engine on plain tensors: allocates the results and passes pointers. Other devices go by chunks."""
+"""Runs the engine on plain tensors: allocates the results and passes pointers.
 
-import ctypes
+Where there is no kernel, the composite route's operations stand in for one, so that a call keeps linear memory.
+"""
+
 from collections.abc import Sequence
 
 import torch
@@ -10,18 +12,9 @@ from .. import _core
 from .._engine import hooks
 from .._engine.fallback import report_fallback
 from .._engine.options import DIFFERENTIABLE, Options
-from . import _composite, _device
+from . import _compat, _device
 from ._checks import check_call
-from ._version import TOO_OLD
-
-
-def _share_torch_threads() -> None:
-    try:
-        library = ctypes.CDLL(torch._C.__file__)
-        functions = (library.torch_parallel_for, library.torch_get_num_threads)
-    except (OSError, AttributeError):
-        return  # Headwise's own pool gives the same results.
-    _core.use_torch_threads(*(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions))
+from ._routes import composite
 
 
 def statistics_type(q: Tensor) -> torch.dtype:
@@ -50,8 +43,15 @@ def empty_in_layout_of(like: Tensor, shape: Sequence[int]) -> Tensor:
     return torch.empty_permuted(shape, [*order, rank - 1], dtype=like.dtype, device=like.device)
 
 
-def empty_output(q: Tensor, v: Tensor | None, shape: Sequence[int]) -> Tensor:
-    return q.new_empty(shape) if v is None else empty_in_layout_of(q, shape)
+def empty_results(
+    q: Tensor, v: Tensor | None, shape: Sequence[int], want_lse: bool, want_statistics: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The output, the log-sum-exp and the statistics, which are each row's maximum and sum."""
+    return (
+        q.new_empty(shape) if v is None else empty_in_layout_of(q, shape),
+        q.new_empty(shape[:-1], dtype=statistics_type(q)) if want_lse else None,
+        q.new_empty((*shape[:-1], 2), dtype=statistics_type(q)) if want_statistics else None,
+    )
 
 
 def checked_call(
@@ -76,20 +76,17 @@ def checked_call(
 def forward(
     q: Tensor, k: Tensor, v: Tensor | None, options: Options, rows: Tensor | None, want_lse: bool, want_statistics: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    if reason := _device.lack_for_call(q, k, v, options):
+    if reason := _device.unsupported_reason(q, k, v, options):
         report_fallback(reason)
         check_call(q, k, v, options, rows)
-        result, lse = _composite.attend(q, k, v, options, want_lse or want_statistics, rows)
+        result, lse = composite.attend(q, k, v, options, want_lse or want_statistics, rows)
         statistics = statistics_of(lse) if want_statistics and lse is not None else None
-        output = result if v is None else empty_output(q, v, result.shape).copy_(result)
+        output = result if v is None else empty_in_layout_of(q, result.shape).copy_(result)
         return output, lse if want_lse else None, statistics
     call = checked_call(q, k, v, options, rows)
-    shape = call.output_shape
-    output = empty_output(q, v, shape)
-    lse = q.new_empty(shape[:-1], dtype=statistics_type(q)) if want_lse else None
-    statistics = q.new_empty((*shape[:-1], 2), dtype=statistics_type(q)) if want_statistics else None
-    call.forward(output, lse, statistics)
-    return output, lse, statistics
+    results = empty_results(q, v, call.output_shape, want_lse, want_statistics)
+    call.forward(*results)
+    return results
 
 
 def backward(
@@ -104,8 +101,8 @@ def backward(
     """`upstream` is the output, its statistics, and the gradients of the output and of the log-sum-exp."""
     output, statistics, output_gradient, lse_gradient = upstream
     gradients = empty_gradients(q, k, v, options, wanted)
-    if output_gradient is not None and _device.lack_for_call(q, k, v, options):
-        results = _composite.gradients(q, k, v, options, rows, output_gradient, lse_gradient, wanted)
+    if output_gradient is not None and _device.unsupported_reason(q, k, v, options):
+        results = composite.gradients(q, k, v, options, rows, output_gradient, lse_gradient, wanted)
         return [
             None if x is None or result is None else x.copy_(result)
             for x, result in zip(gradients, results, strict=True)
@@ -125,7 +122,5 @@ def empty_gradients(
     ]
 
 
-if not TOO_OLD:
-    _core.register_torch(torch)
-    _core.prepare_direct_calls(torch, empty_in_layout_of)
-    _share_torch_threads()
+if not _compat.UNSUPPORTED:
+    _compat.THREADS.unsupported_reason()  # Headwise's own pool gives the same results, so this is no fallback.

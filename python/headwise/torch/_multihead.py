@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 from .. import _core
 from .._engine.fallback import report_fallback
 from .._engine.options import Options
-from . import _device, _drop_in, _ops, _routes, _tensors, _tools
+from . import _compat, _device, _dispatch, _drop_in, _tensors, _tools
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -51,7 +51,9 @@ class MultiheadAttention(nn.MultiheadAttention):
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         # On another device, PyTorch's own layer is the faster way to the weights.
-        reason = _device.lack_of_kernels(query) if need_weights and (attn_mask is not None or not is_causal) else None
+        reason = (
+            _device.unsupported_reason(query) if need_weights and (attn_mask is not None or not is_causal) else None
+        )
         if reason or self.head_dim > _core.MAX_HEAD_SIZE:
             _tensors.fall_back(reason or "the head size is too large")
             return super().forward(
@@ -81,12 +83,12 @@ class MultiheadAttention(nn.MultiheadAttention):
             mask, bias, seed=seed, causal=bool(is_causal) and attn_mask is None, offset=added, dropout=dropout
         )
 
-        attended = _routes.attend(q, k, v, options, False)[0]
+        attended = _dispatch.attend(q, k, v, options, False)[0]
         attended = attended.transpose(1, 2) if batch_first or not batched else attended.permute(2, 0, 1, 3)
         output = functional.linear(attended.flatten(2), self.out_proj.weight, self.out_proj.bias)
         weights = None
         if need_weights:
-            weights = _routes.attend(q, k, None, options, False)[0]
+            weights = _dispatch.attend(q, k, None, options, False)[0]
             weights = weights.mean(1) if average_attn_weights else weights
             weights = weights.roll(-added, -1) if added else weights
         if nested is not None:
@@ -151,7 +153,7 @@ def _padded(query: Tensor, key: Tensor, value: Tensor, *masks: Tensor | None) ->
 
 def _only_hides(mask: Tensor) -> bool:
     """Whether a float mask is just a boolean one, as in `nn.Transformer`. A tracer cannot know; a GPU would wait."""
-    if mask.requires_grad or not mask.is_cpu or _ops.is_traced():
+    if mask.requires_grad or not mask.is_cpu or _compat.is_traced():
         return False
     return bool(((mask == 0) | (mask == -math.inf)).all())
 

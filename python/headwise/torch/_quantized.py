@@ -5,12 +5,12 @@ from torch import Tensor
 
 from .. import _core
 from .._engine.blocks import BLOCK_SIZE, shape_of_bytes, shape_of_numbers
-from . import _device, _ops
-from ._composite import dequantized
+from . import _compat, _device
+from ._routes.composite import dequantized
 
 
 def _engine_can_read(x: Tensor) -> bool:
-    return x.is_cpu and _ops.is_plain_eager([x]) and not _device.is_fallback_forced()
+    return x.is_cpu and _compat.is_plain_eager([x]) and not _device.is_fallback_forced()
 
 
 def quantize(x: Tensor, kind: str) -> Tensor:

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from .._engine.options import Options
 from .._engine.scalars import as_flag, as_number
-from . import _drop_in, _routes, _tensors
-from ._stock import has_fused_operator, stock_attention
+from . import _dispatch, _drop_in, _tensors
+from ._compat import stock_attention
+from ._routes.host import has_fused_operator
 
 
 def scaled_dot_product_attention(
@@ -30,7 +31,7 @@ def scaled_dot_product_attention(
             return query.tracer.create_proxy("call_function", scaled_dot_product_attention, arguments, {})
         for name, tensor in (("query", query), ("key", key), ("value", value)):
             _tensors.check_input(name, tensor)
-    reason = _tensors.beyond_limits(query, value)
+    reason = _dispatch.unsupported_reason(query, value)
     if reason is not None:
         _tensors.fall_back(reason)
         return stock_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
@@ -63,7 +64,7 @@ def scaled_dot_product_attention(
         dropout=dropout,
     )
     if not _drop_in.is_recorded(query, key, value, bias):
-        output: Tensor = _routes.attend(query, key, value, options, False)[0]
+        output: Tensor = _dispatch.attend(query, key, value, options, False)[0]
         return output
     is_fused = has_fused_operator(query, key, value, bias if mask is None else mask, dropout, enable_gqa)
     return _drop_in.attend(query, key, value, options, is_fused)

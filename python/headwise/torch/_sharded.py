@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .._engine.options import TABLE, Options, arrays_of
-from ._blocks import output_shape
+from ._routes.composite.blocks import output_shape
+from ._tensors import check_input
 
 
 def is_sharded(q: Tensor) -> bool:
@@ -38,6 +39,7 @@ def attend(
 
     if options.query_starts is not None:
         raise TypeError("q is a DTensor, which varlen_attention does not take; pass each rank's local tensors")
+    k, v = check_input("k", k), None if v is None else check_input("v", v)
     mesh, axes = q.device_mesh, _split_axes(q, k, v, options)
 
     def local(x: Any, inner: Sequence[str] = ("heads", "length", "size")) -> Any:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from . import _ops
+from . import _compat
 
 
 def _leaves_some_out(starts: Tensor, tokens: int) -> bool:
@@ -34,7 +34,7 @@ def placed(
         key_lengths = key_starts.diff()
     ends = [(query_starts, q.shape[0])] + ([(key_starts, k.shape[0])] if block_table is None else [])
     are_lists = all(isinstance(x, Tensor) and x.dim() == 1 and len(x) > 0 for x, _ in ends)
-    if are_lists and (_ops.is_traced() or any(_leaves_some_out(*end) for end in ends)):
+    if are_lists and (_compat.is_traced() or any(_leaves_some_out(*end) for end in ends)):
         key_lengths = functional.pad(key_starts.diff() if key_lengths is None else key_lengths, (1, 1))
         query_starts = _between_ends(query_starts, q.shape[0])
         if block_table is None:

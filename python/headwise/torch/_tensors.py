@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _core
 from .._engine import ndarrays
 from .._engine.fallback import report_fallback
+from .._engine.hosts import constant_when_compiled
 from .._engine.options import Options, arrays_of
 from .._engine.scalars import signed_seed
 
@@ -60,17 +60,22 @@ def empty(shape: Sequence[int], like: Tensor) -> Tensor:
     return like.new_empty(shape)
 
 
+def tensors_of(q: Tensor, k: Tensor, v: Tensor | None, options: Options) -> list[Tensor]:
+    return [q, k, *([] if v is None else [v]), *arrays_of(options).values()]
+
+
+def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
 def seeded(options: Options, like: Tensor) -> Options:
     """A call with dropout and no seed may have any pattern. This settles on one."""
     return options._replace(seed=as_seed(None, like)) if options.dropout > 0 and options.seed is None else options
 
 
+@constant_when_compiled  # PyTorch 2.10's compiler cannot trace it.
 def has_autocast(device: str) -> bool:
     return torch.amp.is_autocast_available(device)
-
-
-# PyTorch 2.10's compiler cannot trace it, and so calls it once.
-has_autocast._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def autocast(tensor: Any) -> Any:
@@ -89,22 +94,7 @@ def check_devices(q: Tensor, k: Tensor, v: Tensor | None, options: Options) -> N
             raise ValueError(f"{name} is on {tensor.device}; expected {'the CPU' if q.is_cpu else device}, like q")
 
 
-def beyond_limits(q: Tensor, v: Tensor | None) -> str | None:
-    """Why a call that PyTorch itself accepts is beyond the contract."""
-    if q.is_nested:
-        return "the tensors are nested"
-    shape = q.shape
-    if len(shape) > _core.MAX_RANK:
-        return f"the tensors have more than {_core.MAX_RANK} dimensions"
-    if len(shape) > 1 and v is not None and v.dim() > 1 and max(shape[-1], v.shape[-1]) > _core.MAX_HEAD_SIZE:
-        return f"the head size is over {_core.MAX_HEAD_SIZE}"
-    return None
-
-
+@constant_when_compiled
 def fall_back(reason: str) -> None:
-    """Report a fallback. A compiler runs this once, while it traces."""
+    """`report_fallback` for code that a compiler may trace."""
     report_fallback(reason)
-
-
-# What torch.compiler.assume_constant_result does, without the second that importing the compiler takes.
-fall_back._dynamo_marked_constant = True  # type: ignore[attr-defined]

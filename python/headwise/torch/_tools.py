@@ -2,7 +2,6 @@
 
 import copy
 import math
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,26 +11,6 @@ from torch.ao.nn import quantizable
 from torch.utils import flop_counter
 
 from . import _ops
-
-
-def is_exporting_to_onnx() -> bool:
-    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
-
-
-def is_exporting() -> bool:
-    """PyTorch 2.10's compiler would take its own function for True whenever it traced it."""
-    return torch.compiler.is_exporting()
-
-
-def transforms() -> tuple[str, ...]:
-    """The kinds of the torch.func transforms in force, such as "Grad" and "Vmap"."""
-    return tuple(level.key().name for level in torch._C._functorch.get_interpreter_stack() or ())
-
-
-# A compiler calls them once, while it traces.
-is_exporting_to_onnx._dynamo_marked_constant = True  # type: ignore[attr-defined]
-is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
-transforms._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _operations(named: Mapping[str, Any], output: Sequence[int], counts: tuple[int, int]) -> int:

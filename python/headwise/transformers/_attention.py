@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from .._engine import hooks
 from .._engine.options import Options
-from ..torch import _composite, _device, _routes, _tensors
+from ..torch import _device, _dispatch, _tensors
+from ..torch._routes import composite
 from ._batching import ragged, with_past
 from ._lazy import as_stored
 from ._masks import options_of
@@ -55,7 +56,7 @@ def _from_mask(mask: Tensor, query: Tensor, keys: int) -> Options:
     if not mask.is_floating_point():
         return Options(mask=mask.bool())
     # PyTorch's fused kernels take a bias only in the type of the queries.
-    return Options(bias=_tensors.autocast(mask) if _device.lack_of_kernels(query) else mask)
+    return Options(bias=_tensors.autocast(mask) if _device.unsupported_reason(query) else mask)
 
 
 def _selected(mask: Tensor, indices: Tensor, keys: int) -> Tensor:
@@ -133,10 +134,10 @@ def attention_forward(
         value_kind=value_kind,
     )
 
-    attend: Callable[..., Any] = _routes.attend
-    if reason := _tensors.beyond_limits(query, value):
+    attend: Callable[..., Any] = _dispatch.attend
+    if reason := _dispatch.unsupported_reason(query, value):
         _tensors.fall_back(reason)
-        attend = _composite.attend
+        attend = composite.attend
     if for_each_query:
         attend = functools.partial(_with_sinks, attend, sinks)
     if is_ragged:
@@ -144,7 +145,7 @@ def attention_forward(
         unused = query.shape[2] - len(q)
         return (functional.pad(output, (0, 0, 0, 0, 0, unused)) if unused else output).unsqueeze(0), None
     if wants_maps:
-        output, weights = _routes.attend_through_weights(q, k, v, options, attend)
+        output, weights = _dispatch.attend_through_weights(q, k, v, options, attend)
     else:
         output, weights = attend(q, k, v, options, False)[0], None
     if (

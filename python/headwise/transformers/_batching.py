@@ -72,7 +72,7 @@ def _written(pages: Tensor, states: Tensor, write_index: Tensor, read_index: Ten
 
 
 def _obstacle(model: Any) -> str | None:
-    if reason := _device.lack_of_kernels(torch.empty(0, device=model.device)):
+    if reason := _device.unsupported_reason(torch.empty(0, device=model.device)):
         return reason
     if model.device.type != "cpu":
         return "only the CPU kernels take pages"

@@ -18,7 +18,7 @@ from transformers.cache_utils import (
 )
 
 from .._engine.blocks import BLOCK_SIZE, Kind, check_kind, shape_of_numbers
-from ..torch import _ops, _tensors
+from ..torch import _compat, _tensors
 from ..torch._quantized import dequantize
 from ._growth import Growth, compact
 from ._lazy import Blocks, LazyTensor
@@ -108,7 +108,7 @@ class GrowingLayer(DynamicLayer):  # type: ignore[misc]
         if self.kind is None:
             return stored
         blocks = Blocks(stored, self.kind)
-        if _ops.is_traced():
+        if _compat.is_traced():
             return _dequantized(blocks, like.dtype)
         build = functools.partial(_dequantized, blocks, like.dtype)
         return LazyTensor(blocks, build, (*stored.shape[:-1], like.shape[-1]), like.dtype, like.device)

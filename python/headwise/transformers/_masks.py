@@ -10,7 +10,7 @@ from torch._dynamo.comptime import comptime
 from transformers import masking_utils
 
 from .._engine.options import Options
-from ..torch import _ops
+from ..torch import _compat
 from ._lazy import LazyTensor
 from ._patterns import recognise
 
@@ -101,7 +101,7 @@ def make_mask(**arguments: Any) -> Tensor | None:
     device = torch.device(arguments.get("device", "cpu"))
     # A tracer cannot carry a LazyTensor. A static cache, whose offset is a tensor, is made to be compiled.
     static = isinstance(arguments.get("q_offset"), Tensor) and arguments["q_length"] == 1
-    if static or _ops.is_traced() or device.type not in ("cpu", "cuda", "mps", "xpu"):
+    if static or _compat.is_traced() or device.type not in ("cpu", "cuda", "mps", "xpu"):
         mask: Tensor = masking_utils.eager_mask(**arguments)
         mask._headwise = _pattern(arguments, False)  # type: ignore[attr-defined]
         return mask

@@ -4,14 +4,16 @@ import torch
 from torch import Tensor
 
 from .._engine.options import Options
-from ..torch import _ops
+from ..torch import _compat
 
 
 def _texts(bounds: Tensor, tokens: Tensor) -> Tensor:
     """The number of each token's text. Tokens count on through the rows of the batch."""
     index = torch.arange(tokens.shape[0] * tokens.shape[2], device=tokens.device).view(tokens.shape[0], -1)
     return (
-        (index[..., None] >= bounds[1:]).sum(-1) if _ops.is_traced() else torch.bucketize(index, bounds[1:], right=True)
+        (index[..., None] >= bounds[1:]).sum(-1)
+        if _compat.is_traced()
+        else torch.bucketize(index, bounds[1:], right=True)
     )
 
 
@@ -24,7 +26,7 @@ def packed(
     # Under a padding mask flash attention ignores them. And a model hands its text's on to its other towers.
     is_padded = options.mask is not None and options.mask.shape[-2] == 1
     may_not_fit = is_padded or (hasattr(module, "config") and not hasattr(module.config, "vocab_size"))
-    if _ops.is_traced() or not q.is_cpu:  # Their values cannot be read, or only by waiting.
+    if _compat.is_traced() or not q.is_cpu:  # Their values cannot be read, or only by waiting.
         are_same = counts[0] == counts[1]
         fit = (query_bounds[-1] == counts[0]) & (key_bounds[-1] == counts[1])
         fit = fit & (query_bounds == key_bounds).all() if are_same else fit

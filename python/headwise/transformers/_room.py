@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import _core
 from .._engine.blocks import shape_of_bytes
-from ..torch import _ops
+from ..torch import _compat
 from ..torch._quantized import quantize
 
 
@@ -31,7 +31,7 @@ class Room:
     def appended(self, held: Tensor, new: Tensor) -> Tensor:
         """`torch.cat([held, new], -2)`, with `new` quantized."""
         # Autograd refuses a saved view whose memory has been written to, even past its end.
-        may_write = not torch.is_grad_enabled() and type(new) is Tensor and not _ops.is_traced()
+        may_write = not torch.is_grad_enabled() and type(new) is Tensor and not _compat.is_traced()
         given = (new.shape, new.dtype, new.device, torch.is_inference_mode_enabled()) if may_write else None
         count, first = new.shape[-2], self._last[1]
         # Each layer finds the processor's caches cold, so the checks would take longer than the copy.
@@ -52,14 +52,14 @@ class Room:
 
     def trimmed(self, held: Tensor) -> Tensor:
         """`held`, in less memory if it pins much more than it needs."""
-        if torch.is_grad_enabled() or not _ops.is_plain_eager([held]) or held.numel() == 0:
+        if torch.is_grad_enabled() or not _compat.is_plain_eager([held]) or held.numel() == 0:
             return held
         needed = held.nbytes // held.shape[-2] * _capacity(held.shape[-2])
         return self._move(held, 0) if held.untyped_storage().nbytes() > 2 * needed else held
 
     def reordered(self, held: Tensor, entries: Tensor) -> Tensor:
         """`held.index_select(0, entries)`, with the space to spare."""
-        first = None if torch.is_grad_enabled() or _ops.is_traced() else self._place_of(held)
+        first = None if torch.is_grad_enabled() or _compat.is_traced() else self._place_of(held)
         if first is None:
             return held.index_select(0, entries)
         self._hold(self._memory.index_select(0, entries), first + held.shape[-2])

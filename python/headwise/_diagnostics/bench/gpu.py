@@ -94,7 +94,7 @@ def run_gpu_suite(
 ) -> dict[str, Any]:
     if not torch.cuda.is_available():
         raise RuntimeError("--device is cuda, and PyTorch sees no GPU")
-    if reason := cuda.obstacle(torch.cuda.current_device()):
+    if reason := cuda.unsupported_reason(torch.cuda.current_device()):
         raise RuntimeError(reason)
     bandwidth = _bandwidth(rounds)
     machine = describe_machine() | {"gpu": torch.cuda.get_device_name(), "read_gb_per_second": bandwidth / 1e9}

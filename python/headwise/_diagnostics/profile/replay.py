@@ -10,9 +10,10 @@ from torch import Tensor
 
 from ..._engine import hooks
 from ..._engine.options import Options, arrays_of
-from ...torch import _fused, _routes
-from ...torch._blocks import WHOLE, Call
-from ...torch._stock import stock_attention
+from ...torch import _dispatch
+from ...torch._compat import stock_attention
+from ...torch._routes import host
+from ...torch._routes.composite.blocks import WHOLE, Call
 from ...torch._switch._choice import bypassed
 from ..bench.timing import median_seconds
 
@@ -30,7 +31,7 @@ class Sample(NamedTuple):
 
 def sample_of(q: Tensor, k: Tensor, v: Tensor | None, options: Options) -> Sample | None:
     """None if PyTorch has no such call."""
-    if v is None or not _fused.can_express(q, k, v, options._replace(dropout=0.0, bias=None), False):
+    if v is None or not host.can_express(q, k, v, options._replace(dropout=0.0, bias=None), False):
         return None
     learns_bias = options.bias is not None and options.bias.requires_grad
     detached = {name: x.detach() for name, x in arrays_of(options).items()}
@@ -40,7 +41,7 @@ def sample_of(q: Tensor, k: Tensor, v: Tensor | None, options: Options) -> Sampl
 def _stock_call(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Callable[[], Tensor] | None:
     """Its mask is built beforehand, as a model builds one for all its layers."""
     call = Call(q, k, v, options, None)
-    causal = _fused.is_top_left_causal(call, WHOLE)
+    causal = host.is_top_left_causal(call, WHOLE)
     is_plain = not (options.dropout or arrays_of(options)) and (causal or call.sides(WHOLE) == (None, None))
     if not is_plain and math.prod(call.shape[:-1]) * call.keys > _MOST_SCORES:
         return None
@@ -74,6 +75,6 @@ def _speedup(sample: Sample, with_backward: bool) -> float | None:
 
     if (stock := _stock_call(q, k, v, options)) is None:
         return None
-    ours = partial(passes, lambda: _routes.attend(q, k, v, options, False)[0])
+    ours = partial(passes, lambda: _dispatch.attend(q, k, v, options, False)[0])
     seconds = median_seconds({"ours": ours, "stock": partial(passes, stock)}, 3)
     return seconds["stock"] / seconds["ours"]

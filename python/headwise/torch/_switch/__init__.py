@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import torch
 
 from ..._engine.fallback import report_fallback
-from .._version import TOO_OLD
+from .. import _compat
 from . import _attention, _layer, _ragged, _state
 
 _lock = threading.Lock()
@@ -20,8 +20,8 @@ _libraries: list[torch.library.Library] = []
 
 
 def _register() -> None:
-    if TOO_OLD:
-        report_fallback(TOO_OLD)
+    if _compat.UNSUPPORTED:
+        report_fallback(_compat.UNSUPPORTED)
         return
     with _lock:
         if _libraries:

@@ -15,10 +15,11 @@ from torch._guards import CompileContext
 from torch.compiler import config
 
 from ..._engine.options import Options
-from .. import _drop_in, _kernels, _ops
-from .._stock import has_fused_operator
+from .. import _compat, _drop_in, _kernels
+from .._dispatch import reason_to_decline
+from .._routes.host import has_fused_operator
 from . import _state
-from ._choice import FLOATS, declined, is_bypassed, reason_to_decline, replace_kernel
+from ._choice import FLOATS, declined, is_bypassed, replace_kernel
 
 _OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 _DECOMPOSITION = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -66,7 +67,7 @@ def _attention(
         output: Tensor = _OPERATOR._op_dk(_DECOMPOSITION, *arguments, scale=scale, enable_gqa=enable_gqa)
         return output
 
-    is_on, is_eager = _state.is_on_for_call(), _ops.is_plain_eager((q, k, v, attn_mask))
+    is_on, is_eager = _state.is_on_for_call(), _compat.is_plain_eager((q, k, v, attn_mask))
     if not is_eager:
         _tag_compiler_cache(is_on)
     # With `sdpa_kernel`, the caller has asked for another back end than the fused one.

@@ -1,4 +1,4 @@
-"""Which calls stay with PyTorch, and the way back to its kernels."""
+"""The way back to PyTorch's kernels."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -7,10 +7,8 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
-from ..._engine.fallback import is_strict, report_fallback
-from .. import _device, _tensors
+from ..._engine.fallback import report_fallback
 from . import _state
 
 Result = TypeVar("Result")
@@ -29,24 +27,6 @@ def bypassed() -> Iterator[None]:
         yield
     finally:
         _is_bypassed.reset(token)
-
-
-def reason_to_decline(q: Tensor, k: Tensor, v: Tensor, is_trained: bool, is_fused: bool = True) -> str | None:
-    """`is_fused` says that PyTorch has a fused kernel for the call. Its other path is always slower."""
-    if reason := _tensors.beyond_limits(q, v) or _device.lack_of_kernels(q):
-        return reason
-    reason = _slower(q, k, is_trained) if is_fused else None
-    return None if reason is None or is_strict() else f"PyTorch is faster {reason}"
-
-
-def _slower(q: Tensor, k: Tensor, is_trained: bool) -> str | None:
-    """docs/speed.md has the measurements. A tiny call is not worth handing back, which costs more than it loses."""
-    queries, size = q.shape[-2:]
-    if q.dtype.itemsize == 2:
-        return None
-    if q.dim() > 2 and q.shape[-3] != k.shape[-3] and queries < 32:  # It reads shared keys again for each head.
-        return None
-    return "on heads of size 384 and more" if size >= 384 and (is_trained or queries >= 32) else None
 
 
 def declined(reason: str, stock: Callable[[], Result]) -> Result:

@@ -9,8 +9,9 @@ from torch.nn import functional
 
 from ..._engine.fallback import is_strict
 from ..._engine.options import Options
-from .. import _routes
-from ._choice import FLOATS, declined, reason_to_decline, replace_kernel
+from .. import _dispatch
+from .._dispatch import reason_to_decline
+from ._choice import FLOATS, declined, replace_kernel
 
 
 def _visible(mask: Tensor, kind: int | None, batch: int, heads: int, length: int) -> Tensor | None:
@@ -63,12 +64,12 @@ def _multi_head_attention(
 
     q, k, v = functional.linear(tokens, input_weight, input_bias).unflatten(-1, (3, heads, -1)).unbind(-3)
     if query.is_nested:
-        output = functional.linear(_routes.attend(q, k, v, options, False)[0].flatten(1), output_weight, output_bias)
+        output = functional.linear(_dispatch.attend(q, k, v, options, False)[0].flatten(1), output_weight, output_bias)
         strides = query._nested_tensor_strides()
         return torch._nested_view_from_buffer(output.flatten(), sizes, strides, starts[:-1] * width), None
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    weights = _routes.attend(q, k, None, options, False)[0] if need_weights else None
-    attended = _routes.attend(q, k, v, options, False)[0] if weights is None else weights @ v
+    weights = _dispatch.attend(q, k, None, options, False)[0] if need_weights else None
+    attended = _dispatch.attend(q, k, v, options, False)[0] if weights is None else weights @ v
     output = functional.linear(attended.transpose(1, 2).flatten(2), output_weight, output_bias)
     return output, weights.mean(1) if weights is not None and average_weights else weights
 

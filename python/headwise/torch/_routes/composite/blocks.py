@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._engine.blocks import shape_of_numbers
-from .._engine.options import Options
+from ...._engine.blocks import shape_of_numbers
+from ...._engine.options import Options
 
 _FEWEST_ROWS = 16
 

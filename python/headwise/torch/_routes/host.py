@@ -2,16 +2,18 @@
 
 import math
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from .._engine.options import Options
-from . import _chunks
-from ._blocks import WHOLE, Block, Call
-from ._stock import stock_attention
+from ..._engine.options import Options
+from .._checks import check_call
+from .._compat import stock_attention
+from .._tensors import needs_gradient
+from .composite import chunks
+from .composite.blocks import WHOLE, Block, Call
 
 #: The elements of a block's mask, which PyTorch turns into floats.
 MOST_MASK = 1 << 24
@@ -21,6 +23,18 @@ _KNOWN = (
     "dropout",
 )  # fmt: skip
 _UNKNOWN = [(name, default) for name, default in Options._field_defaults.items() if name not in _KNOWN]
+
+
+def has_fused_operator(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, shares_heads: bool
+) -> bool:
+    """On the CPU. Without one, PyTorch takes its math path, which builds all the scores, in float32 or wider."""
+    if dropout > 0 or not q.dim() == k.dim() == v.dim() == 4:
+        return False
+    if mask is not None and (mask.requires_grad or mask.dim() == 3):
+        return False
+    is_alike = q.shape[0] == k.shape[0] == v.shape[0] and q.shape[3] == v.shape[3] and k.shape[1] == v.shape[1]
+    return is_alike and (shares_heads or q.shape[1] == k.shape[1]) and q.stride(3) == k.stride(3) == v.stride(3) == 1
 
 
 def can_express(q: Tensor, k: Tensor, v: Tensor | None, options: Options, want_lse: bool) -> bool:
@@ -111,31 +125,31 @@ class _SecondDerivative(torch.autograd.Function):
             return gradient, None, None, None, None, None
         q, k, v, bias = ctx.saved_tensors
         wanted = (*ctx.needs_input_grad[1:5], False)
-        return None, *_chunks.gradients(q, k, v, ctx.options._replace(bias=bias), None, gradient, None, wanted)
+        return None, *chunks.gradients(q, k, v, ctx.options._replace(bias=bias), None, gradient, None, wanted)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, needs_gradient: bool) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, want_lse: bool, rows: None) -> tuple[Tensor, None]:
+    check_call(q, k, v, options, None)
+    is_trained = needs_gradient((q, k, v, options.bias))
     call = Call(q, k, v, options, None)
     inputs = [_in_four_axes(call, x) for x in (call.q, call.k, call.v)]
     given = [x for x in (call.options.mask, call.options.bias) if x is not None]
     if not _has_kernel(q, v, options.bias):
-        most_pairs = _chunks.most_pairs(call)
+        most_pairs = chunks.most_pairs(call)
     elif any(x.shape[-2] > 1 and x.shape[-1] > 1 for x in given) or _needs_no_mask_of_pairs(call):
         most_pairs = call.queries * call.keys
     else:
         most_pairs = MOST_MASK // math.prod(call.heads if any(x.shape[-3] > 1 for x in given) else call.heads[:-1])
     blocks = list(call.blocks(most_pairs))
     # Autograd would keep every block's mask.
-    run = (
-        partial(checkpoint, _attend_block, use_reentrant=False) if needs_gradient and len(blocks) > 1 else _attend_block
-    )
+    run = partial(checkpoint, _attend_block, use_reentrant=False) if is_trained and len(blocks) > 1 else _attend_block
     output: Any = None
     for block in blocks:
         output = call.with_rows(output, block, run(call, block, *inputs))
     output = output.reshape(call.shape)
-    if needs_gradient and not options.dropout > 0 and not torch.compiler.is_compiling():
+    if is_trained and not options.dropout > 0 and not torch.compiler.is_compiling():
         output = _SecondDerivative.apply(output, q, k, v, options.bias, options)
-    return cast(Tensor, output)
+    return output, None
 
 
 def _needs_no_mask_of_pairs(call: Call) -> bool:

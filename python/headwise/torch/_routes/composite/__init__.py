@@ -1,4 +1,7 @@
-"""The composite path on any keys and values. It dequantizes them whole, and takes ragged sequences one by one."""
+"""The whole contract in PyTorch's own operations, for other devices, exporters and the higher derivatives.
+
+This file dequantizes keys and values whole, and takes ragged sequences one by one. `chunks.py` does the arithmetic.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -7,9 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._engine.blocks import BLOCK_BYTES
-from .._engine.options import Options
-from . import _chunks
+from ...._engine.blocks import BLOCK_BYTES
+from ...._engine.options import Options
+from ... import _compat
+from ..._checks import check_call
+from ..._tensors import seeded
+from . import chunks
 
 
 def dequantized(data: Any, kind: str | None) -> Any:
@@ -73,9 +79,9 @@ def _sequences(k: Tensor, options: Options) -> Iterator[_Sequence]:
 def attend(
     q: Tensor, k: Tensor, v: Tensor | None, options: Options, want_lse: bool, rows: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    """As `_chunks.attend`."""
+    """As `chunks.attend`."""
     if options.query_starts is None:
-        return _chunks.attend(q, *_as_numbers(k, v, options), want_lse, rows)
+        return chunks.attend(q, *_as_numbers(k, v, options), want_lse, rows)
     assert v is not None
     no_values = dequantized(v[:0], options.value_kind)
     outputs = [q.new_empty((q.shape[1], 0, no_values.shape[-1]))]
@@ -85,6 +91,15 @@ def attend(
         outputs.append(output)
         lses += [] if lse is None else [lse]
     return torch.cat(outputs, 1).transpose(0, 1), torch.cat(lses, 1).T.contiguous() if want_lse else None
+
+
+def checked_attend(
+    q: Tensor, k: Tensor, v: Tensor | None, options: Options, want_lse: bool, rows: Tensor | None
+) -> Any:
+    """The route. An exported program draws its dropout with a standard operator, and so gets no seed."""
+    check_call(q, k, v, options, rows)
+    is_exported = _compat.is_exporting_to_onnx() or _compat.is_exporting()
+    return attend(q, k, v, options if is_exported else seeded(options, q), want_lse, rows)
 
 
 def _add_shares(totals: Sequence[Any], shares: Sequence[Any], one: _Sequence, index: int) -> None:
@@ -106,9 +121,9 @@ def gradients(
     lse_gradient: Tensor | None,
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
-    """As `_chunks.gradients`."""
+    """As `chunks.gradients`."""
     if options.query_starts is None:
-        return _chunks.gradients(q, *_as_numbers(k, v, options), rows, output_gradient, lse_gradient, wanted)
+        return chunks.gradients(q, *_as_numbers(k, v, options), rows, output_gradient, lse_gradient, wanted)
     if options.block_table is not None:
         raise ValueError("block_table was given, but a call on pages has no gradients")
     arguments = zip((q, k, v, None, options.sinks), wanted, strict=True)
@@ -123,12 +138,12 @@ def gradients(
 def second_gradients(
     inputs: Sequence[Any], options: Options, rows: Tensor | None, cotangents: Sequence[Any]
 ) -> list[Tensor | None]:
-    """As `_chunks.second_gradients`."""
+    """As `chunks.second_gradients`."""
     q, k, v, *others = inputs
     has_gradient = [x is not None and x.is_floating_point() for x in inputs]
     if options.query_starts is None:
         k, v, plain = _as_numbers(k, v, options)
-        results = _chunks.second_gradients([q, k, v, *others], plain, rows, cotangents)
+        results = chunks.second_gradients([q, k, v, *others], plain, rows, cotangents)
         return [x if kept else None for x, kept in zip(results, has_gradient, strict=True)]
     totals = [x.new_zeros(x.shape) if kept else None for x, kept in zip(inputs, has_gradient, strict=True)]
     for index, one in enumerate(_sequences(k, options)):

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._engine.options import Options
-from . import _dropout
-from ._blocks import Block, Call
-from ._tensors import has_autocast
+from ...._engine.options import Options
+from ... import _compat
+from ..._tensors import has_autocast
+from .blocks import Block, Call
+from .dropout import kept_by_dropout
 
 #: The scores of a block, over all its heads. The backward pass holds about eight arrays of this size.
 MOST_SCORES = 1 << 21
@@ -108,7 +109,7 @@ class _Pass:
         if seed is None:
             return functional.dropout(torch.ones_like(weights), rate)
         query, _, key = self.call.indices(block)
-        return _dropout.kept(seed, rate, self.call.heads, query, key).to(weights.dtype) * (
+        return kept_by_dropout(seed, rate, self.call.heads, query, key).to(weights.dtype) * (
             1 / (1 - rate) if rate < 1 else 0
         )
 
@@ -130,7 +131,7 @@ def _without_autocast(q: Tensor) -> Any:
 def attend(
     q: Tensor, k: Tensor, v: Tensor | None, options: Options, want_lse: bool, rows: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    """As `_routes.attend`, on checked arguments. If autograd records it, it keeps every block's weights."""
+    """As a route, on checked arguments. If autograd records it, it keeps every block's weights."""
     with _without_autocast(q):
         work = _Pass(q, k, v, options, rows)
         output = lse = None
@@ -160,7 +161,7 @@ def _add(total: Tensor | None, shape: Sequence[int], part: Tensor, rows: slice |
 
 def _add_product(total: Tensor | None, shape: Sequence[int], left: Tensor, right: Tensor, keys: slice) -> Tensor:
     """Adds leftᵀ·right to dk or dv. The product is as large as those, so it is not built where that can be helped."""
-    is_transformed = torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()
+    is_transformed = torch.is_grad_enabled() or _compat.is_transformed()
     if total is None or left.shape[:-2] != total.shape[:-2] or is_transformed:
         return _add(total, shape, left.mT @ right, keys, slice(None))
     left, right, target = (x.flatten(0, -3) for x in (left, right, total))

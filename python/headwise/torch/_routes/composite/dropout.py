@@ -22,7 +22,7 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ _shifted(x, 31)
 
 
-def kept(seed: Tensor, rate: float, heads_shape: Sequence[int], query: Tensor, key: Tensor) -> Tensor:
+def kept_by_dropout(seed: Tensor, rate: float, heads_shape: Sequence[int], query: Tensor, key: Tensor) -> Tensor:
     """Whether each weight of `[*heads_shape, query, key]` stays. `query` is a column of indices, and `key` a row."""
     *batch, heads = heads_shape
     start = _mix(seed.to(query.device, torch.int64))
