@@ -31,9 +31,22 @@ def python(*arguments, **environment):
 
 
 def run_script(code, **environment):
-    """What `code` prints in a new process, where `peak_mb(f)` is the memory that f() adds at its peak."""
+    """What `code` prints in a new process, where `peak_mb(f)` is the memory that f() adds at its peak.
+
+    `seconds_to_stop(f, after)` interrupts f() as Ctrl-C does, and gives the time that it then takes to stop. Both times
+    are the processor time of all the process's threads, which other programs' load does not change.
+    """
     prelude = """
-        import re, pathlib
+        import re, pathlib, signal, time
+        def seconds_to_stop(function, after):
+            signal.signal(signal.SIGPROF, signal.default_int_handler)
+            due = time.process_time() + after
+            signal.setitimer(signal.ITIMER_PROF, after)
+            try:
+                function()
+            except KeyboardInterrupt:
+                return time.process_time() - due
+            raise AssertionError("the call ended before it was interrupted")
         def peak_mb(function):
             status = pathlib.Path("/proc/self/status")
             read = lambda field: int(re.findall(field + r":\\s*(\\d+)", status.read_text())[0])

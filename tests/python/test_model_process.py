@@ -11,6 +11,7 @@ from support import python, run_script
 
 import headwise
 from headwise._io.files import atomic_path
+from headwise._io.text import normalized
 
 TEXT = network("Embedding(50, 32, true) MultiHeadAttention(2, rope=true) GlobalAveragePooling1D() Output(2)", "(None,)")
 LINE = network("Dense(1)", "(2,)")
@@ -65,27 +66,29 @@ def test_set_weights_sets_all_or_none(wrong):
         "headwise.Model('network N { input: (30000,) layers: Dense(30000) }')",
         "headwise.MultiHeadAttention(16384, 32)",
         "text.predict_text('so ' * 20_000_000)",
+        "text.predict_text('the\\u0301 ' * 20_000_000)",
+        "ids.predict(np.ones((1, 8_000_000), np.int32))",
         "ids.predict(long_and_short)",
     ],
 )
 def test_long_calls_stop_at_ctrl_c(call, tmp_path):
     (tmp_path / "t.csv").write_text("text,label\ngood,a\nbad,b\n")
     printed = run_script(f"""
-        import signal, time, numpy as np, headwise
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        import numpy as np, headwise
         headwise.set_num_threads(2)
         text, ids = headwise.Model({TEXT!r}), headwise.Model({TEXT!r})
         text.train({str(tmp_path / "t.csv")!r}, epochs=1)
         long_and_short = np.ones((3, 200_000), np.int32)
         long_and_short[1:, 300:] = 0
-        due = time.monotonic() + 0.3
-        signal.setitimer(signal.ITIMER_REAL, 0.3)
-        try:
-            {call}
-        except KeyboardInterrupt:
-            print(time.monotonic() - due)
+        print(seconds_to_stop(lambda: {call}, 0.3))
     """)
     assert float(printed) < 1
+
+
+@pytest.mark.parametrize("unit", ["e\u0323\u0301 ", "a\r\r\n", "\u1100\u1161\u11a8", "\u304b\u3099\u4e00"])
+def test_a_long_text_is_normalized_as_a_short_one_is(unit):
+    for start in ("", "x", "xx", "xxx"):
+        assert normalized(start + unit * 100_000) == start + normalized(unit) * 100_000
 
 
 @pytest.mark.parametrize(

@@ -15,18 +15,10 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @linux_only
 def test_a_long_causal_call_needs_little_memory_and_stops_at_ctrl_c():
     printed = run_script("""
-        import os, signal, threading, time, numpy as np, headwise
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        import numpy as np, headwise
         q = np.random.default_rng(0).standard_normal((1, 8, 65536, 64), np.float32)
-        def interrupted():
-            threading.Timer(3, os.kill, (os.getpid(), signal.SIGINT)).start()
-            try:
-                headwise.attention(q, q, q, causal=True)
-            except KeyboardInterrupt:
-                print(time.monotonic() - start - 3)
         headwise.set_num_threads(2)
-        start = time.monotonic()
-        print(peak_mb(interrupted))
+        print(peak_mb(lambda: print(seconds_to_stop(lambda: headwise.attention(q, q, q, causal=True), 6))))
     """)
     delay, megabytes = map(float, printed.split())
     assert delay < 1

@@ -2,6 +2,7 @@
 
 import codecs
 import math
+import re
 import unicodedata
 from pathlib import Path
 
@@ -11,11 +12,21 @@ _NAME_IT = (
     "Save it as UTF-8, or name its encoding with --encoding (encoding= in Python): "
     "cp1252 for Western Excel's CSV, cp1251 for Russian Excel's"
 )
+#: A piece ends before a space, a Latin letter or an ideograph, since those never combine with what is before them.
+_PIECE_LENGTH = 1 << 18
+_PIECE = re.compile(rf".{{1,{_PIECE_LENGTH}}}[^ -\u02ff\u4e00-\u9fff]*", re.DOTALL)
+
+
+def _normalized_piece(text: str) -> str:
+    return unicodedata.normalize("NFC", text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def normalized(text: str) -> str:
     """An accented letter has several spellings in Unicode, and so has a line's end."""
-    return unicodedata.normalize("NFC", text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n"))
+    if len(text) <= _PIECE_LENGTH:
+        return _normalized_piece(text)
+    # Python looks for Ctrl-C only between its library's calls.
+    return "".join(_normalized_piece(piece[0]) for piece in _PIECE.finditer(text))
 
 
 def check_encoding(encoding: str | None) -> None:

@@ -58,11 +58,14 @@ void share_among_maxima(const Matrix& x, const Tokens& tokens, const float* maxi
 
 }  // namespace
 
-SinusoidTable::SinusoidTable(Index length, Index width) : table_{nullptr, length, width} {
+SinusoidTable::SinusoidTable(Index length, Index width, Watch& watch) : table_{nullptr, length, width} {
   memory_ = Buffer<float>::zeros(table_.size());
   table_.data = memory_.data();
   const Sinusoids sinusoids(width, Rotary{}.base);
-  for (Index position = 0; position < length; ++position) sinusoids.write(position, table_.row(position));
+  for (Index position = 0; position < length; ++position) {
+    sinusoids.write(position, table_.row(position));
+    watch.advance(width);
+  }
 }
 
 void embed(const Matrix& table, const std::int32_t* ids, const Matrix& y, Team& team) {

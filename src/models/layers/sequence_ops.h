@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "engine/core/buffer.h"
+#include "engine/core/watch.h"
 #include "engine/layer/rotary.h"
 #include "models/layers/matrix_ops.h"
 #include "models/layers/settings.h"
@@ -13,7 +14,7 @@ namespace headwise::layers {
 /// Row p holds the Sinusoids of position p, so that a step computes none. For sinusoidal and for rotary positions.
 class SinusoidTable {
  public:
-  SinusoidTable(Index length, Index width);
+  SinusoidTable(Index length, Index width, Watch& watch);
 
   [[nodiscard]] const Matrix& table() const { return table_; }
 

@@ -73,7 +73,7 @@ void generate_ids(const State& state, std::string_view text, const GenerateOptio
   const Index usual = !decodes && vocabulary ? state.language.length : most_context;
   const Index window = std::min({longest(state, decodes ? 1 : 0), usual, std::ssize(tokens) + options.max_tokens});
   Samples samples = one_sample(decodes ? std::vector{fitted(state, given), Ids(window)} : std::vector(1, Ids(window)));
-  const Workload workload(state, samples);
+  const Workload workload(state, samples, context);
   Pass pass(workload, Mode::generate, {});
   Team team(context);
 

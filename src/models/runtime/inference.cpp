@@ -39,7 +39,7 @@ layers::LossTotals score(SampleLoop& loop, const Progress& progress) {
 }
 
 Array predict(const State& state, const Samples& samples, const Context& context, const Progress& progress) {
-  const Workload workload(state, samples);
+  const Workload workload(state, samples, context);
   Array result{output_shape(state, samples), {}};
   const Index size = element_count(result.shape);
   SampleLoop loop(workload, Mode::predict, first_indices(samples.count), static_cast<double>(size) * sizeof(float),
@@ -66,7 +66,7 @@ Array predict(const State& state, const Samples& samples, const Context& context
 }
 
 Metrics evaluate(const State& state, const Samples& samples, const Context& context, const Progress& progress) {
-  const Workload workload(state, samples);
+  const Workload workload(state, samples, context);
   SampleLoop loop(workload, Mode::score, first_indices(samples.count), 0, context);
   return metrics_of(state.graph, score(loop, progress));
 }

@@ -33,7 +33,7 @@ class Recorder final : public AttentionHook {
 
 std::vector<AttentionCall> observe(const State& state, const Samples& samples, Index sample, const Context& context) {
   if (sample < 0 || sample >= samples.count) fail("sample is ", sample, ", and the data has ", samples.count);
-  const Workload workload(state, samples);
+  const Workload workload(state, samples, context);
   Recorder recorder(state);
   Team team(context);
   Pass(workload, Mode::observe, {}).forward({.samples = {&sample, 1}, .hook = &recorder}, team);

@@ -5,7 +5,8 @@
 
 namespace headwise::runtime {
 
-Workload::Workload(const State& model, const Samples& data) : state(model), samples(data) {
+Workload::Workload(const State& model, const Samples& data, const Context& context) : state(model), samples(data) {
+  Watch watch(context);
   for (NodeId id = 0; id < state.graph.nodes.size(); ++id) {
     const Node& node = state.graph.nodes[id];
     const auto* positions = operation_of<op::Positions>(node);
@@ -14,7 +15,7 @@ Workload::Workload(const State& model, const Samples& data) : state(model), samp
     const Index length = larger(rows_of(state, samples, id), rows_of(state, samples, node.inputs.back()));
     const Index width = attention != nullptr ? attention->key_dim : node.shape.back();
     check_memory(8 * static_cast<double>(length) * static_cast<double>(width), "a sequence of this length");
-    sinusoids_of_[id] = &sinusoids_.try_emplace({length, width}, length, width).first->second;
+    sinusoids_of_[id] = &sinusoids_.try_emplace({length, width}, length, width, watch).first->second;
   }
 }
 

@@ -20,7 +20,7 @@ using layers::Matrix;
 /// What all the passes over one set of samples share.
 class Workload {
  public:
-  Workload(const State& model, const Samples& data);
+  Workload(const State& model, const Samples& data, const Context& context);
 
   /// For a node with sinusoidal or rotary positions.
   [[nodiscard]] const Matrix& sinusoids(NodeId node) const { return sinusoids_of_.at(node)->table(); }

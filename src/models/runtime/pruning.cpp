@@ -139,7 +139,7 @@ Scores sensitivities(const State& state, const Samples& samples, const Context& 
   const auto gather = [&](const Scores& part) {
     for (const auto& [node, sums] : part) std::ranges::transform(sums, total[node], total[node].begin(), std::plus());
   };
-  const Workload workload(state, samples);
+  const Workload workload(state, samples, context);
   SampleLoop(workload, Mode::differentiate, first_indices(samples.count), 0, context)
       .run<Scores>(measure, gather, progress);
   for (auto& [node, sums] : total) {

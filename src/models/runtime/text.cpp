@@ -53,10 +53,11 @@ Column encode_all(const Vocabulary& vocabulary, std::span<const std::string> tex
   for (const std::string& text : texts) {
     vocabulary.encode(text, column.ids, watch);
     column.length = column.size = larger(column.length, std::ssize(column.ids) - column.starts.back());
+    report.unknown_tokens +=
+        std::count(column.ids.begin() + column.starts.back(), column.ids.end(), Vocabulary::unknown);
     column.starts.push_back(std::ssize(column.ids));
   }
   report.tokens += std::ssize(column.ids);
-  report.unknown_tokens += std::ranges::count(column.ids, Vocabulary::unknown);
   return column;
 }
 
@@ -68,7 +69,8 @@ Index padded_length(const State& state, Index wanted) {
 }
 
 /// Puts each text between `before` and `after`, and cuts it to `length`. Adds those that were longer to `truncated`.
-Column cut_to(const Column& texts, Index length, Index& truncated, const Ids& before = {}, const Ids& after = {}) {
+Column cut_to(const Column& texts, Index length, Index& truncated, Watch& watch, const Ids& before = {},
+              const Ids& after = {}) {
   Column column{.length = length, .size = length, .starts = {0}};
   column.ids.reserve(texts.ids.size());
   for (Index sample = 0; sample < texts.count(); ++sample) {
@@ -79,13 +81,17 @@ Column cut_to(const Column& texts, Index length, Index& truncated, const Ids& be
       ++truncated;
     }
     column.starts.push_back(std::ssize(column.ids));
+    watch.advance(std::ssize(texts.ids_of(sample)));
   }
   return column;
 }
 
 void encode_windows(const State& state, const std::vector<std::string>& texts, EncodedTexts& result, Watch& watch) {
   std::string joined;
-  for (const std::string& text : texts) joined += (&text == texts.data() ? "" : "\n") + text;
+  for (const std::string& text : texts) {
+    joined.append(&text == texts.data() ? "" : "\n").append(text);
+    watch.advance(std::ssize(text));
+  }
   const Ids ids = encode_all(required(state.language.source), {&joined, 1}, result, watch).ids;
   const Index pairs = std::ssize(ids) - 1;
   const Index length = has_free_length(state, 0) ? clamped(pairs, 1, state.language.length) : longest(state, 0);
@@ -97,6 +103,7 @@ void encode_windows(const State& state, const std::vector<std::string>& texts, E
     const auto first = ids.begin() + smaller(start, pairs - length);
     x.ids.insert(x.ids.end(), first, first + length);
     y.ids.insert(y.ids.end(), first + 1, first + length + 1);
+    watch.advance(length);
   }
 }
 
@@ -165,23 +172,23 @@ EncodedTexts encode_texts(const State& state, const std::vector<std::string>& te
     return result;
   }
   const Column sources = encode_all(required(state.language.source), texts, result, watch);
-  result.arrays[input_node(state, 0).name] = cut_to(sources, padded_length(state, sources.length), result.truncated);
+  result.arrays[input_node(state, 0).name] =
+      cut_to(sources, padded_length(state, sources.length), result.truncated, watch);
   if (text_task(state) != TextTask::encoder_decoder) return result;
 
   const Column decoded = encode_all(required(state.language.target), targets, result, watch);
   const Index length = has_free_length(state, 1) ? smaller(decoded.length + 1, longest(state, 1)) : longest(state, 1);
-  result.arrays["y"] = cut_to(decoded, length, result.truncated, {}, {Vocabulary::end});
+  result.arrays["y"] = cut_to(decoded, length, result.truncated, watch, {}, {Vocabulary::end});
   Index counted_already = 0;
-  result.arrays[input_node(state, 1).name] = cut_to(decoded, length, counted_already, {Vocabulary::start});
+  result.arrays[input_node(state, 1).name] = cut_to(decoded, length, counted_already, watch, {Vocabulary::start});
   return result;
 }
 
 Ids read_tokens(const State& state, std::string_view text, const Context& context) {
   if (text_task(state) == TextTask::none) fail("the network ", state.graph.name, " does not read text; give it arrays");
-  if (!is_utf8(text)) fail("the text is not UTF-8");
   Ids ids;
+  Watch watch(context);
   if (state.language.source) {
-    Watch watch(context);
     state.language.source->encode(text, ids, watch);
     return ids;
   }
@@ -193,11 +200,12 @@ Ids read_tokens(const State& state, std::string_view text, const Context& contex
     std::int32_t id = -1;
     if (std::from_chars(word.data(), word.data() + word.size(), id).ptr != word.data() + word.size() || id < 0 ||
         id >= limit) {
-      fail("the text has '", word.substr(0, 40), "'; expected token ids from 0 to ", limit - 1,
+      fail("the text has '", as_utf8(word.substr(0, 40)), "'; expected token ids from 0 to ", limit - 1,
            ", since the model was not trained on text and has no vocabulary");
     }
     ids.push_back(id);
     at += word.size();
+    watch.advance(std::ssize(word));
   }
   return ids;
 }

@@ -179,8 +179,8 @@ void run_epochs(State& state, const TrainingData& data, const TrainOptions& opti
   std::vector<Index> chosen = first_indices(samples.count);
   const std::vector<Index> held =
       data.validation ? first_indices(apart.count) : hold_out(chosen, state.graph.training.validation_split);
-  const Workload workload(state, samples);
-  const Workload validation_workload(state, data.validation ? apart : samples);
+  const Workload workload(state, samples, context);
+  const Workload validation_workload(state, data.validation ? apart : samples, context);
   std::optional<SampleLoop> validation;
   if (!held.empty()) validation.emplace(validation_workload, Mode::score, held, 0, context);
   const Index count = std::ssize(chosen);

@@ -48,8 +48,9 @@ void for_each_token(const Vocabulary::Rules& rules, std::string_view text, Watch
     if (alone) end_token();
   };
   while (!text.empty()) {
-    char32_t c = take_character(text);
-    if (by_words) c = straightened(c);
+    const std::optional<char32_t> next = take_valid_character(text);
+    if (!next) fail("the text is not UTF-8");
+    char32_t c = by_words ? straightened(*next) : *next;
     if (rules.folding != Folding::none && is_space(c)) c = ' ';
     const auto [first, second, third] = folded(c, rules.folding);
     add(first);
@@ -58,6 +59,7 @@ void for_each_token(const Vocabulary::Rules& rules, std::string_view text, Watch
     watch.advance(0);
   }
   end_token();
+  watch.advance(0);
 }
 
 bool needs_space(std::string_view before, std::string_view after) {
@@ -67,6 +69,50 @@ bool needs_space(std::string_view before, std::string_view after) {
   };
   return !is_one_of(before, "([{\n-/") && !is_one_of(after, ".,;:!?)]}%\n-/");
 }
+
+/// A flat hash table. With millions of tokens, std::unordered_map takes a second to grow or to be freed, and nothing
+/// can interrupt that.
+class TokenCounts {
+ public:
+  void add(const std::string& token, Watch& watch) {
+    if (2 * counts_.size() >= slots_.size()) {
+      slots_.assign(2 * slots_.size(), none);
+      for (std::size_t index = 0; index < counts_.size(); ++index, watch.advance(0))
+        slot_of(counts_[index].first) = index;
+    }
+    std::size_t& slot = slot_of(token);
+    if (slot == none) {
+      slot = counts_.size();
+      counts_.emplace_back(token, 0);
+    }
+    ++counts_[slot].second;
+  }
+
+  /// Equally common tokens are in the order of their bytes.
+  void append_commonest(Index most, std::vector<std::string>& tokens, Watch& watch) && {
+    const auto end = counts_.begin() + smaller(most, std::ssize(counts_));
+    std::ranges::partial_sort(counts_, end, [&](const Count& a, const Count& b) {
+      watch.advance(0);
+      return a.second != b.second ? a.second > b.second : a.first < b.first;
+    });
+    for (auto count = counts_.begin(); count != end; ++count) tokens.push_back(std::move(count->first));
+  }
+
+ private:
+  using Count = std::pair<std::string, Index>;
+  static constexpr std::size_t none = ~std::size_t{0};
+
+  std::size_t& slot_of(const std::string& token) {
+    for (std::size_t hash = std::hash<std::string>()(token);; ++hash) {
+      std::size_t& slot = slots_[hash & (slots_.size() - 1)];
+      if (slot == none || counts_[slot].first == token) return slot;
+    }
+  }
+
+  std::vector<Count> counts_;
+  /// Places in `counts_`. Their number is a power of two.
+  std::vector<std::size_t> slots_ = std::vector<std::size_t>(64, none);
+};
 
 }  // namespace
 
@@ -81,16 +127,10 @@ Vocabulary Vocabulary::learn(const Rules& rules, std::span<const std::string> te
   if (rules.has_markers) tokens.insert(tokens.end(), {"<start>", "<end>"});
   if (size <= std::ssize(tokens))
     fail("the network has only ", size, " token ids, and text needs more than the ", tokens.size(), " reserved ones");
-  std::unordered_map<std::string, Index> counts;
+  TokenCounts counts;
   for (const std::string& text : texts)
-    for_each_token(rules, text, watch, [&](const std::string& token) { ++counts[token]; });
-  std::vector<std::pair<Index, std::string_view>> ranked;
-  ranked.reserve(counts.size());
-  for (const auto& [token, count] : counts) ranked.emplace_back(-count, token);
-  const Index kept = smaller(std::ssize(ranked), size - std::ssize(tokens));
-  std::ranges::partial_sort(ranked, ranked.begin() + kept);
-  ranked.resize(kept);
-  for (const auto& [count, token] : ranked) tokens.emplace_back(token);
+    for_each_token(rules, text, watch, [&](const std::string& token) { counts.add(token, watch); });
+  std::move(counts).append_commonest(size - std::ssize(tokens), tokens, watch);
   return {rules, std::move(tokens)};
 }
 

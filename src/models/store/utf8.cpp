@@ -11,8 +11,14 @@ constexpr std::array<char32_t, 6> least{0, 0, 0x80, 0x800, 0x10000, 0x110000};
 
 }  // namespace
 
-char32_t take_character(std::string_view& text) {
+char32_t take_character(std::string_view& text) { return take_valid_character(text).value_or(U'\ufffd'); }
+
+std::optional<char32_t> take_valid_character(std::string_view& text) {
   const auto lead = static_cast<unsigned char>(text[0]);
+  if (lead < 0x80) {
+    text.remove_prefix(1);
+    return lead;
+  }
   const auto size = static_cast<std::size_t>(std::countl_one(lead));
   bool valid = size >= 2 && size <= 4 && size <= text.size();
   char32_t character = lead & (0x7fU >> size);
@@ -23,8 +29,7 @@ char32_t take_character(std::string_view& text) {
   }
   valid = valid && character >= least.at(size) && character < least.back() && character >> 11U != 0x1b;
   text.remove_prefix(valid ? size : 1);
-  const char32_t single = lead < 0x80 ? char32_t{lead} : U'\ufffd';
-  return valid ? character : single;
+  return valid ? std::optional(character) : std::nullopt;
 }
 
 void append_character(std::string& text, char32_t character) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -7,6 +8,9 @@ namespace headwise {
 
 /// Removes the first character from `text`, which is not empty. A byte that is not UTF-8 gives U+FFFD.
 [[nodiscard]] char32_t take_character(std::string_view& text);
+
+/// The same, but such a byte gives nothing.
+[[nodiscard]] std::optional<char32_t> take_valid_character(std::string_view& text);
 
 void append_character(std::string& text, char32_t character);
 
