@@ -1,10 +1,15 @@
-"""Keras's multi-head layer on Headwise's kernels."""
+"""Keras's multi-head layer on Headwise's kernels. This file has every private name of Keras's that the layer uses."""
 
+import inspect
 import math
+import re
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ._engine.attention import attention, attention_weights
-from ._engine.fallback import report_fallback
+from ._engine.fallback import report_fallback, unknown_reason
+from ._engine.hosts import assumption
 
 try:
     import keras
@@ -19,6 +24,24 @@ except ModuleNotFoundError as error:
 
 __all__ = ["MultiHeadAttention"]
 
+_Stock = keras.layers.MultiHeadAttention
+#: The arguments of the stock layer's methods, in order. Each may have `use_causal_mask` after them.
+_ARGUMENTS = {
+    "call": "query value key query_mask value_mask key_mask attention_mask return_attention_scores training",
+    "_compute_attention_mask": "query value query_mask value_mask key_mask attention_mask",
+    "_compute_attention": "query key value attention_mask training return_attention_scores",
+}
+_KNOWN_SETTINGS = re.compile(
+    r"num_heads|(key|value)_dim|dropout|use_(bias|gate)|output_shape|attention_axes|sliding_window|flash_attention|seed"
+    r"|\w+_(initializer|regularizer|constraint)|self|kwargs"
+)
+#: What a later Keras has added to the constructor, with the defaults. A layer that sets any is left to Keras.
+_NEW_SETTINGS = {
+    x.name: x.default
+    for x in inspect.signature(_Stock.__init__).parameters.values()
+    if not _KNOWN_SETTINGS.fullmatch(x.name)
+}
+
 
 class _Masks(NamedTuple):
     """The masks of a call, kept apart so that they are not multiplied out to queries × keys."""
@@ -30,6 +53,39 @@ class _Masks(NamedTuple):
     window: tuple[int, int] | None = None
 
 
+@assumption(
+    "keras",
+    "the private methods of MultiHeadAttention",
+    purpose="hand the masks and the projected inputs to the kernels",
+    otherwise="the stock layer runs",
+)
+def _METHODS() -> bool:
+    """`call` must pass what one method returns on to the other, and the stock methods must compute what ours do."""
+    for method, names in _ARGUMENTS.items():
+        given = list(inspect.signature(getattr(_Stock, method)).parameters)[1:]
+        if given not in (names.split(), [*names.split(), "use_causal_mask"]):
+            return False
+
+    class Probe(_Stock):  # type: ignore[misc,valid-type]
+        def _compute_attention_mask(self, *args: Any, **kwargs: Any) -> _Masks:
+            return _Masks(pairs=super()._compute_attention_mask(*args, **kwargs))
+
+        def _compute_attention(self, q: Any, k: Any, v: Any, masks: _Masks, *args: Any, **kwargs: Any) -> Any:
+            return super()._compute_attention(q, k, v, masks.pairs, *args, **kwargs)
+
+    x = np.sin(np.arange(12, dtype="float32")).reshape(1, 3, 4)
+    window = {"sliding_window": 2} if "sliding_window" in inspect.signature(_Stock.__init__).parameters else {}
+    layer = Probe(1, 4, dropout=0.5, seed=0, use_bias=False, kernel_initializer="zeros", dtype="float32", **window)
+    layer.build(x.shape, x.shape)
+    for weight in layer.trainable_weights:
+        weight.assign(np.eye(4).reshape(weight.shape))
+    layer._dropout_layer.seed_generator.next()
+    output = layer(x, x, attention_mask=np.array([[[1, 1, 1], [0, 1, 1], [1, 1, 1]]], bool), use_causal_mask=True)
+    weights = np.exp(x[0] @ x[0].T / 2) * [[1, 0, 0], [0, 1, 0], [getattr(layer, "_sliding_window", None) != 2, 1, 1]]
+    expected = weights / weights.sum(1, keepdims=True) @ x
+    return bool(keras.ops.all(keras.ops.abs(output - keras.ops.convert_to_tensor(expected, "float32")) < 0.02))
+
+
 @keras.saving.register_keras_serializable(package="headwise")
 class MultiHeadAttention(keras.layers.MultiHeadAttention):  # type: ignore[misc]
     """`keras.layers.MultiHeadAttention`, with the same arguments, weights and config.
@@ -37,14 +93,30 @@ class MultiHeadAttention(keras.layers.MultiHeadAttention):  # type: ignore[misc]
     Headwise's kernels serve the PyTorch back end. On the others this is the stock layer, and says so once.
     """
 
-    def _is_served(self, query: Any) -> bool:
-        backend = keras.backend.backend()
-        if backend != "torch":
-            report_fallback(f"Keras is using its {backend} back end; set KERAS_BACKEND=torch")
-        # Keras finds shapes by calling layers on meta tensors, where there is nothing to compute.
-        return backend == "torch" and not getattr(query, "is_meta", False)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Here, since a Keras that has renamed the methods below never calls them.
+        if reason := self._unsupported_reason():
+            report_fallback(reason)
+        return super().__call__(*args, **kwargs)
 
-    def _compute_attention_mask(
+    def _unsupported_reason(self) -> str | None:
+        if (backend := keras.backend.backend()) != "torch":
+            return f"Keras is using its {backend} back end; set KERAS_BACKEND=torch"
+        changed = [name for name, default in _NEW_SETTINGS.items() if self.get_config().get(name, ...) != default]
+        return _METHODS.unsupported_reason() or unknown_reason(changed)
+
+    def _is_served(self, query: Any = None, *_: Any, **__: Any) -> bool:
+        # Keras finds shapes by calling layers on meta tensors, where there is nothing to compute.
+        return self._unsupported_reason() is None and not getattr(query, "is_meta", False)
+
+    def _compute_attention_mask(self, *args: Any, **kwargs: Any) -> Any:
+        masks = self._separate_masks(*args, **kwargs) if self._is_served(*args, **kwargs) else None
+        return masks or super()._compute_attention_mask(*args, **kwargs)
+
+    def _compute_attention(self, *args: Any, **kwargs: Any) -> Any:
+        return (self._attend if self._is_served(*args, **kwargs) else super()._compute_attention)(*args, **kwargs)
+
+    def _separate_masks(
         self,
         query: Any,
         value: Any,
@@ -53,11 +125,10 @@ class MultiHeadAttention(keras.layers.MultiHeadAttention):  # type: ignore[misc]
         key_mask: Any = None,
         attention_mask: Any = None,
         use_causal_mask: bool = False,
-    ) -> Any:
-        if not self._is_served(query) or len(query.shape) != 3 or self._attention_axes != (1,):
-            return super()._compute_attention_mask(
-                query, value, query_mask, value_mask, key_mask, attention_mask, use_causal_mask
-            )
+    ) -> _Masks | None:
+        """None unless the attention is along one axis of tokens."""
+        if len(query.shape) != 3 or self.attention_axes != (1,):
+            return None
         query_mask, value_mask, key_mask, attention_mask = (
             None if mask is None else keras.ops.cast(mask, "bool")
             for mask in (query_mask, value_mask, key_mask, attention_mask)
@@ -69,7 +140,7 @@ class MultiHeadAttention(keras.layers.MultiHeadAttention):  # type: ignore[misc]
             query_mask, key_mask, attention_mask, use_causal_mask, None if width is None else (width - 1, width - 1)
         )
 
-    def _compute_attention(
+    def _attend(
         self,
         query: Any,
         key: Any,
@@ -77,21 +148,15 @@ class MultiHeadAttention(keras.layers.MultiHeadAttention):  # type: ignore[misc]
         attention_mask: Any = None,
         training: bool | None = None,
         return_attention_scores: bool = False,
-        **kwargs: Any,
+        use_causal_mask: bool = False,
     ) -> tuple[Any, Any]:
-        if not self._is_served(query):
-            stock: tuple[Any, Any] = super()._compute_attention(
-                query, key, value, attention_mask, training, return_attention_scores, **kwargs
-            )
-            return stock
         masks = (
             attention_mask
             if isinstance(attention_mask, _Masks)
-            else _Masks(pairs=attention_mask, causal=kwargs.get("use_causal_mask", False))
+            else _Masks(pairs=attention_mask, causal=use_causal_mask)
         )
-
         # [batch axes..., heads, attention axes..., size], and then the attention axes as one.
-        rank, axes = query.dim(), list(self._attention_axes)
+        rank, axes = query.dim(), list(self.attention_axes)
         order = [axis for axis in range(rank - 1) if axis not in axes] + axes + [rank - 1]
         first = rank - 1 - len(axes)
         query, key, value = (x.permute(order) for x in (query, key, value))
@@ -106,7 +171,7 @@ class MultiHeadAttention(keras.layers.MultiHeadAttention):  # type: ignore[misc]
             "window": masks.window,
             "offset": 0,
         }
-        dropout = self._dropout if training else 0.0
+        dropout = self.dropout if training else 0.0
         output = attention(q, k, v, dropout=dropout, seed=self._next_seed() if dropout > 0 else None, **options)
         scores = attention_weights(q, k, **options) if return_attention_scores else None
         if masks.query is not None:

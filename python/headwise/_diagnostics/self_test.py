@@ -1,5 +1,6 @@
 """A quick comparison of each kernel with the float64 reference, and of each host with what is assumed of it."""
 
+import warnings
 from collections.abc import Iterator
 from importlib import import_module, metadata
 from typing import Any, NamedTuple
@@ -83,9 +84,11 @@ def check_hosts() -> Iterator[dict[str, Any]]:
             import_module(f"headwise.{host}")
         except Exception as error:  # A broken host must not hide the rest of the report.
             failure = f"{type(error).__name__}: {error}"
-        assumptions = [
-            {"name": x.name, "purpose": x.purpose, "otherwise": x.otherwise, "mismatch": x.unsupported_reason()}
-            for x in ASSUMPTIONS
-            if x.host == host
-        ]
+        with warnings.catch_warnings():  # A check may use what its host warns of, such as nested tensors.
+            warnings.simplefilter("ignore")
+            assumptions = [
+                {"name": x.name, "purpose": x.purpose, "otherwise": x.otherwise, "mismatch": x.unsupported_reason()}
+                for x in ASSUMPTIONS
+                if x.host == host
+            ]
         yield {"name": host, "version": version, "import_error": failure, "assumptions": assumptions}

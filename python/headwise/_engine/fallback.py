@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Collection
 
 from . import hooks
 
@@ -15,6 +16,11 @@ _reported: set[str] = set()
 
 def is_strict() -> bool:
     return os.environ.get("HEADWISE_STRICT", "0") not in ("", "0")
+
+
+def unknown_reason(arguments: Collection[str]) -> str | None:
+    """For the arguments that a later host passes, and that would be wrong to drop."""
+    return f"the call has arguments that Headwise does not know: {', '.join(sorted(arguments))}" if arguments else None
 
 
 def report_fallback(reason: str, seconds: float = 0.0) -> None:

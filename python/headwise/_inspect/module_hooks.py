@@ -24,11 +24,11 @@ class _Reducer:
 
 @contextmanager
 def hooked(module: Any, before: Callable[..., None], after: Callable[..., None]) -> Iterator[None]:
-    tables = module._forward_pre_hooks, module._forward_hooks, module._forward_hooks_always_called
     with _lock:
         # TorchScript's modules take no hooks, and raise here.
         handles = module.register_forward_pre_hook(before), module.register_forward_hook(after, always_call=True)
         numbers = {handle.id for handle in handles}
+        tables = [x for x in vars(module).values() if isinstance(x, OrderedDict) and numbers & x.keys()]
         for table in tables:
             vars(table).setdefault("__reduce_ex__", _Reducer(table)).left_out.update(numbers)
     try:

@@ -1,29 +1,27 @@
 """Tells a model's own attention calls from those of any other code that runs beside it, or in its hooks."""
 
-import inspect
 import sys
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 from .._engine.layer import MultiHeadAttention
 from .._models.model import Model
+from .repeats import frames
 
 
-def _running_methods() -> Iterator[tuple[Any, str]]:
-    """The object and the name of each method that this thread is in, from the innermost.
+def _running_methods() -> Iterator[tuple[Any, CodeType]]:
+    """The object and the code of each method that this thread is in, from the innermost.
 
     Hooks could not tell this: they would have to be on every module of the process, and `model.forward(x)` skips them.
     """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",):
-            yield frame.f_locals.get("self"), frame.f_code.co_name
-        frame = frame.f_back
+    return ((x.f_locals.get("self"), x.f_code) for x in frames() if x.f_code.co_varnames[:1] == ("self",))
 
 
 def is_called_within_itself(module: Any) -> bool:
-    """Asked in a hook of a PyTorch module."""
-    return sum(owner is module and name == "_call_impl" for owner, name in _running_methods()) > 1
+    """Asked in a hook of a PyTorch module, so that its innermost running method is the one that calls the hooks."""
+    methods = [code for owner, code in _running_methods() if owner is module]
+    return any(code is methods[0] for code in methods[1:])
 
 
 class Ownership:

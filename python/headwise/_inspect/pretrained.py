@@ -21,10 +21,16 @@ _log = logging.getLogger("headwise")
 _MOST_GENERATED = 64
 #: What a model takes, by the name of its main input.
 _KINDS = {"input_ids": "text", "pixel_values": "image", "input_features": "audio", "input_values": "audio"}
+_CONFIGS_OF_TASKS = {
+    "ForCausalLM": transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+    "ForMaskedLM": transformers.MODEL_FOR_MASKED_LM_MAPPING,
+    "ForSeq2SeqLM": transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+    "ForSpeechSeq2Seq": transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING,
+}
 
 
 class Pretrained:
-    def __init__(self, name: str, kind: str, loaders: tuple[str, ...] = ("",)) -> None:
+    def __init__(self, name: str, kind: str, loaders: tuple[str, ...] = ()) -> None:
         """`kind` is text, image or audio. `loaders` are the tasks to try, as in the names of the Auto classes."""
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
@@ -32,9 +38,9 @@ class Pretrained:
         self.config = config = self._load(transformers.AutoConfig)
         self.decodes = config.is_encoder_decoder and kind != "image"
         if self.decodes:
-            loaders = ("ForSeq2SeqLM", "ForSpeechSeq2Seq", "")
-        classes = [getattr(transformers, f"AutoModel{task}") for task in loaders]
-        loader = next((x for x in classes if type(config) in x._model_mapping), transformers.AutoModel)
+            loaders = ("ForSeq2SeqLM", "ForSpeechSeq2Seq")
+        task = next((x for x in loaders if type(config) in _CONFIGS_OF_TASKS[x]), "")
+        loader = getattr(transformers, f"AutoModel{task}")
         self.model = self._load(loader, attn_implementation="headwise", dtype=torch.float32).eval()
         self.takes: str = _KINDS.get(self.model.main_input_name, self.model.main_input_name)
         self.tokenizer: Any = self._load(transformers.AutoTokenizer) if self.takes == "text" or self.decodes else None
@@ -182,7 +188,7 @@ def patch_pretrained(
     place, extra = -1, {}
     if loaded.decodes:
         extra = {"decoder_input_ids": torch.tensor([[model.generation_config.decoder_start_token_id]])}
-    elif type(loaded.config) in transformers.AutoModelForMaskedLM._model_mapping:
+    elif type(loaded.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
         masks = [(ids[0] == loaded.tokenizer.mask_token_id).nonzero().flatten().tolist() for ids in (clean, corrupt)]
         if len(masks[0]) != 1 or masks[0] != masks[1]:
             raise ValueError(

@@ -143,7 +143,7 @@ class Recorder:
         table = token_embeddings(model)
         with ExitStack() as undo:
             for name, module in model.named_modules() if hasattr(model, "named_modules") else ():
-                embeds = table is not None and module._parameters.get("weight") is table
+                embeds = table is not None and dict(module.named_parameters(recurse=False)).get("weight") is table
                 undo.enter_context(hooked(module, partial(enter, name, embeds), leave))
             with self._observing(Ownership(model)):
                 yield
@@ -165,7 +165,7 @@ class Recorder:
 
     def _prepare_repeats(self, number: int, is_changed: bool) -> None:
         """Makes each checkpoint around this call change the same heads in its second run, whenever that comes."""
-        for keeper, attribute in open_checkpoints():
+        for keeper, attribute in open_checkpoints(is_changed):
             if self._ownership is None or any(keeper is x.keeper for x in self._checkpoints_around):
                 continue
             if attribute is not None:

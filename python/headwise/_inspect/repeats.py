@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-_TORCH = "torch.utils.checkpoint"
-
 
 class Checkpoint(NamedTuple):
     """`keeper` holds the function to repeat as its `attribute`. That is None for any other autograd function."""
@@ -16,32 +14,42 @@ class Checkpoint(NamedTuple):
     attribute: str | None
 
 
-def _frames() -> Iterator[FrameType]:
-    frame = inspect.currentframe() if "torch" in sys.modules else None
+def frames() -> Iterator[FrameType]:
+    """This thread's, from the innermost."""
+    frame = inspect.currentframe()
     while frame is not None:
         yield frame
         frame = frame.f_back
 
 
+def _compat_for(frame: FrameType) -> Any:
+    """`torch/_compat.py`, if the frame is one of PyTorch's checkpoint. No other frame makes a capture import it."""
+    if frame.f_globals.get("__name__") != "torch.utils.checkpoint":
+        return None
+    from ..torch import _compat
+
+    return _compat
+
+
 def _node(frame: FrameType, method: str) -> Any:
     """The autograd node, if the frame is this method of a `torch.autograd.Function`."""
-    if frame.f_code.co_name != method or frame.f_code.co_varnames[:1] in ((), ("self",)):
+    if frame.f_code.co_name != method or "torch" not in sys.modules or frame.f_code.co_varnames[:1] in ((), ("self",)):
         return None
     first = frame.f_locals.get(frame.f_code.co_varnames[0])
     return first if isinstance(first, sys.modules["torch"].autograd.function.BackwardCFunction) else None
 
 
-def open_checkpoints() -> list[Checkpoint]:
-    """Those whose first run this thread is in."""
+def open_checkpoints(must_be_found: bool = False) -> list[Checkpoint]:
+    """Those whose first run this thread is in. With `must_be_found`, it is an error if PyTorch may hide one."""
     found = []
-    for frame in _frames():
+    for frame in frames():
         if (node := _node(frame, "forward")) is not None:
             found.append(Checkpoint(node, "run_function" if hasattr(node, "run_function") else None))
-        elif frame.f_globals.get("__name__") == _TORCH:
-            # Without reentry, the state lies in a generator that waits for the first run to end.
-            for waiting in (x.gi_frame for x in frame.f_locals.values() if inspect.isgenerator(x) and x.gi_frame):
-                keepers = (x for x in waiting.f_locals.values() if type(x).__name__ == "_CheckpointFrame")
-                found += [Checkpoint(x, "recompute_fn") for x in keepers]
+        elif compat := _compat_for(frame):
+            if not (reason := compat.CHECKPOINTS.unsupported_reason()):
+                found += [Checkpoint(state, compat.RECOMPUTE) for state in compat.checkpoint_states(frame)]
+            elif must_be_found:
+                raise RuntimeError(reason)
     return found
 
 
@@ -49,8 +57,8 @@ def repeat_depth() -> int:
     """How many checkpoints' second runs this thread is in."""
     return sum(
         hasattr(_node(frame, "backward"), "run_function")
-        or (frame.f_code.co_name == "unpack_hook" and frame.f_globals.get("__name__") == _TORCH)
-        for frame in _frames()
+        or bool((compat := _compat_for(frame)) and compat.is_recomputing(frame))
+        for frame in frames()
     )
 
 

@@ -3,18 +3,24 @@
 A missing name is never an error here. It fails the check of the assumption that needs it, and callers ask that first.
 """
 
+import copy
 import ctypes
+import inspect
+import math
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from operator import attrgetter
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad, profiler
+from torch.utils.checkpoint import checkpoint
 
 from .. import _core
-from .._engine.hosts import assumption, constant_when_compiled, too_old_reason
+from .._engine.hosts import Assumption, assumption, constant_when_compiled, too_old_reason
 from .._engine.options import Options
 
 
@@ -206,3 +212,230 @@ def register_autograd(operator: Any, backward: Any, setup_context: Any, library:
             return Attention.apply(*arguments, keys)
 
     library.impl(operator, kernel, "Autograd", with_keyset=True)
+
+
+# The attention that Headwise stands in for.
+
+
+def _scores(x: Tensor) -> Tensor:
+    """Of the first two rows of `x` on all three, under a causal mask that puts the first query at the first key."""
+    hidden = torch.ones(2, 3, dtype=torch.bool).triu(1)
+    return (x[..., :2, :] @ x.mT / math.sqrt(x.shape[-1])).masked_fill(hidden, -math.inf)
+
+
+def _is_close(actual: Tensor, expected: Tensor) -> bool:
+    """Loosely, since the process may have asked for products of low precision."""
+    return actual.shape == expected.shape and torch.allclose(actual, expected, atol=0.02)
+
+
+@assumption(
+    "torch",
+    "scaled_dot_product_attention",
+    purpose="is what the function and the switch must match",
+    otherwise="its calls stay with PyTorch",
+)
+def ATTENTION() -> bool:
+    x = _numbers(1, 1, 3, 4)
+    scores, q = _scores(x), x[:, :, :2]
+    hiding = [{"is_causal": True}, {"attn_mask": scores.isfinite()}, {"attn_mask": scores.isfinite().float().log()}]
+    return all(_is_close(stock_attention(q, x, x, **mask), scores.softmax(-1) @ x) for mask in hiding)
+
+
+@assumption("torch", "nn.MultiheadAttention", purpose="is what the layer must match", otherwise="its own forward runs")
+def LAYER() -> bool:
+    """A setting that Headwise's forward does not read could change the result, so the constructor may gain none."""
+    known = "embed_dim num_heads dropout bias add_bias_kv add_zero_attn kdim vdim batch_first device dtype"
+    layer, x = nn.MultiheadAttention(4, 1, bias=False, device="meta"), _numbers(3, 4)
+    one, scores = torch.eye(4, dtype=x.dtype), _scores(x)
+    layer.load_state_dict({"in_proj_weight": one.repeat(3, 1), "out_proj.weight": one}, assign=True)
+    output, _ = layer.forward(x[:2], x, x, attn_mask=scores.isinf())
+    has_known_settings = set(inspect.signature(nn.MultiheadAttention).parameters) <= set(known.split())
+    return has_known_settings and _is_close(output, scores.softmax(-1) @ x)
+
+
+def register_quantization(layer: type) -> None:
+    """Static quantization looks a layer's exact type up, and puts PyTorch's quantizable layer in its place."""
+    if QUANTIZATION.unsupported_reason():
+        return
+
+    class Quantizable(_quantized_types()[nn.MultiheadAttention]):  # type: ignore[misc]
+        @classmethod
+        def from_float(cls, other: Any) -> Any:
+            stock = copy.copy(other)
+            stock.__class__ = nn.MultiheadAttention  # It takes no other.
+            return _quantized_types()[nn.MultiheadAttention].from_float(stock)
+
+    _quantized_types()[layer] = Quantizable
+
+
+def _quantized_types() -> Any:
+    return torch.ao.quantization.get_default_custom_config_dict()["float_to_observed_custom_module_class"]
+
+
+@assumption(
+    "torch", "its table of layers to quantize", purpose="gets our layer", otherwise="our layer is not quantized"
+)
+def QUANTIZATION() -> bool:
+    return _quantized_types() is _quantized_types() and hasattr(_quantized_types()[nn.MultiheadAttention], "from_float")
+
+
+# The switch, which replaces the CPU kernels of these operators.
+
+
+def _operator(name: str, purpose: str, positional: str, behaves: Callable[[Any], bool] = bool) -> Assumption:
+    """A kernel gets the positional arguments by their places. It sees for itself if a call has a new keyword."""
+
+    def check() -> bool:
+        operator = getattr(torch.ops.aten, name).default
+        return [x.name for x in operator._schema.arguments if not x.kwarg_only] == positional.split() and behaves(
+            operator
+        )
+
+    return Assumption("torch", f"aten::{name}", purpose, "the switch leaves that operator to PyTorch", check)
+
+
+def decomposed_attention(*arguments: Any, **keywords: Any) -> Any:
+    """PyTorch's own kernel of `aten::scaled_dot_product_attention`, which the switch hides on the CPU."""
+    key = torch.DispatchKey.CompositeImplicitAutograd
+    return torch.ops.aten.scaled_dot_product_attention.default._op_dk(key, *arguments, **keywords)
+
+
+def forget_attention_kernel() -> None:
+    """The compiler's own dispatcher remembers which kernel each operator had."""
+    torch.ops.aten.scaled_dot_product_attention.default._dispatch_cache.clear()
+
+
+def is_in_compiler() -> bool:
+    """Also in the compiler's later passes, where `torch.compiler.is_compiling` may be False."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
+#: Autograd numbers its nodes in the order that a thread makes them.
+next_node_number: Callable[[], int] = _find("autograd._get_sequence_nr")
+
+
+def running_node_number() -> int | None:
+    """None outside a backward pass."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def _can_be_switched(_: Any) -> bool:
+    forget_attention_kernel()
+    x, number = _numbers(3, 4).requires_grad_(), next_node_number()
+    is_numbered = (-x).grad_fn._sequence_nr() == number and running_node_number() is None  # type: ignore[union-attr]
+    output = decomposed_attention(x[:2], x, x, is_causal=True)
+    return is_numbered and not is_in_compiler() and _is_close(output, _scores(x).softmax(-1) @ x)
+
+
+def _gives_natural_lse(operator: Any) -> bool:
+    x = _numbers(1, 1, 3, 4)
+    output, lse = operator(x[:, :, :2], x, x, 0.0, True)
+    return _is_close(output, _scores(x).softmax(-1) @ x) and _is_close(lse, _scores(x).logsumexp(-1))
+
+
+def _hides_where_true(operator: Any) -> bool:
+    x, zeros = _numbers(1, 3, 4), torch.zeros(12, dtype=torch.float32)
+    one, mask = torch.eye(4, dtype=x.dtype), torch.ones(3, 3, dtype=torch.bool).triu(1)
+    output, _ = operator(x, x, x, 4, 1, one.repeat(3, 1), zeros, one, zeros[:4], mask, False, True, 0)
+    return _is_close(output[:, :2], _scores(x).softmax(-1) @ x)
+
+
+_FLASH = "cum_seq_q cum_seq_k max_q max_k dropout_p is_causal"
+SWITCH = _operator(
+    "scaled_dot_product_attention",
+    "takes eager calls",
+    "query key value attn_mask dropout_p is_causal",
+    _can_be_switched,
+)
+FUSED_FORWARD = _operator(
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "takes the calls of compiled programs",
+    "query key value dropout_p is_causal",
+    _gives_natural_lse,
+)
+FUSED_BACKWARD = _operator(
+    "_scaled_dot_product_flash_attention_for_cpu_backward",
+    "takes their backward passes",
+    "grad_out query key value out logsumexp dropout_p is_causal",
+)
+NATIVE_LAYER = _operator(
+    "_native_multi_head_attention",
+    "takes nn.MultiheadAttention in eval mode",
+    "query key value embed_dim num_head qkv_weight qkv_bias proj_weight proj_bias mask need_weights "
+    "average_attn_weights mask_type",
+    _hides_where_true,
+)
+FLASH_FORWARD = _operator(
+    "_flash_attention_forward", "takes varlen_attn", f"query key value {_FLASH} return_debug_mask"
+)
+FLASH_BACKWARD = _operator(
+    "_flash_attention_backward",
+    "takes its backward pass",
+    f"grad_out query key value out logsumexp {_FLASH} rng_state unused",
+)
+#: PyTorch 2.10 has no such operator.
+FLASH_INTO = _find("ops.aten._flash_attention_forward_no_dropout_inplace") and _operator(
+    "_flash_attention_forward_no_dropout_inplace",
+    "takes varlen_attn_out",
+    f"out query key value {_FLASH} return_debug_mask",
+)
+
+
+def unnested(nested: Any) -> tuple[Tensor, Tensor]:
+    """The numbers of a contiguous nested tensor in a row, and the shape of each of its parts."""
+    first = int(nested._nested_tensor_storage_offsets()[0])
+    return nested.values()[first : first + nested.numel()], nested._nested_tensor_size()
+
+
+def nested_like(nested: Any, numbers: Tensor) -> Tensor:
+    """The reverse, without a copy."""
+    shapes = nested._nested_tensor_size()
+    counts = shapes.prod(1)
+    return torch._nested_view_from_buffer(numbers, shapes, nested._nested_tensor_strides(), counts.cumsum(0) - counts)
+
+
+@assumption("torch", "its nested tensors", purpose="reads an encoder's batch", otherwise="they stay with PyTorch")
+def NESTED() -> bool:
+    x = _numbers(3, 4)
+    nested = torch.nested.as_nested_tensor([x[:1], x[1:]])
+    numbers, shapes = unnested(nested)
+    return shapes.tolist() == [[1, 4], [2, 4]] and torch.equal(nested_like(nested, -numbers)[1], -x[1:])
+
+
+# Checkpoints without reentry, which `capture` finds by the frames of `torch.utils.checkpoint` on the stack.
+
+#: The attribute of a checkpoint's state that holds the function to run again.
+RECOMPUTE = "recompute_fn"
+
+
+def checkpoint_states(frame: FrameType) -> list[Any]:
+    """During the first run, the state lies in a generator that waits for that run to end."""
+    waiting = [x.gi_frame for x in frame.f_locals.values() if inspect.isgenerator(x) and x.gi_frame]
+    return [x for each in waiting for x in each.f_locals.values() if type(x).__name__ == "_CheckpointFrame"]
+
+
+def is_recomputing(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "unpack_hook"
+
+
+@assumption(
+    "torch",
+    "the state of its checkpoints",
+    purpose="lets capture change the same heads in a checkpoint's second run",
+    otherwise="capture cannot change heads inside a checkpoint",
+)
+def CHECKPOINTS() -> bool:
+    seen = []
+
+    def frames() -> list[FrameType]:
+        return [x for x, _ in traceback.walk_stack(None) if x.f_globals.get("__name__") == checkpoint.__module__]
+
+    def run(x: Tensor) -> Tensor:
+        for state in [state for frame in frames() for state in checkpoint_states(frame)]:
+            again = getattr(state, RECOMPUTE)
+            setattr(state, RECOMPUTE, lambda *x, f=again: (seen.append(sum(map(is_recomputing, frames()))), f(*x)))
+        return x.sin()
+
+    checkpoint(run, _numbers().requires_grad_(), use_reentrant=False, preserve_rng_state=False).backward()
+    return seen == [1]

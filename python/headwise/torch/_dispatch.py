@@ -11,12 +11,12 @@ from .. import _core
 from .._engine import hooks
 from .._engine.fallback import is_strict
 from .._engine.options import Options
-from . import _compat, _device, _sharded, _tools, _vmap
+from . import _compat, _device, _flops, _sharded, _vmap
 from ._routes import composite, direct, eager, host, operator
 from ._tensors import autocast, check_devices, check_input, fall_back, needs_gradient, seeded, tensors_of
 
 _vmap.register()
-_tools.register_operation_counts()
+_flops.register()
 
 
 def choose_route(q: Any, k: Any, v: Any, options: Options, want_lse: bool) -> tuple[Callable[..., Any], str, bool]:
@@ -43,7 +43,8 @@ def choose_route(q: Any, k: Any, v: Any, options: Options, want_lse: bool) -> tu
     )
     if has_tangent or ("Grad" in transforms and "Functionalize" in transforms):
         return composite.checked_attend, no_kernel or "the operator has no such derivative", is_fallback
-    if no_kernel and not transforms and host.can_express(q, k, v, options, want_lse):
+    fits_host = no_kernel and not transforms and host.can_express(q, k, v, options, want_lse)
+    if no_kernel and fits_host and not _compat.ATTENTION.unsupported_reason():
         return host.attend, no_kernel, True
     if _compat.is_plain_eager(tensors):
         return eager.record if needs_gradient(tensors) else eager.attend, no_kernel or "nothing is tracing", is_fallback

@@ -9,9 +9,9 @@ from torch.nn import functional
 from torch.nn.utils import parametrize
 
 from .. import _core
-from .._engine.fallback import report_fallback
+from .._engine.fallback import report_fallback, unknown_reason
 from .._engine.options import Options
-from . import _compat, _device, _dispatch, _drop_in, _tensors, _tools
+from . import _compat, _device, _dispatch, _drop_in, _tensors
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -49,16 +49,18 @@ class MultiheadAttention(nn.MultiheadAttention):
         attn_mask: Tensor | None = None,
         average_attn_weights: bool = True,
         is_causal: bool = False,
+        **unknown: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        # On another device, PyTorch's own layer is the faster way to the weights.
-        reason = (
-            _device.unsupported_reason(query) if need_weights and (attn_mask is not None or not is_causal) else None
-        )
+        reason = unknown_reason(unknown) or _compat.UNSUPPORTED or _compat.LAYER.unsupported_reason()
+        if need_weights and (attn_mask is not None or not is_causal):
+            # On another device, PyTorch's own layer is the faster way to the weights.
+            reason = reason or _device.unsupported_reason(query)
         if reason or self.head_dim > _core.MAX_HEAD_SIZE:
-            _tensors.fall_back(reason or "the head size is too large")
-            return super().forward(
-                query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
+            stock = super().forward(
+                query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal, **unknown
             )
+            _tensors.fall_back(reason or "the head size is too large")
+            return stock
         nested = query if query.is_nested else None
         if nested is not None:
             query, key_padding_mask = _padded(query, key, value, key_padding_mask, attn_mask)
@@ -113,10 +115,10 @@ class MultiheadAttention(nn.MultiheadAttention):
         return rank == 3
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
-        if self._qkv_same_embed_dim and query is key and key is value:
-            return functional.linear(query, self.in_proj_weight, self.in_proj_bias).chunk(3, -1)
-        separate = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
-        weights = self.in_proj_weight.chunk(3) if self._qkv_same_embed_dim else separate
+        packed = self.in_proj_weight
+        if packed is not None and query is key and key is value:
+            return functional.linear(query, packed, self.in_proj_bias).chunk(3, -1)
+        weights = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight) if packed is None else packed.chunk(3)
         biases = (None,) * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
         return tuple(functional.linear(*parts) for parts in zip((query, key, value), weights, biases, strict=True))
 
@@ -139,7 +141,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         return (torch.cat([*keys, k], 2), torch.cat([*values, v], 2), len(keys)) if keys else (k, v, 0)
 
 
-_tools.register_quantization(MultiheadAttention)
+_compat.register_quantization(MultiheadAttention)
 
 
 def _padded(query: Tensor, key: Tensor, value: Tensor, *masks: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -1,12 +1,14 @@
 """PyTorch's functional attention."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from .._engine.fallback import unknown_reason
 from .._engine.options import Options
 from .._engine.scalars import as_flag, as_number
-from . import _dispatch, _drop_in, _tensors
-from ._compat import stock_attention
+from . import _compat, _dispatch, _drop_in, _tensors
 from ._routes.host import has_fused_operator
 
 
@@ -19,22 +21,26 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    **unknown: Any,
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`, fused for every mask, for dropout, and in training.
 
     A boolean `attn_mask` attends where it is True, and a float one is added to the scores. It may be combined
-    with `is_causal`, which puts the first query at the first key.
+    with `is_causal`, which puts the first query at the first key. A call with any other keyword stays with PyTorch.
     """
     if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
         if isinstance(query, torch.fx.Proxy):  # It cannot trace the checks, so it gets one node for the whole call.
             arguments = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-            return query.tracer.create_proxy("call_function", scaled_dot_product_attention, arguments, {})
+            return query.tracer.create_proxy("call_function", scaled_dot_product_attention, arguments, unknown)
         for name, tensor in (("query", query), ("key", key), ("value", value)):
             _tensors.check_input(name, tensor)
-    reason = _dispatch.unsupported_reason(query, value)
-    if reason is not None:
-        _tensors.fall_back(reason)
-        return stock_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    reason = unknown_reason(unknown) if unknown else _compat.UNSUPPORTED or _compat.ATTENTION.unsupported_reason()
+    if reason := reason or _dispatch.unsupported_reason(query, value):
+        stock: Tensor = _compat.stock_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa, **unknown
+        )
+        _tensors.fall_back(reason)  # Afterwards, so that a misspelt argument is PyTorch's error and nothing else.
+        return stock
     if not query.dtype == key.dtype == value.dtype:  # PyTorch refuses what `headwise.attention` would take.
         _tensors.check_same_types(*map(_tensors.autocast, (query, key, value)))
     if not enable_gqa:

@@ -32,8 +32,6 @@ def _register() -> None:
             for part in (_attention, _layer, _ragged):
                 part.register(library)
         _libraries.append(library)
-        # The compiler's own dispatcher remembers which kernel each operator had.
-        torch.ops.aten.scaled_dot_product_attention.default._dispatch_cache.clear()
 
 
 def enable() -> None:

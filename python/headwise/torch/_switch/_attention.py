@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._guards import CompileContext
+from torch.backends.cuda import flash_sdp_enabled
 from torch.compiler import config
 
+from ..._engine.fallback import unknown_reason
 from ..._engine.options import Options
 from .. import _compat, _drop_in, _kernels
 from .._dispatch import reason_to_decline
@@ -21,8 +22,6 @@ from .._routes.host import has_fused_operator
 from . import _state
 from ._choice import FLOATS, declined, is_bypassed, replace_kernel
 
-_OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
-_DECOMPOSITION = torch._C.DispatchKey.CompositeImplicitAutograd
 _CACHE_TAG = "+headwise"
 
 
@@ -61,20 +60,23 @@ def _attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    **unknown: Any,
 ) -> Tensor:
     def stock() -> Tensor:
         arguments = (q, k, v, attn_mask, dropout_p, is_causal)
-        output: Tensor = _OPERATOR._op_dk(_DECOMPOSITION, *arguments, scale=scale, enable_gqa=enable_gqa)
+        output: Tensor = _compat.decomposed_attention(*arguments, scale=scale, enable_gqa=enable_gqa, **unknown)
         return output
 
     is_on, is_eager = _state.is_on_for_call(), _compat.is_plain_eager((q, k, v, attn_mask))
     if not is_eager:
         _tag_compiler_cache(is_on)
     # With `sdpa_kernel`, the caller has asked for another back end than the fused one.
-    if not is_on or is_bypassed() or not torch._C._get_flash_sdp_enabled():
+    if not is_on or is_bypassed() or not flash_sdp_enabled():
         return stock()
-    if not is_eager and not (_are_ordinary(q, k, v) or CompileContext.try_get() is not None):
+    if not is_eager and not (_are_ordinary(q, k, v) or _compat.is_in_compiler()):
         return stock()
+    if unknown and (reason := unknown_reason(unknown)):
+        return declined(reason, stock)
     # Without a fused operator of PyTorch's, a compiled graph must hold Headwise's own.
     is_unfused = not has_fused_operator(q, k, v, attn_mask, dropout_p, enable_gqa)
     if 0 in q.shape or 0 in k.shape or (not is_eager and (not is_unfused or torch.compiler.is_exporting())):
@@ -104,7 +106,7 @@ def _in_row_major(x: Tensor) -> Tensor:
 
 def _are_ordinary(*tensors: Tensor) -> bool:
     """As under a profiler or a dispatch mode."""
-    return all(type(x) is Tensor for x in tensors) and torch._C._get_tracing_state() is None
+    return all(type(x) is Tensor for x in tensors) and not torch.jit.is_tracing()  # type: ignore[attr-defined]
 
 
 def _fused(
@@ -114,6 +116,7 @@ def _fused(
     is_backward: bool,
     run: Callable[[Any], Any],
 ) -> Any:
+    """Either pass of the fused operator: `run` on the engine's checked call, or else `stock`."""
     q, k, v = inputs
     is_valid = _is_plainly_valid(q, k, v, options.bias, False, True) and q.dim() == k.dim() == v.dim() == 4
     if not is_valid or options.dropout != 0 or not len(q) == len(k) == len(v) or q.shape[-1] != v.shape[-1]:
@@ -178,7 +181,12 @@ def _fused_backward(
 
 
 def register(library: torch.library.Library) -> None:
-    for key in ("CPU", "AutogradCPU"):
-        library.impl(_OPERATOR, _attention, key)
-    replace_kernel(library, "_scaled_dot_product_flash_attention_for_cpu", "CPU", _fused_forward)
-    replace_kernel(library, "_scaled_dot_product_flash_attention_for_cpu_backward", "CPU", _fused_backward)
+    if not _compat.ATTENTION.holds():
+        return
+    if _compat.SWITCH.holds():
+        for key in ("CPU", "AutogradCPU"):
+            library.impl(_compat.SWITCH.name, _attention, key)
+        _compat.forget_attention_kernel()
+    if _compat.FUSED_FORWARD.holds() and _compat.FUSED_BACKWARD.holds():  # Either pass may follow PyTorch's other one.
+        replace_kernel(library, _compat.FUSED_FORWARD.name, "CPU", _fused_forward)
+        replace_kernel(library, _compat.FUSED_BACKWARD.name, "CPU", _fused_backward)

@@ -1,5 +1,6 @@
 """The way back to PyTorch's kernels."""
 
+import inspect
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..._engine.fallback import report_fallback
+from ..._engine.fallback import report_fallback, unknown_reason
 from . import _state
 
 Result = TypeVar("Result")
@@ -40,12 +41,16 @@ def declined(reason: str, stock: Callable[[], Result]) -> Result:
 
 def replace_kernel(library: torch.library.Library, name: str, key: str, kernel: Callable[..., Any]) -> None:
     """`kernel` gets, before the operator's arguments, a function that runs the call on PyTorch's own kernel."""
-    original = torch.library.get_kernel(f"aten::{name}", key)
+    original = torch.library.get_kernel(name, key)
+    known = inspect.signature(kernel).parameters.keys()
 
     def run(keys: Any, *args: Any, **kwargs: Any) -> Any:
         def stock() -> Any:
             return original.call_boxed(keys, *args, **kwargs)
 
-        return kernel(stock, *args, **kwargs) if _state.is_on() and not is_bypassed() else stock()
+        if not _state.is_on() or is_bypassed():
+            return stock()
+        reason = unknown_reason(kwargs.keys() - known)
+        return declined(reason, stock) if reason else kernel(stock, *args, **kwargs)
 
     library.impl(name, run, key, with_keyset=True)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ..._engine.fallback import is_strict
 from ..._engine.options import Options
-from .. import _dispatch
+from .. import _compat, _dispatch
 from .._dispatch import reason_to_decline
 from ._choice import FLOATS, declined, replace_kernel
 
@@ -45,12 +45,12 @@ def _multi_head_attention(
     if query.is_nested:
         if need_weights or mask is not None or not query.is_contiguous():
             return declined("nested tensors come with a mask or ask for the weights", stock)
-        sizes = query._nested_tensor_size()
+        if reason := _compat.NESTED.unsupported_reason():
+            return declined(reason, stock)
+        numbers, sizes = _compat.unnested(query)
         if not (sizes[:, 1] == width).all():
             return stock()
-        starts = functional.pad(sizes[:, 0].cumsum(0), (1, 0))
-        first = int(query._nested_tensor_storage_offsets()[0])
-        tokens, options = query.values()[first : first + query.numel()].view(-1, width), Options(query_starts=starts)
+        tokens, options = numbers.view(-1, width), Options(query_starts=functional.pad(sizes[:, 0].cumsum(0), (1, 0)))
     else:
         visible = None if mask is None else _visible(mask, mask_type, len(query), heads, query.shape[1])
         if query.shape[2] != width or (visible is None and mask is not None):
@@ -65,8 +65,7 @@ def _multi_head_attention(
     q, k, v = functional.linear(tokens, input_weight, input_bias).unflatten(-1, (3, heads, -1)).unbind(-3)
     if query.is_nested:
         output = functional.linear(_dispatch.attend(q, k, v, options, False)[0].flatten(1), output_weight, output_bias)
-        strides = query._nested_tensor_strides()
-        return torch._nested_view_from_buffer(output.flatten(), sizes, strides, starts[:-1] * width), None
+        return _compat.nested_like(query, output.flatten()), None
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     weights = _dispatch.attend(q, k, None, options, False)[0] if need_weights else None
     attended = _dispatch.attend(q, k, v, options, False)[0] if weights is None else weights @ v
@@ -75,5 +74,5 @@ def _multi_head_attention(
 
 
 def register(library: torch.library.Library) -> None:
-    for key in ("CPU", "NestedTensorCPU"):
-        replace_kernel(library, "_native_multi_head_attention", key, _multi_head_attention)
+    for key in ("CPU", "NestedTensorCPU") if _compat.NATIVE_LAYER.holds() else ():
+        replace_kernel(library, _compat.NATIVE_LAYER.name, key, _multi_head_attention)

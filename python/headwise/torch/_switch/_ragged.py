@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._engine.fallback import report_fallback
 from ..._engine.options import Options
-from .. import _kernels, _spare_tokens, _tensors
+from .. import _compat, _kernels, _spare_tokens, _tensors
 from . import _state
 
 
@@ -25,6 +26,7 @@ def _options(
     block_table: Tensor | None = None,
     num_splits: int | None = None,
 ) -> Options:
+    """A keyword that a later PyTorch adds is a TypeError here, since there is no kernel to leave the call to."""
     query_starts, key_starts = starts
     if query_starts is None or dropout != 0:
         raise NotImplementedError("on the CPU, the flash operators take only what varlen_attn passes them")
@@ -66,7 +68,16 @@ def _backward(
 
 
 def register(library: torch.library.Library) -> None:
-    library.impl("_flash_attention_forward", _forward, "CPU")
-    library.impl("_flash_attention_backward", _backward, "CPU")
-    if hasattr(torch.ops.aten, "_flash_attention_forward_no_dropout_inplace"):  # Older releases lack it.
-        library.impl("_flash_attention_forward_no_dropout_inplace", _forward_into, "CPU")
+    kernels = {_compat.FLASH_FORWARD: _forward, _compat.FLASH_BACKWARD: _backward, _compat.FLASH_INTO: _forward_into}
+    kernels.pop(None, None)
+    if not all(operator.holds() for operator in (_compat.SWITCH, *kernels)):
+        return
+    try:
+        torch.library.get_kernel(_compat.FLASH_FORWARD.name, "CPU")
+    except RuntimeError:
+        for operator, kernel in kernels.items():
+            library.impl(operator.name, kernel, "CPU")
+    else:
+        report_fallback(
+            "this version of PyTorch has flash kernels of its own for the CPU, so varlen_attn stays with them"
+        )

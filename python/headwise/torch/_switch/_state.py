@@ -8,6 +8,8 @@ from contextvars import ContextVar
 
 import torch
 
+from .. import _compat
+
 _lock = threading.RLock()
 #: The last request of each open block, and under None that of the code outside any block. The latest one counts.
 _requests: dict[object, bool] = {None: False}
@@ -71,12 +73,11 @@ def is_on_for_call() -> bool:
     drop other weights, which gives wrong gradients.
     """
     global _last_forward_was_on
-    changes, node = _history.changes, torch._C._current_autograd_node()
-    if node is not None:
-        number = node._sequence_nr()
+    changes, number = _history.changes, _compat.running_node_number()
+    if number is not None:
         return next((on for first, on in reversed(changes) if first <= number), _last_forward_was_on)
     on = _last_forward_was_on = _is_on
     if not changes or changes[-1][1] != on:
         # A reentrant checkpoint makes its node first, and then runs the call without gradients.
-        changes.append((torch.autograd._get_sequence_nr() - (not torch.is_grad_enabled()), on))
+        changes.append((_compat.next_node_number() - (not torch.is_grad_enabled()), on))
     return on

@@ -1,13 +1,10 @@
-"""What PyTorch's exporters, transforms and counters need to be asked or told."""
+"""Tells PyTorch's `FlopCounterMode` what the operators cost."""
 
-import copy
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.ao import quantization
-from torch.ao.nn import quantizable
 from torch.utils import flop_counter
 
 from . import _ops
@@ -24,7 +21,7 @@ def _operations(named: Mapping[str, Any], output: Sequence[int], counts: tuple[i
     return int(2 * math.prod(output[:-1]) * keys * sizes)
 
 
-def register_operation_counts() -> None:
+def register() -> None:
     flop_counter.register_flop_formula(torch.ops.headwise.attention)(
         lambda *shapes, out_shape: _operations(_ops.bind(_ops.FORWARD, shapes), out_shape[0], (1, 1))
     )
@@ -33,17 +30,3 @@ def register_operation_counts() -> None:
             _ops.bind(_ops.BACKWARD, shapes), shapes[_ops.BACKWARD.index("output")], (3, 2)
         )
     )
-
-
-class _Quantizable(quantizable.MultiheadAttention):
-    @classmethod
-    def from_float(cls, other: Any) -> Any:
-        """It takes only the stock class."""
-        stock = copy.copy(other)
-        stock.__class__ = torch.nn.MultiheadAttention
-        return quantizable.MultiheadAttention.from_float(stock)
-
-
-def register_quantization(layer: type) -> None:
-    """Static quantization looks a layer's exact type up, and puts PyTorch's quantizable layer in its place."""
-    quantization.get_default_custom_config_dict()["float_to_observed_custom_module_class"][layer] = _Quantizable
