@@ -8,6 +8,7 @@ from types import ModuleType as _ModuleType
 
 from . import _stored_names
 from ._diagnostics.profile import profile
+from ._diagnostics.status import status
 from ._engine import hooks as _hooks
 from ._engine.attention import attention, attention_weights, varlen_attention
 from ._engine.fallback import FallbackWarning
@@ -38,6 +39,7 @@ __all__ = [
     "profile",
     "quantize",
     "set_num_threads",
+    "status",
     "varlen_attention",
     "write_worksheet",
 ]

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from networks import graph_of
+from support import run_script
 
 import headwise
 import headwise.torch
@@ -50,6 +51,38 @@ def test_a_pickled_cache_for_transformers(kind):
     for layer, kept in zip(cache.layers, (3, 7), strict=True):
         layer.update(*states[..., 6:, :])
         assert torch.equal(torch.stack([layer.keys, layer.values]), expected[..., -kept:, :])
+
+
+@pytest.mark.parametrize("name", ["unpadded_encoder", "unpadded_classifier", "unpadded_decoder", "switched"])
+@torch.no_grad()
+def test_a_pickled_transformers_model(name):
+    saved = torch.load(ROOT / f"tests/data/0.2.0/{name}.pt", weights_only=False)
+    for model in (saved["model"], pickle.loads(pickle.dumps(saved["model"]))):
+        torch.testing.assert_close(model(**saved["inputs"])[0], saved["output"])
+        found = headwise.status(model)
+        assert (found.served, found.unpadded) == (True, name != "switched")
+
+
+def test_pickles_for_transformers_import_what_they_need():
+    """Each file meets a process that has nothing of the adapter. Forking saves importing the hosts each time."""
+    printed = run_script(f"""
+        import os, pickle, sys, torch
+        from transformers import BertModel, LlamaModel
+        folder = pathlib.Path({str(ROOT / "tests/data/0.2.0")!r})
+        for file in [folder / "caches.pickle", *folder.glob("*.pt")]:
+            if os.fork():
+                os.wait()
+                continue
+            assert "headwise" not in sys.modules
+            if file.suffix == ".pt":
+                saved = torch.load(file, weights_only=False)
+                torch.testing.assert_close(saved["model"](**saved["inputs"])[0], saved["output"])
+            else:
+                assert pickle.loads(file.read_bytes())["caches"]["q8_0"].get_seq_length(0) == 6
+            print("opened", flush=True)
+            os._exit(0)
+    """)
+    assert printed.split() == ["opened"] * 5
 
 
 def test_a_keras_file(calls):

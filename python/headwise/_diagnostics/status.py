@@ -1,0 +1,45 @@
+"""headwise.status: finds the adapter that knows a model. It imports no host that the model does not come from."""
+
+from typing import Any
+
+from .._engine.layer import MultiHeadAttention
+from .._engine.status import Status
+from .._models.model import Model
+
+
+def _packages(thing: Any) -> set[str]:
+    return {base.__module__.partition(".")[0] for base in type(thing).__mro__}
+
+
+def _of_module(model: Any) -> Status:
+    if any("transformers" in _packages(x) for x in model.modules()):
+        from ..transformers._status import status_of
+
+        return status_of(model)
+
+    from torch import nn
+
+    from ..torch._switch._state import is_on
+
+    stock = [x for x in model.modules() if isinstance(x, nn.MultiheadAttention) and "headwise" not in _packages(x)]
+    is_served = is_on() or any("headwise" in _packages(x) for x in model.modules())
+    if is_on() or (is_served and not stock):
+        return Status(True)
+    part = type(stock[0]).__name__ if stock else "attention"
+    return Status(is_served, with_host={part: "it is not converted, and the switch for the process is off"})
+
+
+def status(model: Any) -> Status:
+    """Whether `model` is `served` and `unpadded`, and what stays `with_host` and why. It does not run the model.
+
+    `model` is a PyTorch module, such as a transformers model or a `SentenceTransformer`, or an ONNX Runtime session.
+    """
+    if isinstance(model, (Model, MultiHeadAttention)):
+        return Status(True)
+    if "torch" in _packages(model) and hasattr(model, "modules"):
+        return _of_module(model)
+    if "onnxruntime" in _packages(model):
+        # A session that Headwise made has this method.
+        found: Status | None = model._headwise_status() if hasattr(model, "_headwise_status") else None
+        return found or Status(False, with_host={"attention": "the session was not made by headwise.onnxruntime"})
+    raise TypeError(f"model is a {type(model).__name__}; expected a PyTorch module or an ONNX Runtime session")
