@@ -23,7 +23,7 @@ struct AllOptions : Options {
   std::optional<TensorView> query_starts, key_starts, block_table;
 };
 
-/// "q8_0" or "q4_0".
+/// The quantized format of this name. Throws for any other.
 [[nodiscard]] DType to_kind(nb::handle name);
 
 /// Keeps the memory of the arrays that it has viewed alive.

@@ -124,3 +124,11 @@ def test_a_latent_cache_holds_its_values_in_its_keys(queries):
 def test_errors_name_the_cause(action, kind, message):
     with pytest.raises(kind, match=message):
         action()
+
+
+@pytest.mark.parametrize("kind", ["q3_k", "Q4_0", "", None, 4, ["q4_0"]])
+def test_an_unknown_kind_is_refused(kind):
+    data = headwise.quantize(np.ones(32, np.float32), "q4_0").data
+    for make in (lambda: headwise.Quantized(data, kind), lambda: headwise.quantize(torch.ones(32), kind)):
+        with pytest.raises(ValueError, match=r"kind is .*; expected .*q8_0"):
+            make()

@@ -1,23 +1,28 @@
-"""The sizes of ggml's quantized blocks."""
+"""The sizes of ggml's quantized blocks. The extension has the table of kinds."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
 
-Kind = Literal["q8_0", "q4_0"]
+from .. import _core
+from .hosts import constant_when_compiled
 
-#: The numbers that share a float16 scale, and the bytes that they take with it.
+#: A format's name, such as "q8_0".
+Kind = str
+#: The numbers that share a scale.
 BLOCK_SIZE = 32
-BLOCK_BYTES = {"q8_0": 34, "q4_0": 18}
 
 
-def check_kind(kind: Any) -> None:
-    if not isinstance(kind, str) or kind not in BLOCK_BYTES:
-        raise ValueError(f"kind is {kind!r}; expected 'q8_0' or 'q4_0'")
+@constant_when_compiled
+def block_bytes(kind: object) -> int:
+    """For an unknown kind it raises a ValueError, which lists the known ones."""
+    return _core.block_bytes(kind)
+
+
+check_kind = block_bytes
 
 
 def shape_of_bytes(shape: Sequence[int], kind: str) -> tuple[int, ...]:
-    return (*shape[:-1], shape[-1] // BLOCK_SIZE * BLOCK_BYTES[kind])
+    return (*shape[:-1], shape[-1] // BLOCK_SIZE * block_bytes(kind))
 
 
 def shape_of_numbers(shape: Sequence[int], kind: str | None) -> tuple[int, ...]:
-    return tuple(shape) if kind is None else (*shape[:-1], shape[-1] // BLOCK_BYTES[kind] * BLOCK_SIZE)
+    return tuple(shape) if kind is None else (*shape[:-1], shape[-1] // block_bytes(kind) * BLOCK_SIZE)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .blocks import BLOCK_BYTES, BLOCK_SIZE, Kind, check_kind, shape_of_numbers
+from .blocks import BLOCK_SIZE, Kind, block_bytes, check_kind, shape_of_numbers
 from .frameworks import framework_of
 from .options import Options
 
@@ -16,14 +16,13 @@ class Quantized:
     """
 
     def __init__(self, data: Any, kind: Kind) -> None:
-        check_kind(kind)
+        size = block_bytes(kind)
         framework_of("data", data)
         if not str(data.dtype).endswith("uint8"):
             raise TypeError(f"data has type {data.dtype}; expected uint8. headwise.quantize makes it from numbers")
-        if data.ndim == 0 or data.shape[-1] % BLOCK_BYTES[kind] != 0:
+        if data.ndim == 0 or data.shape[-1] % size != 0:
             raise ValueError(
-                f"data has shape {list(data.shape)}; expected rows of whole {kind} blocks, "
-                f"of {BLOCK_BYTES[kind]} bytes each"
+                f"data has shape {list(data.shape)}; expected rows of whole {kind} blocks, of {size} bytes each"
             )
         self.data = data
         self.kind = kind

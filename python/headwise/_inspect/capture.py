@@ -15,7 +15,7 @@ from .head_stats import MEANS
 from .interventions import MEAN, Head, Interventions, as_heads, as_positions
 from .recorder import Recorder
 from .records import AttentionRecord
-from .rollout import roll_out, why_no_rollout
+from .rollout import roll_out, unsupported_reason
 from .table import HeadTable, head_rows
 from .tokens import saved_tokenizer, token_labels
 
@@ -205,7 +205,7 @@ class Capture:
         is_figure = path is not None and Path(path).suffix.lower() in FIGURE_SUFFIXES
         position = None if position is None else as_integer("position", position)
         is_asked = as_flag("rollout", rollout) or position is not None
-        rolled = roll_out(layers, position) if is_asked or not (is_figure or why_no_rollout(layers)) else None
+        rolled = roll_out(layers, position) if is_asked or not (is_figure or unsupported_reason(layers)) else None
         if path is not None and is_figure:
             from .._io.plots import save_figure
             from . import figures

@@ -87,6 +87,13 @@ class Recorder:
         #: In a checkpoint's second run, the layers' numbers as they came in the first.
         self._script: Iterator[int] | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Recorder.__init__(self, state["interventions"])
+        vars(self).update(state)
+
     @property
     def _pass(self) -> _Pass:
         if (thread := threading.get_ident()) not in self._passes:

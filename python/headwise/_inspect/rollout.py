@@ -31,7 +31,7 @@ def _decoder_start(layers: list[AttentionRecord]) -> int:
     return next((max(number - 1, 0) for number, layer in enumerate(layers) if layer.is_cross), len(layers))
 
 
-def why_no_rollout(layers: list[AttentionRecord]) -> str | None:
+def unsupported_reason(layers: list[AttentionRecord]) -> str | None:
     start, source, target = _decoder_start(layers), layers[0].keys, layers[-1].queries
     for number, layer in enumerate(layers):
         if layer.batch_size != layers[0].batch_size:
@@ -56,7 +56,7 @@ def roll_out(
     layers: list[AttentionRecord], position: int | None, on_layer: Callable[[int, int], object] | None = None
 ) -> Rollout:
     """Through cross-attention, half of what a decoder's token holds passes to the source."""
-    if reason := why_no_rollout(layers):
+    if reason := unsupported_reason(layers):
         raise ValueError(reason)
     last, start = layers[-1], _decoder_start(layers)
     if position is None:

@@ -5,34 +5,13 @@ import sys as _sys
 
 from . import bert_padding, flash_attn_interface
 from .bert_padding import index_first_axis, pad_input, unpad_input
-from .flash_attn_interface import (
-    flash_attn_func,
-    flash_attn_kvpacked_func,
-    flash_attn_qkvpacked_func,
-    flash_attn_varlen_func,
-    flash_attn_varlen_kvpacked_func,
-    flash_attn_varlen_qkvpacked_func,
-    flash_attn_with_kvcache,
-)
+from .flash_attn_interface import *  # noqa: F403
 
 #: The release whose interface this is. Programs read it to learn which arguments exist.
 __version__ = "2.8.3"
 
-__all__ = [
-    "bert_padding",
-    "flash_attn_func",
-    "flash_attn_interface",
-    "flash_attn_kvpacked_func",
-    "flash_attn_qkvpacked_func",
-    "flash_attn_varlen_func",
-    "flash_attn_varlen_kvpacked_func",
-    "flash_attn_varlen_qkvpacked_func",
-    "flash_attn_with_kvcache",
-    "index_first_axis",
-    "install",
-    "pad_input",
-    "unpad_input",
-]
+__all__ = ["bert_padding", "flash_attn_interface", "index_first_axis", "install", "pad_input", "unpad_input"]
+__all__ += flash_attn_interface.__all__
 
 
 def install() -> bool:

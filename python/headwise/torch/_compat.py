@@ -10,6 +10,7 @@ import math
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import attrgetter
 from types import FrameType
 from typing import Any
@@ -38,11 +39,13 @@ def _numbers(*shape: int) -> Tensor:
 
 # What the kernels need before they may take any tensor.
 
-_count_dispatch_modes = _find("_C._len_torch_dispatch_stack")
-_has_transforms = _find("_C._are_functorch_transforms_active")
+_count_dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack")
+_has_transforms: Callable[[], bool] = _find("_C._are_functorch_transforms_active")
 _list_transforms = _find("_C._functorch.get_interpreter_stack")
 _has_storage = _find("_C._has_storage")
 _is_any_autocast_on = _find("_C._is_any_autocast_enabled")
+#: `torch.jit.is_tracing` takes three times as long.
+is_jit_tracing: Callable[[], bool] = _find("_C._is_tracing", _find("jit.is_tracing"))
 _ORDINARY_TYPES = (Tensor, nn.Parameter)
 _ALL_STAYS = "every call runs on PyTorch's own operations"
 
@@ -100,7 +103,7 @@ def is_traced() -> bool:
     """Whether a compiler, tracer, dispatch mode or transform needs to see an operator."""
     if torch.compiler.is_compiling() or UNSUPPORTED:
         return True
-    return _count_dispatch_modes() > 0 or _has_transforms() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    return _count_dispatch_modes() > 0 or _has_transforms() or is_jit_tracing()
 
 
 def is_watched() -> bool:
@@ -137,7 +140,9 @@ def _assert_now(condition: Tensor, message: str) -> None:
 #: Fails on the device, without waiting for it.
 assert_async: Callable[[Tensor, str], None] = _find("_assert_async", _assert_now)
 #: Not by its name in `torch.nn.functional`, to which users assign Headwise's function.
-stock_attention = _find("_C._nn.scaled_dot_product_attention", nn.functional.scaled_dot_product_attention)
+stock_attention: Callable[..., Tensor] = _find(
+    "_C._nn.scaled_dot_product_attention", nn.functional.scaled_dot_product_attention
+)
 
 
 @assumption("torch", "torch_parallel_for", purpose="lends its threads", otherwise="the kernels use their own threads")
@@ -237,7 +242,11 @@ def _is_close(actual: Tensor, expected: Tensor) -> bool:
 def ATTENTION() -> bool:
     x = _numbers(1, 1, 3, 4)
     scores, q = _scores(x), x[:, :, :2]
-    hiding = [{"is_causal": True}, {"attn_mask": scores.isfinite()}, {"attn_mask": scores.isfinite().float().log()}]
+    hiding: list[Any] = [
+        {"is_causal": True},
+        {"attn_mask": scores.isfinite()},
+        {"attn_mask": scores.isfinite().float().log()},
+    ]
     return all(_is_close(stock_attention(q, x, x, **mask), scores.softmax(-1) @ x) for mask in hiding)
 
 
@@ -426,15 +435,18 @@ def is_recomputing(frame: FrameType) -> bool:
     otherwise="capture cannot change heads inside a checkpoint",
 )
 def CHECKPOINTS() -> bool:
-    seen = []
+    seen: list[int] = []
 
     def frames() -> list[FrameType]:
         return [x for x, _ in traceback.walk_stack(None) if x.f_globals.get("__name__") == checkpoint.__module__]
 
+    def repeat(function: Callable[..., Any], *x: Any) -> Any:
+        seen.append(sum(map(is_recomputing, frames())))
+        return function(*x)
+
     def run(x: Tensor) -> Tensor:
         for state in [state for frame in frames() for state in checkpoint_states(frame)]:
-            again = getattr(state, RECOMPUTE)
-            setattr(state, RECOMPUTE, lambda *x, f=again: (seen.append(sum(map(is_recomputing, frames()))), f(*x)))
+            setattr(state, RECOMPUTE, partial(repeat, getattr(state, RECOMPUTE)))
         return x.sin()
 
     checkpoint(run, _numbers().requires_grad_(), use_reentrant=False, preserve_rng_state=False).backward()

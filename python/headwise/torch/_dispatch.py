@@ -13,6 +13,7 @@ from .._engine.fallback import is_strict
 from .._engine.options import Options
 from . import _compat, _device, _flops, _sharded, _vmap
 from ._routes import composite, direct, eager, host, operator
+from ._routes.composite import chunks, formats
 from ._tensors import autocast, check_devices, check_input, fall_back, needs_gradient, seeded, tensors_of
 
 _vmap.register()
@@ -74,7 +75,7 @@ def attend_through_weights(
     weights = route(q, k, None, options, False)[0]
     if not weights.requires_grad:
         return route(q, k, v, options, False)[0], weights
-    output = composite.chunks.times(weights, composite.dequantized(v, options.value_kind).to(weights.dtype))
+    output = chunks.times(weights, formats.dequantized(v, options.value_kind).to(weights.dtype))
     if hooks.observers and (observer := hooks.observer.get()):
         output = observer.attend(lambda *_: (output, None), q, k, v, options, False)[0]
     return output, weights

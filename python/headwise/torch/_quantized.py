@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from .. import _core
-from .._engine.blocks import BLOCK_SIZE, shape_of_bytes, shape_of_numbers
+from .._engine.blocks import shape_of_bytes, shape_of_numbers
 from . import _compat, _device
-from ._routes.composite import dequantized
+from ._routes.composite.formats import dequantized, quantized
 
 
 def _engine_can_read(x: Tensor) -> bool:
@@ -14,25 +14,11 @@ def _engine_can_read(x: Tensor) -> bool:
 
 
 def quantize(x: Tensor, kind: str) -> Tensor:
-    if _engine_can_read(x):
-        data = x.new_empty(shape_of_bytes(x.shape, kind), dtype=torch.uint8)
-        _core.quantize(x, data, kind)
-        return data
-    blocks = x.detach().float().unflatten(-1, (x.shape[-1] // BLOCK_SIZE, BLOCK_SIZE))
-    magnitudes = blocks.abs()
-    if kind == "q8_0":
-        # A GPU divides by a plain number through its reciprocal, which rounds otherwise.
-        scales = magnitudes.amax(-1, keepdim=True) / blocks.new_full((1,), 127)
-    else:
-        scales = (blocks.gather(-1, magnitudes.argmax(-1, keepdim=True)) + 0.0) / -8
-    scaled = blocks * scales.reciprocal().where(scales != 0, 0)
-    if kind == "q8_0":
-        whole = scaled.trunc()  # Halves round away from zero.
-        integers = (whole + (2 * (scaled - whole)).trunc()).nan_to_num(0, 0, 0).to(torch.int8).view(torch.uint8)
-    else:
-        low, high = (scaled + 8.5).nan_to_num(0, 0, 0).clamp(max=15).to(torch.uint8).chunk(2, -1)
-        integers = low | (high << 4)
-    return torch.cat([scales.half().contiguous().view(torch.uint8), integers], -1).flatten(-2)
+    if not _engine_can_read(x):
+        return quantized(x, kind)
+    data = x.new_empty(shape_of_bytes(x.shape, kind), dtype=torch.uint8)
+    _core.quantize(x, data, kind)
+    return data
 
 
 def dequantize(data: Tensor, kind: str) -> Tensor:

@@ -36,7 +36,7 @@ def scaled_dot_product_attention(
             _tensors.check_input(name, tensor)
     reason = unknown_reason(unknown) if unknown else _compat.UNSUPPORTED or _compat.ATTENTION.unsupported_reason()
     if reason := reason or _dispatch.unsupported_reason(query, value):
-        stock: Tensor = _compat.stock_attention(
+        stock = _compat.stock_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa, **unknown
         )
         _tensors.fall_back(reason)  # Afterwards, so that a misspelt argument is PyTorch's error and nothing else.

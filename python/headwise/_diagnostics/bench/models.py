@@ -72,7 +72,7 @@ def model_workloads() -> Iterator[Workload]:
         stock = transformers.DynamicCache(config=config)
         run("headwise", length, stock)
         for kind in kinds:
-            ours = Cache(config, kind)  # type: ignore[arg-type]
+            ours = Cache(config, kind)
             stock.crop(length - stock.get_seq_length())
             with torch.inference_mode():
                 for index, (keys, values, *_) in enumerate(stock):

@@ -10,21 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...._engine.blocks import BLOCK_BYTES
 from ...._engine.options import Options
 from ... import _compat
 from ..._checks import check_call
 from ..._tensors import seeded
 from . import chunks
-
-
-def dequantized(data: Any, kind: str | None) -> Any:
-    if kind is None or data is None:
-        return data
-    blocks = data.unflatten(-1, (data.shape[-1] // BLOCK_BYTES[kind], BLOCK_BYTES[kind]))
-    scales, integers = blocks[..., :2].clone(memory_format=torch.contiguous_format), blocks[..., 2:]
-    signed = integers.view(torch.int8) if kind == "q8_0" else torch.cat([integers & 15, integers >> 4], -1).float() - 8
-    return (scales.view(torch.float16).float() * signed).flatten(-2)
+from .formats import dequantized
 
 
 def _as_numbers(k: Any, v: Any, options: Options) -> tuple[Any, Any, Options]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...._engine.blocks import shape_of_numbers
-from ...._engine.options import Options
+from ...._engine.options import TABLE, Options, arrays_of
 
 _FEWEST_ROWS = 16
 
@@ -39,8 +39,10 @@ def output_shape(q: Tensor, k: Tensor, v: Tensor | None, options: Options, rows:
     ]
 
 
-def _with_rank(x: Any, fewest: int, most: int) -> Any:
-    """Options may have more leading axes of size 1 than the scores."""
+def _with_rank(x: Any, axes: int, batch_axes: int) -> Any:
+    """`x` has `axes` after the batch. It may have more leading axes of size 1 than the scores, or fewer."""
+    most = batch_axes + axes
+    fewest = most if axes == 3 else axes
     if x is None or fewest <= x.dim() <= most:
         return x
     return x.reshape(x.shape[x.dim() - most :] if x.dim() > most else (*[1] * (fewest - x.dim()), *x.shape))
@@ -53,18 +55,15 @@ class Call:
         self.shape = output_shape(q, k, v, options, rows)
         #: The batch and the heads.
         self.heads = self.shape[:-2] or [1]
-        rank = len(self.heads) + 2
+        batch_axes = len(self.heads) - 1
         self.rows, self.queries, self.keys = rows, q.shape[-2], k.shape[-2]
         self.q = q.expand(*self.heads, -1, -1)
-        self.k, self.v = _with_rank(k, rank, rank), _with_rank(v, rank, rank)
+        self.k, self.v = _with_rank(k, 3, batch_axes), _with_rank(v, 3, batch_axes)
+        arrays = {name: _with_rank(x, len(TABLE[name].axes), batch_axes) for name, x in arrays_of(options).items()}
+        if not self.keys > 0:
+            arrays["segments"] = arrays["alibi"] = None
         self.options = options._replace(
-            mask=_with_rank(options.mask, rank, rank),
-            bias=_with_rank(options.bias, rank, rank),
-            offsets=_with_rank(options.offsets, 0, rank - 3),
-            key_lengths=_with_rank(options.key_lengths, 0, rank - 3),
-            segments=_with_rank(options.segments, 1, rank - 2) if self.keys > 0 else None,
-            alibi=_with_rank(options.alibi, 1, rank - 2) if self.keys > 0 else None,
-            sinks=_with_rank(options.sinks, 1, rank - 2),
+            **arrays,
             right=0 if options.causal else options.right,
             scale=max(q.shape[-1], 1) ** -0.5 if options.scale is None else options.scale,
         )
