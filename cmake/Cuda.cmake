@@ -10,7 +10,7 @@ set(HEADWISE_CUDA_ONLY_SIZE "" CACHE STRING "64, 128 or 256 builds only that hea
 
 file(GLOB cuda_kernels CONFIGURE_DEPENDS src/engine/cuda/kernels/*.cu)
 file(GLOB cuda_host_sources CONFIGURE_DEPENDS src/engine/cuda/*.cpp)
-foreach(part IN ITEMS problem tensor views)
+foreach(part IN ITEMS element formats problem tensor views)
   list(APPEND cuda_host_sources ${PROJECT_SOURCE_DIR}/src/engine/core/${part}.cpp)
 endforeach()
 
@@ -81,7 +81,8 @@ endforeach()
 add_executable(headwise_time_kernel EXCLUDE_FROM_ALL tools/time_kernel.cu
   src/engine/attention/cuda.cpp src/engine/attention/validate_options.cpp src/engine/attention/validate_shapes.cpp
   src/engine/attention/validate_memory.cpp src/engine/core/overlap.cpp
-  src/engine/core/problem.cpp src/engine/core/tensor.cpp src/engine/core/views.cpp)
+  src/engine/core/element.cpp src/engine/core/formats.cpp src/engine/core/problem.cpp src/engine/core/tensor.cpp
+  src/engine/core/views.cpp)
 headwise_configure(headwise_time_kernel)
 target_compile_options(headwise_time_kernel PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>)
 target_link_libraries(headwise_time_kernel PRIVATE headwise_cuda)

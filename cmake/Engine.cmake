@@ -10,11 +10,10 @@ headwise_add_library(headwise_engine engine ${engine_objects})
 set_source_files_properties(src/engine/attention/cuda.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_definitions(headwise_engine_attention PRIVATE
   HEADWISE_VERSION="${PROJECT_VERSION}" HEADWISE_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
-list(TRANSFORM HEADWISE_ISAS PREPEND HEADWISE_HAS_ OUTPUT_VARIABLE definitions)
-target_compile_definitions(headwise_engine_cpu PRIVATE ${definitions})
+target_include_directories(headwise_engine_cpu PRIVATE ${generated_headers})
 
 # The products' many tiles take as long as all the other kernels, and so compile beside them.
-set(products src/engine/cpu/kernels/product.cpp src/engine/cpu/kernels/pair_product.cpp)
+set(products src/engine/cpu/kernels/gemm/product.cpp src/engine/cpu/kernels/gemm/packed_product.cpp)
 set_source_files_properties(${products} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 if(HEADWISE_SANITIZE)
   # These checks would take minutes to compile there. ASan still checks every access.

@@ -1,8 +1,10 @@
 # Compiles kernels once for each instruction set. src/engine/cpu/isa.cpp chooses one at run time.
 
-set(flags_avx2 -mavx2 -mfma -mf16c)
-set(flags_avx512 ${flags_avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
-set(flags_wide ${flags_avx2})
+# The table of instruction sets, best first, with the features that each is compiled for and asks of the processor.
+set(known_isas avx512 avx2 neon portable wide)
+set(features_avx2 avx2 fma f16c)
+set(features_avx512 ${features_avx2} avx512f avx512dq avx512bw avx512vl)
+set(features_wide ${features_avx2})
 
 set(default_isas portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
@@ -29,9 +31,23 @@ if(HEADWISE_ISAS MATCHES "^(common|native|runnable)$")
   endif()
 endif()
 
+# isa_table.h gives the table to C++: HEADWISE_FOR_EACH_ISA(row) calls row(name, whether this processor runs it).
+set(rows "")
+foreach(isa IN LISTS known_isas)
+  if(isa IN_LIST HEADWISE_ISAS)
+    list(TRANSFORM features_${isa} PREPEND -m OUTPUT_VARIABLE flags_${isa})
+    # The builtin also asks whether the system saves the registers. Not every compiler's knows F16C, which comes with AVX2.
+    list(REMOVE_ITEM features_${isa} f16c)
+    list(TRANSFORM features_${isa} REPLACE ".+" " && __builtin_cpu_supports(\"\\0\")" OUTPUT_VARIABLE tests)
+    string(APPEND rows " row(${isa}, true" ${tests} ")")
+  endif()
+endforeach()
+set(generated_headers ${PROJECT_BINARY_DIR}/generated)
+file(CONFIGURE OUTPUT ${generated_headers}/isa_table.h CONTENT "#define HEADWISE_FOR_EACH_ISA(row)${rows}\n")
+
 # Adds src/<part>/<folder> to <part>_objects, once for each instruction set.
 function(headwise_add_kernels part folder)
-  file(GLOB sources CONFIGURE_DEPENDS src/${part}/${folder}/*.cpp)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/${part}/${folder}/*.cpp)
   foreach(isa IN LISTS HEADWISE_ISAS)
     set(target headwise_${part}_${isa})
     add_library(${target} OBJECT ${sources})

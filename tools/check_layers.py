@@ -22,6 +22,11 @@ CPP_LAYERS = [
     ["src/engine/platform"],
     ["include/headwise"],
 ]
+#: The same within the CPU kernels.
+KERNEL_LAYERS = [
+    [f"src/engine/cpu/kernels/{name}" for name in names.split()]
+    for names in ("table", "forward backward", "products", "scores", "gemv", "gemm", "tiles", "formats", "simd kernels")
+]
 #: The only paths that may include each kind of header.
 CPP_USERS = {
     "kernels/|intrin|arm_neon": r"src/.*/kernels/|src/engine/cuda/|src/engine/core/float_mode\.h",
@@ -91,6 +96,7 @@ def cpp_faults(root: Path) -> Iterator[str]:
             beyond = (other for other in uses[path] if not re.match(r"src/plugins/|include/headwise/c_api\.h", other))
             yield from (f"{path} uses {other}, which is not the C API" for other in beyond)
     yield from _order_faults(uses, CPP_LAYERS)
+    yield from _order_faults({path: used for path, used in uses.items() if "cpu/kernels/" in path}, KERNEL_LAYERS)
 
 
 def _imported_names(file: Path, package: Sequence[str]) -> Iterator[list[str]]:

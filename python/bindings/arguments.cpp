@@ -2,8 +2,8 @@
 
 #include <bit>
 
-#include "engine/core/blocks.h"
 #include "engine/core/fail.h"
+#include "engine/core/formats.h"
 
 namespace headwise::python {
 namespace {
@@ -113,10 +113,10 @@ Gradients Arguments::gradients(const nb::tuple& wanted) {
 
 DType to_kind(nb::handle name) {
   const nb::str text(name);
-  for (const DType kind : {DType::q8_0, DType::q4_0}) {
-    if (to_string(kind) == text.c_str()) return kind;
+  for (const Format& format : formats) {
+    if (std::string_view(format.name) == text.c_str()) return format.type;
   }
-  fail("kind is ", nb::repr(name).c_str(), "; expected 'q8_0' or 'q4_0'");
+  fail("kind is ", nb::repr(name).c_str(), "; expected ", format_names());
 }
 
 nb::tuple to_tuple(const Dims& dims) {

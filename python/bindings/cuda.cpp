@@ -100,8 +100,8 @@ class DeviceCall {
 void bind_cuda(nb::module_& module) {
   module.def("load_cuda", load);
   module.def("cuda_unsupported_reason", [](int device) -> std::optional<std::string> {
-    const char* obstacle = library().obstacle(device);
-    return obstacle != nullptr ? std::optional<std::string>(obstacle) : std::nullopt;
+    const char* reason = library().unsupported_reason(device);
+    return reason != nullptr ? std::optional<std::string>(reason) : std::nullopt;
   });
   nb::class_<DeviceCall>(module, "DeviceCall")
       .def(nb::init<nb::handle, nb::handle, nb::handle, const nb::tuple&, nb::handle, nb::handle, const Block&>(),

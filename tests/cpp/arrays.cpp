@@ -6,7 +6,7 @@
 #include <numbers>
 #include <numeric>
 
-#include "engine/core/blocks.h"
+#include "engine/core/formats.h"
 #include "engine/core/views.h"
 
 namespace headwise::test {
@@ -98,6 +98,12 @@ Values values_of(const TensorView& view) {
     values[index] = read_number(slice_address(view, view.shape.rank(), index), view.dtype);
   }
   return values;
+}
+
+void alter(const MutableTensorView& view, const std::function<double(double, Index, Index)>& change) {
+  const Values old = values_of(view);
+  const Index columns = view.shape[-1];
+  fill(view, [&](Index index) { return change(old[index], index / columns % view.shape[-2], index % columns); });
 }
 
 double relative_error(const Values& actual, const Values& expected, double floor) {

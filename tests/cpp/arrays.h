@@ -42,6 +42,9 @@ void fill(const MutableTensorView& view, const std::function<double(Index index)
 
 Values values_of(const TensorView& view);
 
+/// Replaces each element x with `change(x, row, column)`.
+void alter(const MutableTensorView& view, const std::function<double(double x, Index row, Index column)>& change);
+
 /// ‖actual − expected‖ / max(‖expected‖, floor), or ∞ if they differ in where they are NaN or infinite.
 double relative_error(const Values& actual, const Values& expected, double floor = 1e-30);
 

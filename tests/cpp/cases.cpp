@@ -90,7 +90,7 @@ class Generator {
   void choose_sizes(Index largest_size) {
     const auto length = [&] {
       if (narrow_) return pick<Index>({33, 65, 97, 128, 129, 150, 197, 300});
-      return pick<Index>({0, 1, 1, 2, 3, 7, cpu::most_decode_rows, cpu::most_decode_rows + 1, 16, 17, 33, 65,
+      return pick<Index>({0, 1, 1, 2, 3, 7, cpu::max_decode_rows, cpu::max_decode_rows + 1, 16, 17, 33, 65,
                           cpu::backward_tile_keys + 1, 25, cpu::forward_tile_keys + 1, 197, 300});
     };
     const auto size = [&] {

@@ -12,12 +12,6 @@ namespace {
 constexpr Index length = 260;
 constexpr Index size = 64;
 
-/// Replaces each element x with `change(x, row, column)`.
-void alter(const MutableTensorView& view, const std::function<double(double, Index, Index)>& change) {
-  const Values old = values_of(view);
-  fill(view, [&](Index index) { return change(old[index], index / size % length, index % size); });
-}
-
 class Narrow : public testing::TestWithParam<DType> {
  protected:
   Narrow() : input(plain_case({{}, 1, 1, length, length, size, size}, GetParam())) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "arrays.h"
-#include "engine/core/blocks.h"
+#include "engine/core/formats.h"
 
 namespace headwise::test {
 namespace {

@@ -38,6 +38,7 @@ TEST_F(Validation, NamesTheWrongInput) {
       {"q has type q8_0, which only k and v", with_inputs({good.data, DType::q8_0, {1, 32}, {34, 1}}, good, good)},
       {"k has shape [5, 8]; in q4_0, expected a last",
        with_inputs(good, {good.data, DType::q4_0, {5, 8}, {18, 1}}, good)},
+      {"unknown; expected q8_0 or q4_0", with_inputs(good, {good.data, DType{99}, {5, 32}, {18, 1}}, good)},
       {"v has strides [68, 2]", with_inputs(good, good, {good.data, DType::q8_0, {5, 32}, {68, 2}})},
       {"q has type int32", with_inputs(zeros({4, 5, 8}, DType::int32), good, good)},
       {"q has shape [8]", with_inputs(zeros({8}), good, good)},

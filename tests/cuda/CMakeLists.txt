@@ -12,7 +12,7 @@ if(HEADWISE_BUILD_TESTS AND CMAKE_SYSTEM MATCHES Linux AND CMAKE_SYSTEM_PROCESSO
     AND NOT HEADWISE_SANITIZE MATCHES thread)
   file(GLOB emulation CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/engine/cuda/emulation/*.cpp)
   add_library(headwise_cuda_emulated SHARED
-    ${cuda_kernels} ${cuda_host_sources} ${emulation} ${PROJECT_SOURCE_DIR}/src/engine/core/element.cpp)
+    ${cuda_kernels} ${cuda_host_sources} ${emulation})
   headwise_configure(headwise_cuda_emulated)
   headwise_unite(headwise_cuda_emulated)
   set_source_files_properties(${cuda_kernels} PROPERTIES LANGUAGE CXX)

@@ -1,8 +1,8 @@
 #include "headwise/quantize.h"
 
 #include "engine/attention/validate_memory.h"
-#include "engine/core/element.h"
 #include "engine/core/fail.h"
+#include "engine/core/formats.h"
 #include "engine/core/views.h"
 #include "engine/cpu/tensor_ops.h"
 
@@ -10,7 +10,7 @@ namespace headwise {
 namespace {
 
 void check_blocks(const TensorView& blocks) {
-  if (!is_quantized(blocks.dtype)) fail<InvalidType>("blocks has type ", blocks.dtype, "; expected q8_0 or q4_0");
+  if (!is_quantized(blocks.dtype)) fail<InvalidType>("blocks has type ", blocks.dtype, "; expected ", format_names());
   check_floating_or_quantized("blocks", blocks);
 }
 

@@ -3,14 +3,15 @@
 #include <algorithm>
 #include <cstring>
 
-#include "engine/core/element.h"
 #include "engine/core/fail.h"
+#include "engine/core/formats.h"
 #include "headwise/quantize.h"
 
 namespace headwise::c {
 namespace {
 
-static_assert(HEADWISE_MAX_RANK == max_rank && HEADWISE_Q4_0 == static_cast<int>(DType::q4_0));
+static_assert(HEADWISE_MAX_RANK == max_rank && HEADWISE_Q8_0 == static_cast<int>(DType::q8_0));
+constexpr int type_count = HEADWISE_Q8_0 + std::size(formats);
 
 template <class Struct>
 constexpr std::size_t size_in_version_1 = sizeof(Struct);
@@ -20,11 +21,11 @@ constexpr std::size_t size_in_version_1<headwise_call> = offsetof(headwise_call,
 /// An earlier version's struct is filled up with zeros.
 template <class Struct>
 Struct checked(const Struct* given, std::string_view name) {
-  constexpr std::size_t most_size = 4096;
+  constexpr std::size_t max_size = 4096;
   if (given == nullptr) fail(name, " is NULL");
   const auto* bytes = reinterpret_cast<const std::byte*>(given);
   const auto size = read<std::size_t>(bytes);
-  if (size < size_in_version_1<Struct> || size > most_size || size % sizeof(std::size_t) != 0) {
+  if (size < size_in_version_1<Struct> || size > max_size || size % sizeof(std::size_t) != 0) {
     fail(name, " has the size ", size, "; expected its struct's sizeof, ", sizeof(Struct));
   }
   const std::size_t known = std::min(size, sizeof(Struct));
@@ -66,7 +67,7 @@ Options to_options(const headwise_call& call) {
 
 MutableTensorView to_view(const headwise_tensor* given, std::string_view name) {
   const headwise_tensor tensor = checked(given, name);
-  if (tensor.type < 0 || tensor.type > HEADWISE_Q4_0) fail<InvalidType>(name, " has the unknown type ", tensor.type);
+  if (tensor.type < 0 || tensor.type >= type_count) fail<InvalidType>(name, " has the unknown type ", tensor.type);
   if (tensor.rank < 0 || tensor.rank > max_rank) fail(name, " has rank ", tensor.rank, "; expected 0 to ", max_rank);
   if (tensor.rank > 0 && tensor.shape == nullptr) fail(name, " has rank ", tensor.rank, ", but its shape is NULL");
   MutableTensorView view(tensor.data, static_cast<DType>(tensor.type), {}, {});

@@ -7,3 +7,4 @@
 #else
 #define HEADWISE_INLINE [[gnu::always_inline]] inline
 #endif
+#define HEADWISE_LAMBDA __attribute__((always_inline))

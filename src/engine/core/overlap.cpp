@@ -7,7 +7,7 @@
 #include <numeric>
 #include <span>
 
-#include "engine/core/blocks.h"
+#include "engine/core/formats.h"
 
 namespace headwise {
 namespace {

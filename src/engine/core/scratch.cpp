@@ -12,8 +12,8 @@ namespace {
 
 constexpr Index small_bytes = Index{4} << 20;
 // Larger blocks are kept up to this total for the process, and only while they are needed now and then.
-constexpr Index most_large_bytes = Index{256} << 20;
-constexpr int most_small_uses = 256;
+constexpr Index max_large_bytes = Index{256} << 20;
+constexpr int max_small_uses = 256;
 std::atomic<Index> large_bytes = 0;
 std::atomic<int> keepers = 0;
 
@@ -30,8 +30,8 @@ struct Scratch::Block {
   bool may_keep(Index bytes) {
     large_bytes -= std::exchange(counted, 0);
     if (bytes <= small_bytes || keepers > 0) return true;
-    if (small_uses > most_small_uses) return false;
-    if (large_bytes.fetch_add(bytes) + bytes <= most_large_bytes) counted = bytes;
+    if (small_uses > max_small_uses) return false;
+    if (large_bytes.fetch_add(bytes) + bytes <= max_large_bytes) counted = bytes;
     large_bytes -= bytes - counted;
     return counted > 0;
   }
@@ -76,7 +76,7 @@ Scratch::~Scratch() {
   if (!block_) return;
   block_->overflow.clear();
   block_->wanted = std::exchange(block_->used, 0);
-  block_->small_uses = block_->wanted > small_bytes ? 0 : std::min(block_->small_uses, most_small_uses) + 1;
+  block_->small_uses = block_->wanted > small_bytes ? 0 : std::min(block_->small_uses, max_small_uses) + 1;
   if (!block_->may_keep(larger(block_->wanted, block_->capacity))) {
     if (block_->capacity > small_bytes) return;
     block_->wanted = smaller(block_->wanted, small_bytes);

@@ -13,6 +13,25 @@ namespace headwise {
 /// dependent ones may wait for earlier ones.
 enum class Tasks : std::uint8_t { alike, uneven, dependent };
 
+/// The arguments of Team::run, with the body's type erased.
+struct Work {
+  Index tasks;
+  double cost;
+  Tasks kind;
+  void (*call)(const void* body, Worker&);
+  const void* body;
+};
+
+class Team;
+
+/// Runs jobs in place of the executor's threads.
+struct Scheduler {
+  virtual ~Scheduler() = default;
+  /// The threads that calls are planned for.
+  [[nodiscard]] virtual int threads() const = 0;
+  virtual void run(Team& team, const Work& work) = 0;
+};
+
 /// The threads of one call. It runs the call's jobs one after another, and watches for cancellation.
 class Team {
  public:
@@ -31,9 +50,8 @@ class Team {
   /// Throws Cancelled, or the first exception of a body.
   template <class Body>
   void run(Index tasks, double cost, const Body& body, Tasks kind = Tasks::alike) {
-    run_erased(
-        tasks, cost, kind, [](const void* erased, Worker& worker) { (*static_cast<const Body*>(erased))(worker); },
-        &body);
+    run({tasks, cost, kind, [](const void* erased, Worker& worker) { (*static_cast<const Body*>(erased))(worker); },
+         &body});
   }
 
   /// Calls `body(task)` for every task.
@@ -44,12 +62,15 @@ class Team {
     });
   }
 
+  /// Gives this thread's teams a scheduler, or none, and returns the one before.
+  static Scheduler* exchange_scheduler(Scheduler* scheduler);
+
  private:
   friend class Job;
-  using ErasedBody = void (*)(const void*, Worker&);
 
-  void run_erased(Index tasks, double cost, Tasks kind, ErasedBody call, const void* body);
+  void run(const Work& work);
 
+  static thread_local Scheduler* scheduler_;
   const Context& context_;
   Executor& executor_;
   int threads_;

@@ -1,14 +1,15 @@
 #include "headwise/tensor.h"
 
-#include "engine/core/blocks.h"
 #include "engine/core/fail.h"
+#include "engine/core/formats.h"
 #include "headwise/quantize.h"
 
 namespace headwise {
 
 std::string_view to_string(DType dtype) {
-  constexpr std::array names{"float32", "float64", "float16", "bfloat16", "bool", "int32", "int64", "q8_0", "q4_0"};
-  return names.at(static_cast<std::size_t>(dtype));
+  constexpr std::array names{"float32", "float64", "float16", "bfloat16", "bool", "int32", "int64"};
+  if (const Format* format = find_format(dtype)) return format->name;
+  return static_cast<std::size_t>(dtype) < names.size() ? names[static_cast<std::size_t>(dtype)] : "unknown";
 }
 
 std::int64_t size_of(DType dtype) {
@@ -60,7 +61,7 @@ Dims contiguous_strides(const Dims& shape) {
 namespace {
 
 Dims shape_in_bytes(DType kind, Dims shape) {
-  if (!is_quantized(kind)) fail<InvalidType>("kind is ", kind, "; expected q8_0 or q4_0");
+  if (!is_quantized(kind)) fail_unknown_format(kind);
   (void)element_count(shape);
   if (shape.rank() == 0 || shape[-1] % block_size != 0) {
     fail("the shape ", shape, " cannot be ", kind, "; expected a last size that is a multiple of ", block_size);

@@ -1,7 +1,7 @@
 #include "engine/core/views.h"
 
-#include "engine/core/blocks.h"
 #include "engine/core/fail.h"
+#include "engine/core/formats.h"
 
 namespace headwise {
 
@@ -39,6 +39,8 @@ void check_floating_or_quantized(std::string_view name, const TensorView& view) 
     check_floating(name, view);
     return;
   }
+  if (find_format(view.dtype) == nullptr)
+    fail<InvalidType>(name, " has type ", view.dtype, "; expected ", format_names());
   check_memory(name, view);
   if (view.shape.rank() == 0 || view.shape[-1] % block_size != 0) {
     fail(name, " has shape ", view.shape, "; in ", view.dtype, ", expected a last size that is a multiple of ",

@@ -73,6 +73,7 @@ class Backward {
   }
 
  private:
+  /// Gives the plan its dq, dk and dv.
   void place_input_gradients() {
     const ScannedProblem& p = problem_;
     if (gradients_.q) {
@@ -95,6 +96,7 @@ class Backward {
     return gradients_.bias && extent(gradients_.bias->shape, 1) == 1 && !is_one_key_of_many;
   }
 
+  /// Gives the plan its dbias, and says which units must take turns because they add to the same part of it.
   Chains place_bias_gradient() {
     const ScannedProblem& p = problem_;
     if (!gradients_.bias || bias_is_constant_in_rows() || p.keys == 0) return make_chains(p, {}, 0);
@@ -129,6 +131,7 @@ class Backward {
     if (gradients_.bias) sum_to(*gradients_.bias, first_bias_copy(), team_);
   }
 
+  /// The rows of a block, and where a unit's running sums lie.
   void choose_sizes() {
     const Index width = kernels_for(type_).panel_width;
     const Index lanes = kernels_for(type_).lanes;
@@ -140,7 +143,7 @@ class Backward {
     }
     // A block's rows are held in five forms, which must fit a level-2 cache beside a tile of keys.
     const bool narrow_heads = (problem_.head_size + problem_.value_size) * size_of(type_) <= 512;
-    const Index blocks = ceil_div(problem_.unit_rows(), narrow_heads ? most_backward_rows : most_backward_rows / 2);
+    const Index blocks = ceil_div(problem_.unit_rows(), narrow_heads ? max_backward_rows : max_backward_rows / 2);
     plan_.block_rows = round_up(ceil_div(problem_.unit_rows(), blocks), width);
     SumsLayout& sums = plan_.sums;
     sums.keys = blocks == 1 ? smaller(backward_tile_keys, problem_.keys) : problem_.keys;

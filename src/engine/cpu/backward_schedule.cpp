@@ -11,12 +11,12 @@ namespace headwise::cpu {
 namespace {
 
 constexpr Index wanted_chains = 16;
-constexpr Index most_copy_bytes = Index{16} << 20;
+constexpr Index max_copy_bytes = Index{16} << 20;
 // The running sums may take this much, and more for each thread.
 constexpr Index shared_sums_bytes = Index{48} << 20;
 constexpr Index sums_bytes_of_a_thread = Index{2} << 20;
 // Under half a second. The calling thread cannot look for Ctrl-C while it waits for another's task.
-constexpr double most_task_cost = 3e10;
+constexpr double max_task_cost = 3e10;
 
 }  // namespace
 
@@ -33,7 +33,7 @@ Chains make_chains(const ScannedProblem& problem, const Operand& dbias, Index co
   std::ranges::sort(chains.units, {}, [&](Index unit) { return std::pair(part_of(unit), unit); });
   chains.parts = problem.units() / chains.units_per_part;
   chains.copy_bytes = copy_bytes;
-  const Index affordable = 1 + most_copy_bytes / larger(copy_bytes, 1);
+  const Index affordable = 1 + max_copy_bytes / larger(copy_bytes, 1);
   chains.copies = std::min({ceil_div(wanted_chains, chains.parts), chains.units_per_part, affordable});
   return chains;
 }
@@ -48,25 +48,25 @@ BackwardSchedule::BackwardSchedule(const BackwardPlan& plan, const Chains& chain
   const Index threads = team.threads_for(unit_cost * static_cast<double>(problem_.units()));
   const Index blocks = ceil_div(problem_.unit_rows(), plan.block_rows);
   const Index tiles = larger(ceil_div(problem_.keys, plan.tile_keys), 1);
-  const Index most_sums_bytes = shared_sums_bytes + threads * sums_bytes_of_a_thread;
+  const Index max_sums_bytes = shared_sums_bytes + threads * sums_bytes_of_a_thread;
   const bool balanced = round_up(chains.count(), threads) * 8 <= chains.count() * 9 || smaller(blocks, tiles) < 2;
-  const bool brief = unit_cost * static_cast<double>(chains.length()) <= most_task_cost;
-  whole_chains_ = balanced && brief && threads * sums_bytes_ <= 2 * most_sums_bytes;
+  const bool brief = unit_cost * static_cast<double>(chains.length()) <= max_task_cost;
+  whole_chains_ = balanced && brief && threads * sums_bytes_ <= 2 * max_sums_bytes;
   if (whole_chains_) return;
 
-  chains_in_flight_ = clamped(most_sums_bytes / larger(sums_bytes_, 1), 1, chains.count());
-  chains_in_flight_ = ceil_div(chains.count(), ceil_div(chains.count(), chains_in_flight_));
-  const auto for_time = static_cast<Index>(std::sqrt(16 * unit_cost / most_task_cost)) + 1;
-  cell_rows_ = ceil_div(blocks, larger(for_time, ceil_div(16 * threads, chains_in_flight_))) * plan.block_rows;
+  resident_chains_ = clamped(max_sums_bytes / larger(sums_bytes_, 1), 1, chains.count());
+  resident_chains_ = ceil_div(chains.count(), ceil_div(chains.count(), resident_chains_));
+  const auto for_time = static_cast<Index>(std::sqrt(16 * unit_cost / max_task_cost)) + 1;
+  cell_rows_ = ceil_div(blocks, larger(for_time, ceil_div(16 * threads, resident_chains_))) * plan.block_rows;
   // Keys are cut less, since each cut loads the rows again.
-  cell_keys_ = ceil_div(tiles, larger(for_time, ceil_div(6 * threads, chains_in_flight_))) * plan.tile_keys;
+  cell_keys_ = ceil_div(tiles, larger(for_time, ceil_div(6 * threads, resident_chains_))) * plan.tile_keys;
   height_ = ceil_div(problem_.unit_rows(), cell_rows_);
   width_ = larger(ceil_div(problem_.keys, cell_keys_), 1);
   diagonal_starts_ = {0};
   for (Index diagonal = 0; diagonal < height_ + width_ - 1; ++diagonal) {
     diagonal_starts_.push_back(diagonal_starts_.back() + rows_of_diagonal(diagonal).size());
   }
-  sums_ = team.take(chains_in_flight_ * sums_bytes_);
+  sums_ = team.take(resident_chains_ * sums_bytes_);
 }
 
 Range BackwardSchedule::rows_of_diagonal(Index diagonal) const {
@@ -79,10 +79,10 @@ void BackwardSchedule::run(decltype(Kernels::backward) kernel) {
     team_.run(chains_.count(), unit_cost_ * static_cast<double>(problem_.units()), body);
     return;
   }
-  for (Index flight = 0; flight * chains_in_flight_ < chains_.count(); ++flight) {
-    flight_ = piece(flight, chains_in_flight_, chains_.count());
+  for (Index wave = 0; wave * resident_chains_ < chains_.count(); ++wave) {
+    wave_ = piece(wave, resident_chains_, chains_.count());
     for (link_ = 0; link_ < chains_.length(); ++link_) {
-      team_.run(flight_.size() * height_ * width_, unit_cost_ * static_cast<double>(flight_.size()), body,
+      team_.run(wave_.size() * height_ * width_, unit_cost_ * static_cast<double>(wave_.size()), body,
                 Tasks::dependent);
     }
   }
@@ -102,20 +102,19 @@ bool BackwardSchedule::find(Index task, Index step, Cell& cell) const {
     cell = {.rows = {0, problem_.unit_rows()}, .keys = {0, problem_.keys}};
     return place(task, step, cell);
   }
-  const Index seat = task % flight_.size();
-  const Index number = task / flight_.size();
+  const Index slot = task % wave_.size();
+  const Index number = task / wave_.size();
   const Index diagonal = std::ranges::upper_bound(diagonal_starts_, number) - diagonal_starts_.begin() - 1;
   const Index row = rows_of_diagonal(diagonal).begin + number - diagonal_starts_[diagonal];
   const auto task_before = [&](Index its_row) {
     const Range rows = rows_of_diagonal(diagonal - 1);
-    return rows.contains(its_row) ? (diagonal_starts_[diagonal - 1] + its_row - rows.begin) * flight_.size() + seat
-                                  : -1;
+    return rows.contains(its_row) ? (diagonal_starts_[diagonal - 1] + its_row - rows.begin) * wave_.size() + slot : -1;
   };
   cell = {.rows = piece(height_ - 1 - row, cell_rows_, problem_.unit_rows()),
           .keys = piece(diagonal - row, cell_keys_, problem_.keys),
-          .sums = sums_ + seat * sums_bytes_,
+          .sums = sums_ + slot * sums_bytes_,
           .after = {task_before(row - 1), task_before(row)}};
-  return step == 0 && place(flight_.begin + seat, link_, cell);
+  return step == 0 && place(wave_.begin + slot, link_, cell);
 }
 
 bool find_cell(const BackwardSchedule& schedule, Index task, Index step, Cell& cell) {

@@ -37,9 +37,11 @@ class BackwardSchedule {
 
   void run(decltype(Kernels::backward) kernel);
 
+  /// As find_cell.
   bool find(Index task, Index step, Cell& cell) const;
 
  private:
+  /// Gives the cell unit number `link` of a chain, and its copy of dbias. False past the chain's end.
   bool place(Index chain, Index link, Cell& cell) const;
   [[nodiscard]] Range rows_of_diagonal(Index diagonal) const;
 
@@ -50,14 +52,16 @@ class BackwardSchedule {
   double unit_cost_;
   Index sums_bytes_;
   bool whole_chains_;
+  /// The rows and keys of a cell, and the cells down and across a unit's grid.
   Index cell_rows_ = 0, cell_keys_ = 0;
   Index height_ = 0, width_ = 0;
   /// How many of a grid's cells come before each antidiagonal, and in all.
   std::vector<Index> diagonal_starts_;
-  Index chains_in_flight_ = 0;
+  /// How many chains have their running sums in memory at once.
+  Index resident_chains_ = 0;
   std::byte* sums_ = nullptr;
-  // The job that is running.
-  Range flight_;
+  // The job that is running: these chains, and this unit of each.
+  Range wave_;
   Index link_ = 0;
 };
 

@@ -6,6 +6,7 @@
 namespace headwise::cpu {
 namespace {
 
+/// Runs a step as a job of its own, and then merges its splits.
 void run_alone(ForwardStep step, Team& team) {
   const int threads = team.threads_for(step.cost());
   step.prepare(threads > 1 ? threads : 0, team);
@@ -13,7 +14,8 @@ void run_alone(ForwardStep step, Team& team) {
   team.run(step.merge_tasks(), step.merge_cost(), [&](Worker& worker) { step.merge(worker); });
 }
 
-void weigh(const Scan& scan, ForwardResults results, Team& team) {
+/// Two passes: one finds each row's maximum and sum, and the next writes the weights.
+void write_weights(const Scan& scan, ForwardResults results, Team& team) {
   using Kind = ForwardStep::Kind;
   const Problem& problem = scan.problem();
   Tensor statistics;
@@ -33,7 +35,7 @@ void forward(const Problem& problem, const ForwardResults& results, Team& team) 
   if (problem.v) {
     run_alone({scan, ForwardStep::Kind::output, results}, team);
   } else {
-    weigh(scan, results, team);
+    write_weights(scan, results, team);
   }
 }
 

@@ -13,7 +13,7 @@ namespace {
 Index block_rows(const ForwardPlan& plan, Index panel_width, Index tasks, double threads, bool is_even) {
   // Staging a block's keys and values takes about as long as so many of its panels do.
   const double staging = plan.products.others != nullptr ? 1.0 : 0.1;
-  const Index most_rows = plan.products.others != nullptr ? 768 : 384;
+  const Index max_rows = plan.products.others != nullptr ? 768 : 384;
   const Index panels = ceil_div(plan.problem.unit_rows(), panel_width);
   const Index splits = plan.problem.units() * plan.splits;
   const auto time_with = [&](Index size) {
@@ -22,7 +22,7 @@ Index block_rows(const ForwardPlan& plan, Index panel_width, Index tasks, double
     return std::min(is_even ? std::ceil(each) * (static_cast<double>(size) + staging) : HUGE_VAL,
                     share + static_cast<double>(size) / (is_even ? 1 : 4));
   };
-  Index best = ceil_div(panels, larger(ceil_div(panels, most_rows / panel_width), ceil_div(tasks, splits)));
+  Index best = ceil_div(panels, larger(ceil_div(panels, max_rows / panel_width), ceil_div(tasks, splits)));
   for (Index size = best - 1; threads > 1 && size > 0; --size) {
     if (time_with(size) < 0.98 * time_with(best)) best = size;
   }
@@ -32,8 +32,8 @@ Index block_rows(const ForwardPlan& plan, Index panel_width, Index tasks, double
 /// Where a token's key heads lie side by side, the processor fetches a head's neighbours with it, and a task for each
 /// would take twice as long. So a task has several: as many as leave `tasks` tasks.
 Index units_together(const ForwardPlan& plan, Index tasks) {
-  constexpr Index most_units = 32;
-  constexpr Index most_tile_bytes = 512 << 10;
+  constexpr Index max_units = 32;
+  constexpr Index max_tile_bytes = 512 << 10;
   const ScannedProblem& problem = plan.problem;
   const Index key_bytes = matrix_of(problem, problem.k, 0, 0).bytes_to(problem.head_size);
   const Index value_bytes = matrix_of(problem, problem.v, 0, 0).bytes_to(problem.value_size);
@@ -41,7 +41,7 @@ Index units_together(const ForwardPlan& plan, Index tasks) {
       value_bytes <= 0 || problem.k.head_group != problem.v.head_group) {
     return 1;
   }
-  const Index fit = clamped(most_tile_bytes / (decode_tile_keys * (key_bytes + value_bytes)), 1, most_units);
+  const Index fit = clamped(max_tile_bytes / (decode_tile_keys * (key_bytes + value_bytes)), 1, max_units);
   const Index for_size = ceil_div(problem.units_per_entry(), fit);
   return ceil_div(problem.units_per_entry(), larger(for_size, ceil_div(tasks, problem.batch * plan.splits)));
 }
@@ -58,7 +58,7 @@ ForwardStep::ForwardStep(const Scan& scan, Kind kind, const ForwardResults& resu
             scan.unit_cost(2 * (scan.problem().head_size + (kind == Kind::weights ? 20 : plan_.value_size)))) {
   if (kind == Kind::weights) return;
   plan_.products = forward_products(plan_.problem, results);
-  if (plan_.problem.unit_rows() > most_split_rows) return;
+  if (plan_.problem.unit_rows() > max_split_rows) return;
   // Short splits cost 3% more, so they are for sequences that would otherwise make few tasks. Padding must not move
   // the boundaries, so the number of keys has no say in them.
   constexpr Index short_splits_of_a_sequence = 32;

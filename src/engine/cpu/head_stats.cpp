@@ -69,15 +69,15 @@ void head_stats(const Problem& given, const StatsResults& results, Team& team) {
 
   const Scan scan(by_heads, team);
   const Index heads = scan.problem().units();
-  const Index blocks = ceil_div(given.queries, most_backward_rows);
-  const Index strip_rows = larger(ceil_div(blocks, larger(8, 64 / given.heads)), 1) * most_backward_rows;
+  const Index blocks = ceil_div(given.queries, max_backward_rows);
+  const Index strip_rows = larger(ceil_div(blocks, larger(8, 64 / given.heads)), 1) * max_backward_rows;
   StatsPlan plan{
       .problem = scan.problem(),
       .results = results,
       .statistics = statistics_operand,
       .row_bins = {given.queries, results.pooled_rows},
       .key_bins = {given.keys, results.pooled_columns},
-      .block_rows = most_backward_rows,
+      .block_rows = max_backward_rows,
       .strip_rows = strip_rows,
       .strips = ceil_div(given.queries, strip_rows),
       .strip_bins = smaller(strip_rows * results.pooled_rows / larger(given.queries, 1) + 2, results.pooled_rows)};

@@ -4,44 +4,25 @@
 #include <string>
 
 #include "engine/core/fail.h"
+#include "isa_table.h"
 
 namespace headwise::cpu {
 
 // clang-format off
-namespace avx512 { extern const Isa isa; }
-namespace avx2 { extern const Isa isa; }
-namespace neon { extern const Isa isa; }
-namespace portable { extern const Isa isa; }
-namespace wide { extern const Isa isa; }
+#define HEADWISE_DECLARE(name, runs_here) namespace name { extern const Isa isa; }
 // clang-format on
+HEADWISE_FOR_EACH_ISA(HEADWISE_DECLARE)
 
 namespace {
 
 std::vector<const Isa*> detect() {
   std::vector<const Isa*> found;
 #if defined(__x86_64__)
-  // These also ask whether the operating system saves the registers. Every processor with AVX2 has F16C.
   __builtin_cpu_init();
-  [[maybe_unused]] const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 #endif
-#if defined(HEADWISE_HAS_avx512)
-  if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-    found.push_back(&avx512::isa);
-  }
-#endif
-#if defined(HEADWISE_HAS_avx2)
-  if (has_avx2) found.push_back(&avx2::isa);
-#endif
-#if defined(HEADWISE_HAS_neon)
-  found.push_back(&neon::isa);
-#endif
-#if defined(HEADWISE_HAS_portable)
-  found.push_back(&portable::isa);
-#endif
-#if defined(HEADWISE_HAS_wide)
-  if (has_avx2) found.push_back(&wide::isa);
-#endif
+#define HEADWISE_ADD(name, runs_here) \
+  if (runs_here) found.push_back(&name::isa);
+  HEADWISE_FOR_EACH_ISA(HEADWISE_ADD)
   if (found.empty()) fail("this build has no kernels that this processor can run");
   return found;
 }

@@ -1,4 +1,4 @@
-// The kernels of each instruction set, and the choice between them.
+// The kernels of each instruction set, and the choice between them. cmake/Kernels.cmake has the table of them.
 #pragma once
 
 #include <cstddef>

@@ -15,22 +15,22 @@ inline constexpr Index forward_tile_keys = 128;
 inline constexpr Index decode_tile_keys = 64;
 inline constexpr Index split_keys = 512;
 inline constexpr Index backward_tile_keys = 96;
-inline constexpr Index most_backward_rows = 192;
+inline constexpr Index max_backward_rows = 192;
 inline constexpr Index matmul_depth = 256;
 
 /// Up to this many rows in a unit, the head size goes across the SIMD lanes; past it, the rows do.
-inline constexpr Index most_decode_rows = 10;
+inline constexpr Index max_decode_rows = 10;
 /// The same where keys and values are multiplied as bytes.
-inline constexpr Index most_byte_rows = 24;
+inline constexpr Index max_byte_rows = 24;
 /// Up to this many rows in a unit, its keys are split between tasks.
-inline constexpr Index most_split_rows = 64;
+inline constexpr Index max_split_rows = 64;
 
 /// Whether both passes take the kernels for a few rows. They must agree, since the backward pass must meet the very
 /// maximum that it recomputes, and those kernels sum a score in another order.
 HEADWISE_INLINE bool has_few_rows(const ScannedProblem& problem) {
   const bool has_bytes =
       problem.q.dtype != DType::float64 && multiplies_bytes(problem.k.dtype) && multiplies_bytes(problem.v.dtype);
-  return problem.v && problem.unit_rows() <= (has_bytes ? most_byte_rows : most_decode_rows) && !problem.dropout.active;
+  return problem.v && problem.unit_rows() <= (has_bytes ? max_byte_rows : max_decode_rows) && !problem.dropout.active;
 }
 
 /// A stride for rows of `columns` that spreads them over the sets of a cache.

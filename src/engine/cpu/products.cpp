@@ -5,6 +5,7 @@
 #include <string>
 
 #include "engine/core/fail.h"
+#include "engine/core/formats.h"
 #include "engine/cpu/isa.h"
 #include "engine/platform/platform.h"
 #include "headwise/attention.h"
@@ -35,7 +36,7 @@ bool runs_here(const ProductKind& kind) {
 }
 
 /// Some processors issue an instruction at half the rate of multiply-adds or less, which leaves no gain.
-bool pays_here(const ProductKind& kind) {
+bool is_profitable_here(const ProductKind& kind) {
   if (kind.instruction == Instruction::vdpbf16ps) return !__builtin_cpu_is("intel");
   if (kind.instruction != Instruction::vpmaddwd) return true;
   return !__builtin_cpu_is("haswell") && !__builtin_cpu_is("broadwell") && !__builtin_cpu_is("amdfam15h") &&
@@ -43,9 +44,10 @@ bool pays_here(const ProductKind& kind) {
 }
 #else
 bool runs_here(const ProductKind& /*kind*/) { return true; }
-bool pays_here(const ProductKind& /*kind*/) { return true; }
+bool is_profitable_here(const ProductKind& /*kind*/) { return true; }
 #endif
 
+/// The last row of the table that takes this type, runs here and gains anything, unless HEADWISE_PRODUCT names one.
 const ProductKind& choose(DType dtype) {
   const char* setting = std::getenv("HEADWISE_PRODUCT");
   const std::string_view forced = setting == nullptr ? "" : setting;
@@ -55,7 +57,7 @@ const ProductKind& choose(DType dtype) {
   std::string names;
   for (const ProductKind* kind : available) {
     const bool takes_type = dtype == DType::bfloat16 || (dtype == DType::float16 && kind->packing != Packing::bfloat16);
-    if (takes_type && (forced.empty() ? pays_here(*kind) : forced == kind->name)) chosen = kind;
+    if (takes_type && (forced.empty() ? is_profitable_here(*kind) : forced == kind->name)) chosen = kind;
     found |= forced == kind->name;
     names += (names.empty() ? "" : ", ") + std::string(kind->name);
   }
@@ -66,9 +68,9 @@ const ProductKind& choose(DType dtype) {
 /// The 16-bit product that a problem may use, if any. The number of keys has no say, since padding changes it.
 const ProductKind* narrow_product(const Problem& problem) {
   // With fewer rows or shorter sums, packing costs more than the products gain.
-  constexpr Index smallest_head = 32;
-  if (!problem.v || problem.rows * problem.group <= most_split_rows) return nullptr;
-  if (problem.q.dtype == DType::float64 || smaller(problem.head_size, problem.value_size) < smallest_head)
+  constexpr Index min_head_size = 32;
+  if (!problem.v || problem.rows * problem.group <= max_split_rows) return nullptr;
+  if (problem.q.dtype == DType::float64 || smaller(problem.head_size, problem.value_size) < min_head_size)
     return nullptr;
   const auto types = {problem.q.dtype, problem.k.dtype, problem.v.dtype};
   if (std::ranges::all_of(types, [](DType type) { return size_of(type) > 2; })) return nullptr;
@@ -96,20 +98,20 @@ const ProductKind& product_for(DType dtype) {
 }
 
 bool multiplies_bytes(DType dtype) {
-  return is_quantized(dtype) && active_isa().float32.lanes == 16 &&
-         product_for(DType::float16).instruction == Instruction::vpdpwssd;
+  const Format* format = find_format(dtype);
+  return format != nullptr && format->is_scaled_bytes && product_for(DType::float16).takes_bytes;
 }
 
 // Results that are wider than q keep the accuracy of float32. Scores from bfloat16 pairs have it, and depend
 // on the problem alone, so that the backward pass meets their very bits. Scores from other pairs do not have it.
 Products forward_products(const Problem& problem, const ForwardResults& results) {
   // Past this, a value's integers are too coarse for float16.
-  constexpr Index most_float16_values = 256;
+  constexpr Index max_float16_values = 256;
   const ProductKind* kind = narrow_product(problem);
   if (kind == nullptr) return {};
   const bool may_round = results.output && results.output.dtype == problem.q.dtype;
   if (kind->packing == Packing::bfloat16) return {kind, may_round ? kind : nullptr};
-  const bool is_coarse = kind->packing == Packing::int16 && problem.value_size > most_float16_values;
+  const bool is_coarse = kind->packing == Packing::int16 && problem.value_size > max_float16_values;
   if (!may_round || (is_coarse && problem.q.dtype != DType::bfloat16)) return {};
   return {results.lse ? nullptr : kind, kind};
 }

@@ -26,6 +26,9 @@ struct ProductKind {
   Packing packing;
   /// The register tile is tile_rows × tile_vectors sums. One instruction set's products share their tile_vectors.
   int tile_rows, tile_vectors;
+  /// Whether decode multiplies quantized blocks as bytes beside it. That keeps three sums for each result, for which
+  /// AVX2 has too few registers.
+  bool takes_bytes = false;
 
   [[nodiscard]] HEADWISE_INLINE constexpr bool is_amx() const { return instruction == Instruction::tdpbf16ps; }
   /// How many terms of a sum one instruction takes. Operands are padded with zeros to whole steps.
@@ -45,11 +48,11 @@ inline constexpr ProductKind product_table[] = {
     {"avx2", "int16", Instruction::vpmaddwd, Packing::int16, 3, 3},
     {"avx2", "vnni", Instruction::vpdpwssd, Packing::int16, 4, 3},
     {"avx512", "float32", Instruction::multiply_add, Packing::none, 8, 3},
-    {"avx512", "vnni", Instruction::vpdpwssd, Packing::int16, 8, 3},
+    {"avx512", "vnni", Instruction::vpdpwssd, Packing::int16, 8, 3, true},
     {"avx512", "bfloat16", Instruction::vdpbf16ps, Packing::bfloat16, 8, 3},
     {"avx512", "amx", Instruction::tdpbf16ps, Packing::bfloat16, 16, 3},
     {"wide", "float32", Instruction::multiply_add, Packing::none, 8, 3},
-    {"wide", "vnni", Instruction::vpdpwssd, Packing::int16, 8, 3},
+    {"wide", "vnni", Instruction::vpdpwssd, Packing::int16, 8, 3, true},
     {"wide", "bfloat16", Instruction::vdpbf16ps, Packing::bfloat16, 8, 3},
     {"wide", "amx", Instruction::tdpbf16ps, Packing::bfloat16, 16, 3},
 };
@@ -68,7 +71,7 @@ consteval ProductKind product_of(std::string_view isa, Instruction instruction) 
 /// The product for inputs of this type: the fastest, or the one that HEADWISE_PRODUCT names.
 [[nodiscard]] const ProductKind& product_for(DType dtype);
 
-/// Whether the kernels for a few rows multiply this type's integers as bytes. They do with AVX-512's `vnni`.
+/// Whether the kernels for a few rows multiply this type's integers as bytes.
 [[nodiscard]] bool multiplies_bytes(DType dtype);
 
 /// The products of one pass. Null stands for multiply-adds in the kernels' own type.
@@ -76,6 +79,9 @@ struct Products {
   /// For q·kᵀ, and for all the others.
   const ProductKind* scores = nullptr;
   const ProductKind* others = nullptr;
+
+  /// How many terms of a sum share a 32-bit lane in the other products.
+  [[nodiscard]] HEADWISE_INLINE Index terms_in_lane() const { return others == nullptr ? 1 : 2; }
 };
 
 [[nodiscard]] Products forward_products(const Problem& problem, const ForwardResults& results);

@@ -9,7 +9,7 @@ namespace headwise::cpu {
 namespace {
 
 /// So many sequences are planned at a time, which bounds the memory of the plans.
-constexpr Index most_planned_sequences = 512;
+constexpr Index max_planned_sequences = 512;
 
 /// Consecutive tasks of one step, which one thread takes.
 struct Bundle {
@@ -22,10 +22,10 @@ struct Bundle {
 void run_together(const std::vector<ForwardStep>& steps, Index (ForwardStep::*tasks_of)() const,
                   double (ForwardStep::*cost_of)() const, void (ForwardStep::*run)(Worker&) const, Team& team) {
   // About a millisecond, after which a worker looks for a cancellation.
-  constexpr double most_cost_of_a_bundle = 1e8;
+  constexpr double max_cost_of_a_bundle = 1e8;
   double total = 0;
   for (const ForwardStep& step : steps) total += (step.*cost_of)();
-  const double share = std::min(total / (8 * team.threads_for(total)), most_cost_of_a_bundle);
+  const double share = std::min(total / (8 * team.threads_for(total)), max_cost_of_a_bundle);
   std::vector<Bundle> bundles;
   for (const ForwardStep& step : steps) {
     const Index tasks = (step.*tasks_of)();
@@ -69,8 +69,8 @@ void attend_to_some(const RaggedProblem& ragged, Range sequences, const ForwardR
 
 void forward(const RaggedProblem& ragged, const ForwardResults& results, Team& team) {
   if (ragged.whole.heads == 0) return;
-  for (Index index = 0; index * most_planned_sequences < ragged.count(); ++index) {
-    attend_to_some(ragged, piece(index, most_planned_sequences, ragged.count()), results, team);
+  for (Index index = 0; index * max_planned_sequences < ragged.count(); ++index) {
+    attend_to_some(ragged, piece(index, max_planned_sequences, ragged.count()), results, team);
   }
 }
 

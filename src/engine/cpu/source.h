@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "engine/core/blocks.h"
+#include "engine/core/formats.h"
 #include "engine/cpu/rows.h"
 
 namespace headwise::cpu {

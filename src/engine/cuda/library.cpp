@@ -28,7 +28,7 @@ std::size_t perform(const Problem& problem, const Launch& launch, Mode mode, con
 constexpr Library library{
     .version = interface_version,
     .is_emulated = HEADWISE_CUDA_EMULATED != 0,
-    .obstacle = obstacle,
+    .unsupported_reason = unsupported_reason,
     .forward =
         [](const Problem& problem, const ForwardResults& results, const Launch& launch, Mode mode) {
           return perform(problem, launch, mode, [&](Job& job) { queue_forward(problem, results, job); });

@@ -17,7 +17,7 @@ struct Library {
   /// The emulation runs on the host, and takes the host's memory.
   bool is_emulated;
   /// Whether the device can run the kernels that were compiled: null if so, and otherwise why not.
-  const char* (*obstacle)(int device);
+  const char* (*unsupported_reason)(int device);
   /// Both return the bytes of workspace that they need.
   std::size_t (*forward)(const Problem&, const ForwardResults&, const Launch&, Mode);
   std::size_t (*backward)(const Problem&, const BackwardInputs&, const Gradients&, const Launch&, Mode);

@@ -19,7 +19,7 @@ class DeviceScope {
   std::optional<void*> former_;
 };
 
-[[nodiscard]] const char* obstacle(int device);
+[[nodiscard]] const char* unsupported_reason(int device);
 
 [[nodiscard]] int current_device();
 

@@ -2,9 +2,9 @@
 
 #include <string_view>
 
-#include "engine/core/blocks.h"
 #include "engine/core/dropout.h"
 #include "engine/core/fail.h"
+#include "engine/core/formats.h"
 #include "engine/core/views.h"
 #include "engine/cpu/tensor_ops.h"
 
@@ -37,7 +37,7 @@ Tensor reordered(const Tensor& stored, Index length, std::span<const Index> entr
 KVCache::KVCache() : state_(std::make_unique<State>()) {}
 
 KVCache::KVCache(DType kind) : KVCache() {
-  if (!is_quantized(kind)) fail<InvalidType>("kind is ", kind, "; expected q8_0 or q4_0");
+  if (find_format(kind) == nullptr) fail_unknown_format(kind);
   state_->kind = kind;
 }
 

@@ -5,8 +5,8 @@
 #include <limits>
 #include <numeric>
 
-#include "engine/core/blocks.h"
 #include "engine/core/buffer.h"
+#include "engine/core/formats.h"
 #include "engine/core/views.h"
 
 namespace headwise::reference {

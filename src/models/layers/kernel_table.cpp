@@ -4,35 +4,21 @@
 
 #include "engine/core/fail.h"
 #include "engine/cpu/isa.h"
+#include "isa_table.h"
 
 namespace headwise::layers {
 
 // clang-format off
-namespace avx512 { extern const TrainingKernels table; }
-namespace avx2 { extern const TrainingKernels table; }
-namespace neon { extern const TrainingKernels table; }
-namespace portable { extern const TrainingKernels table; }
-namespace wide { extern const TrainingKernels table; }
+#define HEADWISE_DECLARE(name, runs_here) namespace name { extern const TrainingKernels table; }
 // clang-format on
+HEADWISE_FOR_EACH_ISA(HEADWISE_DECLARE)
 
 namespace {
 
 const TrainingKernels& table_for(std::string_view isa) {
-#if defined(HEADWISE_HAS_avx512)
-  if (isa == "avx512") return avx512::table;
-#endif
-#if defined(HEADWISE_HAS_avx2)
-  if (isa == "avx2") return avx2::table;
-#endif
-#if defined(HEADWISE_HAS_neon)
-  if (isa == "neon") return neon::table;
-#endif
-#if defined(HEADWISE_HAS_portable)
-  if (isa == "portable") return portable::table;
-#endif
-#if defined(HEADWISE_HAS_wide)
-  if (isa == "wide") return wide::table;
-#endif
+#define HEADWISE_MATCH(name, runs_here) \
+  if (isa == #name) return name::table;
+  HEADWISE_FOR_EACH_ISA(HEADWISE_MATCH)
   fail("the trainer was built without the instruction set ", isa);
 }
 

@@ -29,20 +29,6 @@ float widened(std::uint16_t float16) {
   return float16 >> 15U == 0 ? size : -size;
 }
 
-struct Type {
-  int theirs;
-  headwise_type ours;
-  /// The bytes that a stride of ours counts.
-  Index unit;
-  /// What ggml has for the step along a row.
-  std::size_t step;
-};
-constexpr Type types[] = {{type::f32, HEADWISE_FLOAT32, 4, 4},
-                          {type::f16, HEADWISE_FLOAT16, 2, 2},
-                          {type::bf16, HEADWISE_BFLOAT16, 2, 2},
-                          {type::q8_0, HEADWISE_Q8_0, 1, 34},
-                          {type::q4_0, HEADWISE_Q4_0, 1, 18}};
-
 const Type* type_of(const Tensor& tensor) {
   const Type* found = std::ranges::find(types, static_cast<int>(tensor.type), &Type::theirs);
   return found == std::end(types) ? nullptr : found;

@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "headwise/c_api.h"
+
 #ifdef HEADWISE_GGML_VERSION
 #include "ggml.h"
 #endif
@@ -33,7 +35,24 @@ struct Tensor {
 
 /// Model files hold these numbers, so they never change.
 namespace type {
-inline constexpr int f32 = 0, f16 = 1, q4_0 = 2, q8_0 = 8, i32 = 26, bf16 = 30;
+inline constexpr int f32 = 0, f16 = 1, i32 = 26;
 }
+
+struct Type {
+  int theirs;
+  const char* name;
+  headwise_type ours;
+  /// The bytes that a stride of ours counts.
+  std::int64_t unit;
+  /// The bytes of an element or a block, which is ggml's step along a row.
+  std::size_t step;
+};
+
+/// The types that keys and values may have.
+inline constexpr Type types[] = {{type::f32, "f32", HEADWISE_FLOAT32, 4, 4},
+                                 {type::f16, "f16", HEADWISE_FLOAT16, 2, 2},
+                                 {30, "bf16", HEADWISE_BFLOAT16, 2, 2},
+                                 {8, "q8_0", HEADWISE_Q8_0, 1, 34},
+                                 {2, "q4_0", HEADWISE_Q4_0, 1, 18}};
 
 }  // namespace headwise::ggml

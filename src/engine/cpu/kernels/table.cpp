@@ -1,7 +1,7 @@
 // This instruction set's entry in the table that cpu/isa.cpp chooses from.
 #include "engine/cpu/isa.h"
 #include "engine/cpu/kernels/kernels.h"
-#include "engine/cpu/kernels/transfer.h"
+#include "engine/cpu/kernels/tiles/transfer.h"
 
 namespace headwise::cpu::HEADWISE_ISA {
 namespace {

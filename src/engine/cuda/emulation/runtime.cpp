@@ -4,7 +4,7 @@
 
 namespace headwise::cuda {
 
-const char* obstacle(int /*device*/) { return nullptr; }
+const char* unsupported_reason(int /*device*/) { return nullptr; }
 int current_device() { return 0; }
 void* current_context() { return nullptr; }
 void restore_context(void* /*context*/) {}

@@ -30,7 +30,7 @@ void ptx::check(cudaError_t status) {
   throw std::runtime_error(std::string("CUDA failed: ") + cudaGetErrorString(status));
 }
 
-const char* obstacle(int device) {
+const char* unsupported_reason(int device) {
   int former = 0;
   cudaError_t status = cudaGetDevice(&former);
   void* const context = status == cudaSuccess ? current_context() : nullptr;

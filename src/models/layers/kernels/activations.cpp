@@ -1,6 +1,6 @@
 // Activations, dropout and sums, forward and backward, on padded rows of float32. Only the softmax looks beyond one
 // element. A dense layer runs its activation on each block while that is in the cache.
-#include "engine/cpu/kernels/elementary.h"
+#include "engine/cpu/kernels/simd/elementary.h"
 #include "models/layers/kernels/training.h"
 
 namespace headwise::layers::HEADWISE_ISA {

@@ -2,7 +2,7 @@
 //
 // Weights change at every step, so unlike matmul.cpp this takes b as it lies. A strip of b goes to the level-1
 // cache, transposed if need be, and a block of a's rows streams past it.
-#include "engine/cpu/kernels/product.h"
+#include "engine/cpu/kernels/gemm/product.h"
 #include "models/layers/kernels/training.h"
 
 namespace headwise::layers::HEADWISE_ISA {

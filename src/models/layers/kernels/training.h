@@ -1,7 +1,7 @@
 // The entry points that layers/kernel_table.h describes, and the loop over a padded row that they share.
 #pragma once
 
-#include "engine/cpu/kernels/simd.h"
+#include "engine/cpu/kernels/simd/simd.h"
 #include "models/layers/kernel_table.h"
 
 namespace headwise::layers::HEADWISE_ISA {

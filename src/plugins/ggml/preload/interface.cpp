@@ -1,5 +1,6 @@
 #include "interface.h"
 
+#include <algorithm>
 #include <string_view>
 #include <type_traits>
 
@@ -40,17 +41,12 @@ std::string Interface::mismatch() const {
   if (get_name(&padded.tensor) != static_cast<const char*>(padded.tensor.name) || get_data(&padded.tensor) != &padded) {
     return "its tensors have another layout";
   }
-  struct Known {
-    int type;
-    std::string_view name;
-    std::size_t bytes;
+  const auto agrees = [&](const Type& known) {
+    const char* name = type_name(known.theirs);
+    return name != nullptr && std::string_view(name) == known.name && type_size(known.theirs) == known.step;
   };
-  constexpr Known known_types[] = {{type::f32, "f32", 4},    {type::f16, "f16", 2}, {type::q4_0, "q4_0", 18},
-                                   {type::q8_0, "q8_0", 34}, {type::i32, "i32", 4}, {type::bf16, "bf16", 2}};
-  for (const Known& known : known_types) {
-    const char* name = type_name(known.type);
-    if (name == nullptr || name != known.name || type_size(known.type) != known.bytes) return "its types have changed";
-  }
+  if (!std::ranges::all_of(types, agrees) || !agrees({type::i32, "i32", HEADWISE_INT32, 4, 4}))
+    return "its types have changed";
   return "";
 }
 

@@ -1,0 +1,97 @@
+// The products of attention as policies. A policy packs its operands, multiplies them, and says which rows came out too
+// inaccurate. The loops in forward/ and backward/ see only these interfaces.
+//
+//   float.h        multiply-adds in the kernel's own type T
+//   int16.h        operands scaled to 16-bit integers, for the forward pass
+//   bfloat16.h     bfloat16 operands, on AVX-512 BF16 or on AMX
+//
+// A call covers a panel's rows on a tile's keys, which is thousands of instructions, so being virtual costs nothing.
+#pragma once
+
+#include "engine/cpu/kernels/scores/query_block.h"
+
+namespace headwise::cpu::HEADWISE_ISA {
+
+/// What a kernel gives its policies.
+template <class T>
+struct PolicyContext {
+  const ScannedProblem& problem;
+  QueryBlock<T>& block;
+  /// The most rows in a block, and the most keys in a tile.
+  Index max_rows, max_keys;
+  Worker& worker;
+};
+
+/// Sᵀ = K·(scale·Q)ᵀ, with the options applied.
+template <class T>
+class ScoreProduct {
+ public:
+  /// Packs the queries of the block's rows.
+  virtual void load_queries() = 0;
+  /// Packs a tile of keys. `scratch` has room for it as T, and must outlast its scores. Returns the keys as T, fit for
+  /// `walk`, or no data if the policy does not have them so.
+  virtual Tile<T> load_keys(const Source& k, Index count, Tile<T> scratch, Walk walk) = 0;
+  /// As QueryBlock::score. The first visible key is the tile's number `skip`.
+  virtual void score(const Panel<T>& panel, const Visible& visible, Index skip, Tile<T> scores, Prefetcher& prefetcher,
+                     T* mod_slopes) const = 0;
+  /// A policy with the accuracy of T, which shares this one's loaded queries.
+  virtual ScoreProduct& exact() { return *this; }
+};
+
+/// P = e^(S − shift), and Oᵀ = rescale·Oᵀ + Vᵀ·Pᵀ. The policy makes P, so that it can write it packed.
+template <class T>
+class ValueProduct {
+ public:
+  /// A panel's scores need so many rows of room before and after them, since packing pads them to whole steps.
+  static constexpr Index margin = 32;
+
+  /// Whether the panel is worth this policy's packing. If not, it takes the exact products.
+  [[nodiscard]] virtual bool accepts(const Panel<T>& /*panel*/) const { return true; }
+  /// Packs a tile of values. `v` starts at the tile's first key, and `scratch` has room for the tile as T.
+  virtual void load_values(const Source& v, Range tile, Tile<T> scratch) = 0;
+  /// Turns the scores of the vector of rows from `lane` on into P after dropout, and returns Σ P before it.
+  virtual Vec<T> exponentiate(const Panel<T>& panel, const Visible& visible, Index lane, T* scores, Vec<T> shift) = 0;
+  /// Runs `product` on the visible keys. The policy fills in its `a`, and adapts the rest to its packing.
+  virtual void add_values(const Panel<T>& panel, const Visible& visible, Product<T>& product,
+                          Prefetcher& prefetcher) = 0;
+  /// After the last tile: a bit for each of the panel's rows that must be computed again by the exact products. The
+  /// arguments are the panel's state in the online softmax.
+  [[nodiscard]] virtual std::uint64_t flag_inaccurate_rows(const Panel<T>& /*panel*/, Tile<T> /*outputs*/,
+                                                           const T* /*row_max*/, const T* /*row_sum*/) const {
+    return 0;
+  }
+};
+
+/// The four products that the backward pass has beside the scores. Each takes the Product that it would be in T, and
+/// changes it to what it has packed. `skip` is the tile's number of the first visible key.
+template <class T>
+class GradientProducts {
+ public:
+  /// P and dS need so many rows of room after them, since AMX reads whole registers of rows.
+  static constexpr Index margin = lanes<T>;
+
+  /// Packs rows of q, dO or dOᵀ in place, as the right operand of a product.
+  virtual void pack_rows(Tile<T> /*tile*/, Index /*rows*/, Index /*columns*/) const {}
+  /// Sets delta = Σ O·dO for a panel's rows, given dOᵀ as packed. It sums in the order of dP, so that dP − delta is
+  /// exactly 0 for a row that sees one key, however large.
+  virtual void sum_deltas(const Panel<T>& panel, Tile<T> output_gradients, T* deltas) = 0;
+  virtual void load_values(const Strided& v, Index count, Tile<T> scratch) = 0;
+  virtual void load_keys(Tile<T> k, Index count) = 0;
+  /// dPᵀ = V·dOᵀ
+  virtual void weight_gradients(Product<T>& product, Index skip, Prefetcher& prefetcher) const = 0;
+  /// dQᵀ += Kᵀ·dSᵀ
+  virtual void add_to_dq(Product<T>& product, Index skip, Prefetcher& prefetcher) const = 0;
+  /// dV += Pᵀ·dO or dK += dSᵀ·Q. It may overwrite `a`.
+  virtual void add_over_rows(Product<T>& product, Prefetcher& prefetcher) const = 0;
+};
+
+/// The policy for a row of the table in cpu/products.h. A null kind stands for multiply-adds in T. Policies live in
+/// the worker's scratch memory, and are never destroyed.
+template <class T>
+ScoreProduct<T>& score_product(const PolicyContext<T>& context, const ProductKind* kind);
+template <class T>
+ValueProduct<T>& value_product(const PolicyContext<T>& context, const ProductKind* kind);
+template <class T>
+GradientProducts<T>& gradient_products(const PolicyContext<T>& context, const BackwardPlan& plan);
+
+}  // namespace headwise::cpu::HEADWISE_ISA

@@ -1,0 +1,165 @@
+// A few rows on quantized keys and values, whose integers some processors multiply as bytes. Each row must stay far
+// within the contract's accuracy, on the data that scaling to integers finds hardest.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "cases.h"
+#include "engine/core/formats.h"
+#include "engine/cpu/backend.h"
+#include "engine/cpu/plans.h"
+#include "engine/reference/reference.h"
+
+namespace headwise::test {
+namespace {
+
+class ByteProducts : public testing::TestWithParam<DType> {
+ protected:
+  static constexpr Index key_count = 600;
+  static constexpr Index channels = 96;
+
+  ByteProducts() { use_rows(7); }
+
+  MutableTensorView in_blocks(const Dims& shape, const Values& values) {
+    void* room = input.arrays.filled(DType::boolean, {quantized_bytes(GetParam(), shape)}, {0}).data;
+    const MutableTensorView blocks{room, GetParam(), shape, quantized_strides(GetParam(), shape)};
+    fill(blocks, [&](Index index) { return values[index]; });
+    return blocks;
+  }
+
+  void use_rows(Index rows) {
+    input = plain_case({{}, 1, 1, rows, key_count, channels, channels});
+    input.k = in_blocks(input.k.shape, values_of(input.k));
+    input.v = v = in_blocks(input.k.shape, values_of(input.v.value_or(input.k)));
+    input.backward = false;
+  }
+
+  static std::byte* block_of(const MutableTensorView& view, Index row, Index block) {
+    return static_cast<std::byte*>(view.data) + bytes_of_blocks(view.dtype, row * channels + block * block_size);
+  }
+
+  [[nodiscard]] Values output() const { return run(input, cpu::backend).at("output"); }
+
+  [[nodiscard]] double worst_row() const {
+    return worst_row_error(output(), run(input, reference::backend).at("output"), channels);
+  }
+
+  Case input;
+  MutableTensorView v;
+};
+
+INSTANTIATE_TEST_SUITE_P(Types, ByteProducts, testing::Values(DType::q8_0, DType::q4_0));
+
+TEST_P(ByteProducts, EveryCountOfRowsHasTheAccuracyOfFloat32) {
+  for (const Index rows : std::initializer_list<Index>{1, 2, 3, 4, 5, 11, cpu::max_byte_rows}) {
+    use_rows(rows);
+    input.options = {.causal = true, .offset = key_count - 3 * rows};
+    EXPECT_LE(worst_row(), tolerance(DType::float32, false)) << rows << " rows";
+    input.backward = true;
+    EXPECT_EQ(mismatches(input, cpu::backend), "") << rows << " rows";
+  }
+}
+
+TEST_P(ByteProducts, AQuerysLargeChannelLeavesItsSmallOnesTheirDigits) {
+  for (int round = 0; round < 4; ++round) {
+    alter(input.q, [](double x, Index, Index column) { return column == 40 ? x * 30 : x / 30; });
+    alter(input.k, [&](double x, Index, Index column) { return column == 40 ? 0 : x * (round < 3 ? 30 : 1); });
+    EXPECT_LE(worst_row(), 1e-4) << "round " << round;
+  }
+}
+
+TEST_P(ByteProducts, HugeScoresMeetTheirMaximumInTheBackwardPass) {
+  use_rows(cpu::max_byte_rows);
+  input.options.scale = 1e9;
+  EXPECT_LE(worst_row(), tolerance(DType::float32, false));
+  input.backward = true;
+  const Values dq = run(input, cpu::backend).at("dq");
+  EXPECT_TRUE(std::ranges::all_of(dq, [](double x) { return std::isfinite(x); }));
+}
+
+TEST_P(ByteProducts, ManyEqualSmallWeightsBesideALargeOne) {
+  fill(input.q, [](Index) { return 0; });
+  alter(v, [](double, Index row, Index column) { return row == 0 && column > 0 ? 0 : 1; });
+  Values bias(key_count);
+  for (const double lead : {11.1, 15.0, 16.7, 17.0}) {
+    bias[0] = lead;
+    input.options.bias = input.arrays.filled(DType::float32, {key_count}, bias);
+    EXPECT_LE(worst_row(), 1e-4) << "a lead of " << lead;
+  }
+}
+
+TEST_P(ByteProducts, TinyWeightsBesideAValueOfZeros) {
+  fill(input.q, [](Index) { return 0; });
+  alter(v, [](double x, Index row, Index) { return row == 0 ? 0 : 100 * x; });
+  Values bias(key_count);
+  for (const double lead : {65.0, 75.0, 82.0}) {
+    bias[0] = lead;
+    input.options.bias = input.arrays.filled(DType::float32, {key_count}, bias);
+    EXPECT_LE(worst_row(), tolerance(DType::float32, false)) << "a lead of " << lead;
+  }
+}
+
+TEST_P(ByteProducts, ValuesThatCancelInOtherTiles) {
+  const Values old = values_of(v);
+  constexpr Index half = key_count / 2;
+  alter(input.q, [](double x, Index, Index) { return x / 100; });
+  alter(v, [&](double x, Index row, Index column) { return row < half ? x : -old[(row - half) * channels + column]; });
+  EXPECT_LE(worst_row(), 1e-4);
+}
+
+TEST_P(ByteProducts, OneLargeValueCostsNothingToRowsThatCannotSeeIt) {
+  input.options = {.causal = true, .offset = key_count - 7};
+  Values before = output();
+  const Values large(channels, 5e4);
+  std::memcpy(block_of(v, key_count - 1, 0), in_blocks({channels}, large).data, block_bytes(GetParam()));
+  EXPECT_LE(worst_row(), tolerance(DType::float32, false));
+  Values after = output();
+  before.resize(6 * channels), after.resize(6 * channels);
+  EXPECT_TRUE(same_bits(before, after));
+}
+
+TEST_P(ByteProducts, BlocksThatNoQuantizerWrites) {
+  for (const MutableTensorView& view : {input.k, v}) {
+    for (Index row = 0; row < key_count; row += 70) {
+      // The lowest integer, and in every other tile a scale of the other sign.
+      std::byte* block = block_of(view, row, 1);
+      block[scale_bytes] = std::byte{0x80};
+      if (row % 140 == 0) block[1] ^= std::byte{0x80};
+    }
+  }
+  EXPECT_LE(worst_row(), tolerance(DType::float32, false));
+}
+
+TEST_P(ByteProducts, ScalesThatAreNotFinite) {
+  Values visible(key_count, 1);
+  visible[131] = 0;
+  const MutableTensorView mask = input.arrays.filled(DType::boolean, {key_count}, visible);
+  const auto is_nan = [](double x) { return std::isnan(x); };
+  input.options.mask = mask;
+  const Values clean = output();
+  for (const double poison : {not_a_number, infinity, -infinity}) {
+    std::byte* block = block_of(input.k, 131, 2);
+    write_number(block, DType::float16, poison);
+    block[scale_bytes] = GetParam() == DType::q8_0 ? std::byte{0} : std::byte{0x88};
+    input.options.mask = mask;
+    EXPECT_TRUE(same_bits(output(), clean));
+    input.options.mask.reset();
+    EXPECT_TRUE(std::ranges::all_of(output(), is_nan));
+  }
+  use_rows(1);
+  write_number(block_of(v, 131, 2), DType::float16, not_a_number);
+  EXPECT_EQ(std::ranges::count_if(output(), is_nan), block_size);
+}
+
+TEST_P(ByteProducts, QueriesAtTheEndsOfTheirRange) {
+  input.options.softcap = 30;
+  for (const double number : {0.0, 1e-36, infinity, not_a_number}) {
+    alter(input.q, [](double x, Index row, Index) { return row == 2 ? 0 : x; });
+    alter(input.q, [&](double x, Index row, Index column) { return row == 2 && column == 3 ? number : x; });
+    EXPECT_LE(worst_row(), tolerance(DType::float32, false)) << number;
+  }
+}
+
+}  // namespace
+}  // namespace headwise::test
