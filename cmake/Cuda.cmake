@@ -80,7 +80,7 @@ endforeach()
 
 add_executable(headwise_time_kernel EXCLUDE_FROM_ALL tools/time_kernel.cu
   src/engine/attention/cuda.cpp src/engine/attention/validate_options.cpp src/engine/attention/validate_shapes.cpp
-  src/engine/attention/validate_memory.cpp src/engine/core/overlap.cpp
+  src/engine/attention/validate_memory.cpp src/engine/attention/validate_results.cpp src/engine/core/overlap.cpp
   src/engine/core/element.cpp src/engine/core/formats.cpp src/engine/core/problem.cpp src/engine/core/tensor.cpp
   src/engine/core/views.cpp)
 headwise_configure(headwise_time_kernel)

@@ -17,14 +17,10 @@ struct Placement {
   bool on_device = false;
 };
 
-/// A checked call. It refers to the caller's tensors, and to `rows`.
-class Call {
+/// Checks a call's results and gradients against its inputs. Dense and ragged calls differ only in their operands'
+/// axes.
+class CheckedCall {
  public:
-  /// A null `v` asks for the weights of `rows`.
-  Call(const TensorView& q, const TensorView& k, const TensorView* v, const Options& options, const Rows& rows = {},
-       const Placement& placement = {});
-
-  [[nodiscard]] const Problem& problem() const { return problem_; }
   [[nodiscard]] const Dims& output_shape() const { return output_shape_; }
   [[nodiscard]] Dims lse_shape() const;
   [[nodiscard]] Dims statistics_shape() const;
@@ -33,23 +29,41 @@ class Call {
   [[nodiscard]] BackwardInputs checked(const Upstream& upstream) const;
   void check(const Gradients& gradients) const;
 
+ protected:
+  Dims output_shape_;
+  Dims q_shape_, k_shape_, v_shape_, bias_shape_, sinks_shape_;
+  /// The error for asking for gradients, if the call has none.
+  const char* no_gradients_ = nullptr;
+
+ private:
+  /// The types and the options.
+  [[nodiscard]] virtual const Problem& shared() const = 0;
+  /// A result as the back end addresses it. `inner_axes` counts the heads, the rows and any columns.
+  [[nodiscard]] virtual Operand result_operand(const TensorView& view, int inner_axes) const = 0;
+  [[nodiscard]] Operand statistics_operand(const TensorView& statistics) const;
+};
+
+/// A checked call. It refers to the caller's tensors, and to `rows`.
+class Call final : public CheckedCall {
+ public:
+  /// A null `v` asks for the weights of `rows`.
+  Call(const TensorView& q, const TensorView& k, const TensorView* v, const Options& options, const Rows& rows = {},
+       const Placement& placement = {});
+
+  [[nodiscard]] const Problem& problem() const { return problem_; }
+
  private:
   friend class GatheredCall;
 
-  [[nodiscard]] Operand statistics_operand(const TensorView& statistics) const;
+  [[nodiscard]] const Problem& shared() const override { return problem_; }
+  [[nodiscard]] Operand result_operand(const TensorView& view, int inner_axes) const override;
 
   Problem problem_;
-  Dims output_shape_;
-  Dims q_shape_, k_shape_, v_shape_, bias_shape_, sinks_shape_;
 };
 
 void check_head_size(std::string_view name, const TensorView& view);
 void check_same_head_size(const TensorView& k, const TensorView& q);
 void check_integers(std::string_view name, const TensorView& view);
-void check_statistics(const TensorView& statistics, const Dims& shape, const Problem& problem);
-/// `name` ends in that of the argument, whose shape is `shape`.
-void check_gradient(std::string_view name, const std::optional<MutableTensorView>& gradient, const Operand& argument,
-                    const Dims& shape);
 
 /// Checks `options` against the sizes that `problem` already has, and adds them to it.
 void apply_options(const Options& options, const Placement& placement, Problem& problem);

@@ -24,6 +24,7 @@ GatheredCall::GatheredCall(const TensorView& q, const TensorView& k, const Tenso
                            const Options& options)
     : call_(listed_call(q, k, v, key_rows, options)) {
   Problem& problem = call_.problem_;
+  call_.no_gradients_ = "key_rows was given, but such a call has no gradients";
   check_shape("key_rows", key_rows, problem.shape({problem.keys}));
   rows_.resize(element_count(key_rows.shape));
   const Index stored = k.shape[-2];

@@ -74,13 +74,11 @@ TensorView as_batch(const TensorView& view, Index sequences) {
           {0, view.strides[-2], view.strides[-3], view.strides[-1]}};
 }
 
-Operand by_heads(const TensorView& tokens) { return make_operand(transposed(tokens, 0, 1), 1, tokens.shape.rank()); }
-
 }  // namespace
 
 RaggedCall::RaggedCall(const TensorView& q, const TensorView& k, const TensorView& v, const Sequences& sequences,
-                       const Options& options)
-    : q_shape_(q.shape), k_shape_(k.shape), v_shape_(v.shape) {
+                       const Options& options) {
+  q_shape_ = q.shape, k_shape_ = k.shape, v_shape_ = v.shape;
   refuse_dense_options(options);
   check_floating("q", q);
   if (q.shape.rank() != 3) fail("q has shape ", q.shape, "; expected [tokens, heads, size]");
@@ -101,11 +99,11 @@ RaggedCall::RaggedCall(const TensorView& q, const TensorView& k, const TensorVie
   const Index count = starts.shape[0] - 1;
   if (options.key_lengths) check_list("key_lengths", *options.key_lengths, count, "one for each sequence");
 
-  Options shared = options;
-  shared.key_lengths.reset();
-  shared.offset = 0;
+  Options common = options;
+  common.key_lengths.reset();
+  common.offset = 0;
   const TensorView values = as_batch(v, count);
-  problem_.whole = Call(as_batch(q, count), as_batch(k, count), &values, shared).problem();
+  problem_.whole = Call(as_batch(q, count), as_batch(k, count), &values, common).problem();
   problem_.seed = options.seed.value_or(0);
   output_shape_ = {q.shape[0], q.shape[1], v.shape[-1]};
   if (options.sinks) sinks_shape_ = options.sinks->shape;
@@ -118,6 +116,7 @@ RaggedCall::RaggedCall(const TensorView& q, const TensorView& k, const TensorVie
     return;
   }
   if (sequences.key_starts) fail("both key_starts and block_table are set; expected at most one of them");
+  no_gradients_ = "block_table was given, but a call on pages has no gradients";
   const auto page_stride = [](const TensorView& view) {
     return element_count(view.shape) == 0 ? 0 : view.strides[0] * size_of(view.dtype);
   };
@@ -166,46 +165,8 @@ void RaggedCall::place_keys_in_pages(const TensorView& block_table, const Option
   }
 }
 
-ForwardResults RaggedCall::checked(const Outputs& outputs) const {
-  ForwardResults results;
-  check_result("output", outputs.output, output_shape_);
-  results.output = by_heads(outputs.output);
-  if (outputs.lse) {
-    check_result("lse", *outputs.lse, leading(output_shape_, 1));
-    results.lse = by_heads(*outputs.lse);
-  }
-  if (outputs.statistics) {
-    check_statistics(*outputs.statistics, joined(leading(output_shape_, 1), {2}), problem_.whole);
-    check_not_broadcast("statistics", *outputs.statistics);
-    results.statistics = by_heads(*outputs.statistics);
-  }
-  return results;
-}
-
-BackwardInputs RaggedCall::checked(const Upstream& upstream) const {
-  const auto operand = [](std::string_view name, const TensorView& view, const Dims& shape) {
-    check_floating(name, view);
-    check_shape(name, view, shape);
-    return by_heads(view);
-  };
-  const Dims rows = leading(output_shape_, 1);
-  check_statistics(upstream.statistics, joined(rows, {2}), problem_.whole);
-  return {
-      .output = operand("output", upstream.output, output_shape_),
-      .statistics = by_heads(upstream.statistics),
-      .output_gradient = operand("output_gradient", upstream.output_gradient, output_shape_),
-      .lse_gradient = upstream.lse_gradient ? operand("lse_gradient", *upstream.lse_gradient, rows) : Operand{},
-  };
-}
-
-void RaggedCall::check(const Gradients& gradients) const {
-  const Problem& whole = problem_.whole;
-  if (whole.paging.length > 0) fail("block_table was given, but a call on pages has no gradients");
-  check_gradient("the gradient of q", gradients.q, whole.q, q_shape_);
-  check_gradient("the gradient of k", gradients.k, whole.k, k_shape_);
-  check_gradient("the gradient of v", gradients.v, whole.v, v_shape_);
-  check_gradient("the gradient of bias", gradients.bias, whole.bias, {});
-  check_gradient("the gradient of sinks", gradients.sinks, whole.sinks, sinks_shape_);
+Operand RaggedCall::result_operand(const TensorView& view, int inner_axes) const {
+  return make_operand(transposed(view, 0, 1), 1, inner_axes);
 }
 
 }  // namespace headwise

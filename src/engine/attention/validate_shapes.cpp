@@ -1,7 +1,6 @@
 #include <numeric>
 
 #include "engine/attention/validate.h"
-#include "engine/core/element.h"
 #include "engine/core/fail.h"
 #include "engine/core/views.h"
 
@@ -76,26 +75,10 @@ void check_same_head_size(const TensorView& k, const TensorView& q) {
   }
 }
 
-void check_gradient(std::string_view name, const std::optional<MutableTensorView>& gradient, const Operand& argument,
-                    const Dims& shape) {
-  if (!gradient) return;
-  const std::string_view own = name.substr(name.rfind(' ') + 1);
-  if (!argument) fail(name, " was asked for, but the call has no ", own);
-  if (is_quantized(argument.dtype)) fail(name, " was asked for, but ", own, " is quantized, and has none");
-  check_result(name, *gradient, shape);
-}
-
-void check_statistics(const TensorView& statistics, const Dims& shape, const Problem& problem) {
-  check_view("statistics", statistics);
-  check_shape("statistics", statistics, shape);
-  if (statistics.dtype != compute_type(problem.q.dtype)) {
-    fail<InvalidType>("statistics has type ", statistics.dtype, "; expected ", compute_type(problem.q.dtype));
-  }
-}
-
 Call::Call(const TensorView& q, const TensorView& k, const TensorView* v, const Options& options, const Rows& rows,
-           const Placement& placement)
-    : q_shape_(q.shape), k_shape_(k.shape) {
+           const Placement& placement) {
+  q_shape_ = q.shape;
+  k_shape_ = k.shape;
   const TensorView& values = v != nullptr ? *v : k;
   check_floating("q", q);
   check_input("q", q);
@@ -141,52 +124,8 @@ Call::Call(const TensorView& q, const TensorView& k, const TensorView* v, const 
   (void)element_count(output_shape_);
 }
 
-Dims Call::lse_shape() const { return leading(output_shape_, 1); }
-
-Dims Call::statistics_shape() const { return joined(lse_shape(), {2}); }
-
-Operand Call::statistics_operand(const TensorView& statistics) const {
-  check_statistics(statistics, statistics_shape(), problem_);
-  return make_operand(statistics, problem_.batch_rank, 3);
-}
-
-ForwardResults Call::checked(const Outputs& outputs) const {
-  ForwardResults results;
-  check_result("output", outputs.output, output_shape_);
-  results.output = make_operand(outputs.output, problem_.batch_rank, 3);
-  if (outputs.lse) {
-    check_result("lse", *outputs.lse, lse_shape());
-    results.lse = make_operand(*outputs.lse, problem_.batch_rank, 2);
-  }
-  if (outputs.statistics) {
-    check_result("statistics", *outputs.statistics, statistics_shape());
-    results.statistics = statistics_operand(*outputs.statistics);
-  }
-  return results;
-}
-
-BackwardInputs Call::checked(const Upstream& upstream) const {
-  const auto operand = [&](std::string_view name, const TensorView& view, const Dims& shape, int inner_axes) {
-    check_floating(name, view);
-    check_shape(name, view, shape);
-    return make_operand(view, problem_.batch_rank, inner_axes);
-  };
-  return {
-      .output = operand("output", upstream.output, output_shape_, 3),
-      .statistics = statistics_operand(upstream.statistics),
-      .output_gradient = operand("output_gradient", upstream.output_gradient, output_shape_, 3),
-      .lse_gradient =
-          upstream.lse_gradient ? operand("lse_gradient", *upstream.lse_gradient, lse_shape(), 2) : Operand{},
-  };
-}
-
-void Call::check(const Gradients& gradients) const {
-  if (problem_.paging.length > 0) fail("key_rows was given, but such a call has no gradients");
-  check_gradient("the gradient of q", gradients.q, problem_.q, q_shape_);
-  check_gradient("the gradient of k", gradients.k, problem_.k, k_shape_);
-  check_gradient("the gradient of v", gradients.v, problem_.v, v_shape_);
-  check_gradient("the gradient of bias", gradients.bias, problem_.bias, bias_shape_);
-  check_gradient("the gradient of sinks", gradients.sinks, problem_.sinks, sinks_shape_);
+Operand Call::result_operand(const TensorView& view, int inner_axes) const {
+  return make_operand(view, problem_.batch_rank, inner_axes);
 }
 
 }  // namespace headwise

@@ -8,6 +8,7 @@
 #include "engine/core/views.h"
 #include "engine/cpu/backend.h"
 #include "engine/cpu/ragged.h"
+#include "engine/cpu/scan.h"
 #include "engine/cpu/tensor_ops.h"
 
 namespace headwise::cpu {
@@ -47,9 +48,8 @@ class RaggedBackward {
   [[nodiscard]] double cost(Index index) const {
     const Problem& whole = ragged_.whole;
     const RaggedProblem::Sequence& sequence = ragged_.sequences[index];
-    const Index keys = smaller(sequence.keys.size(), whole.window_left + whole.window_right + 1);
-    return static_cast<double>(whole.heads * (sequence.queries.size() + 8)) * static_cast<double>(keys + 8) *
-           static_cast<double>(6 * whole.head_size + 4 * whole.value_size + 20);
+    return static_cast<double>(whole.heads) * attention_cost(whole, sequence.queries.size(), sequence.keys.size(),
+                                                             6 * whole.head_size + 4 * whole.value_size);
   }
 
   void run_one(Index index, Team& team) const {

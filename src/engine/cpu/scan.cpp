@@ -49,11 +49,10 @@ Scan::Scan(const Problem& problem, Team& team) : problem_{problem, {}, {}} {
   problem_.bias_rows = scan_rows(problem, problem.bias, team);
 }
 
-double Scan::unit_cost(Index operations) const {
+double attention_cost(const Problem& problem, Index rows, Index keys, Index operations) {
   // The exponential is worth about 20 operations, and reading a key from memory about 8 rows of arithmetic.
-  const Index keys = smaller(problem_.keys, problem_.window_left + problem_.window_right + 1);
-  return static_cast<double>(problem_.unit_rows() + 8) * static_cast<double>(keys + 8) *
-         static_cast<double>(operations + 20);
+  const Index visible = smaller(keys, problem.window_left + problem.window_right + 1);
+  return static_cast<double>(rows + 8) * static_cast<double>(visible + 8) * static_cast<double>(operations + 20);
 }
 
 }  // namespace headwise::cpu

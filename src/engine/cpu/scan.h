@@ -5,6 +5,9 @@
 
 namespace headwise::cpu {
 
+/// About what so many rows on so many keys cost, at `operations` for each score.
+[[nodiscard]] double attention_cost(const Problem& problem, Index rows, Index keys, Index operations);
+
 /// Reads the mask and the bias once. After that a dense causal, window or padding mask costs what the option does.
 class Scan {
  public:
@@ -12,8 +15,9 @@ class Scan {
 
   [[nodiscard]] const ScannedProblem& problem() const { return problem_; }
 
-  /// About what one unit costs, at `operations` for each pair of a row and a key.
-  [[nodiscard]] double unit_cost(Index operations) const;
+  [[nodiscard]] double unit_cost(Index operations) const {
+    return attention_cost(problem_, problem_.unit_rows(), problem_.keys, operations);
+  }
 
  private:
   ScannedProblem problem_;
