@@ -19,13 +19,15 @@ TEST_EMULATION := if [ -f $(EMULATION) ]; \
 LLAMA_VERSION ?= 0.3.38
 LLAMA := build/llama-$(LLAMA_VERSION)
 export ONNXRUNTIME_INCLUDE := build/onnxruntime/header/include/onnxruntime/core/session
-OLDEST_ONNXRUNTIME := $(shell sed -n 's/^onnxruntime = ."onnxruntime>=\([0-9.]*\).*/\1/p' pyproject.toml)
+# A package at the lowest version that pyproject.toml allows, as pip spells it.
+oldest = $(shell grep -o -m1 '"$(1)>=[0-9.]*' pyproject.toml | sed 's/"//; s/>=/==/')
 # Runs two commands, and fails if either does.
 at_once = $(1) & $(2); status=$$?; wait $$! && exit $$status
 
 .PHONY: demo test test-sweep test-models test-asan test-tsan test-wide test-neon test-clang test-windows test-packages
 .PHONY: test-ggml test-llama test-onnxruntime test-onnxruntime-asan test-recipes test-cuda-build test-gpu cuda fuzz bench extension
 .PHONY: test-gpu-quick bench-gpu bench-llama wheels test-wheels test-oldest test-newest lint format clean
+.PHONY: test-real-model test-oldest-hosts
 .NOTPARALLEL:
 
 demo: .venv/.demo extension
@@ -47,8 +49,17 @@ test-sweep: .venv/.all extension
 test-models: .venv/.all extension
 	.venv/bin/pytest -q -m pretrained
 
+test-real-model: .venv/.all extension
+	.venv/bin/pytest -q tests/python/test_pretrained.py -k "test_gpt2 or (16_bit and gpt2)" -m pretrained
+
+# The tests of what we assume of each host. `make test-oldest` runs them all, on the oldest of every dependency.
+test-oldest-hosts: export OMP_WAIT_POLICY ?= PASSIVE
+test-oldest-hosts: .venv/.all extension build/oldest-hosts
+	PYTHONPATH=$(CURDIR)/build/oldest-hosts .venv/bin/pytest -q -m "not pretrained" \
+		$(patsubst %,tests/python/test_%.py,torch_sdpa torch_switch transformers unpad keras)
+
 test-asan: export HEADWISE_TEST_CASES ?= 200
-test-neon test-clang test-windows: export HEADWISE_TEST_CASES ?= 80
+test-wide test-neon test-clang test-windows: export HEADWISE_TEST_CASES ?= 80
 test-tsan: export HEADWISE_TEST_CASES ?= 100
 test-tsan: export GTEST_FILTER ?= *Threads*
 test-windows: build/wine
@@ -226,4 +237,7 @@ build/recipes: | .venv/.tools
 		joblib cloudpickle narwhals threadpoolctl importlib_metadata lazy-importer zipp psutil
 
 build/onnxruntime/oldest: | .venv/.tools
-	.venv/bin/python -m pip install --quiet --no-compile --no-deps --target $@ onnxruntime==$(OLDEST_ONNXRUNTIME)
+	.venv/bin/python -m pip install --quiet --no-compile --no-deps --target $@ $(call oldest,onnxruntime)
+
+build/oldest-hosts: | .venv/.tools
+	.venv/bin/python -m pip install --quiet --no-compile --target $@ $(foreach host,torch transformers keras,$(call oldest,$(host)))
