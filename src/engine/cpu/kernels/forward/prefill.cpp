@@ -37,7 +37,8 @@ class Prefill {
 
   /// The plan's products take the panels that they accept. The exact ones then take all rows that are still pending,
   /// which in float32 and float64 are none.
-  void run(const ForwardTask& task) {
+  void run(Index index) {
+    const ForwardTask task = index == next_index_ ? next_ : forward_task(plan_, index);
     block_.describe(task.unit, task.rows);
     if (!intersect(block_.keys(), task.keys).empty()) qk_.load_queries();
     for (const Panel<T>& panel : block_) state(panel).pending = pv_.accepts(panel) ? all_rows : 0;
@@ -80,7 +81,7 @@ class Prefill {
     for (const Panel<T>& panel : block_) {
       if (state(panel).pending != 0) keys = hull(keys, panel.any);
       state(panel).started = false;
-      for (Index row = panel.first; row < panel.first + width; row += lanes<T>) {
+      for (Index row = panel.first; row < panel.first + panel.width; row += lanes<T>) {
         store(row_max_ + row, splat(minus_infinity<T>));
         store(row_sum_ + row, Vec<T>{});
       }
@@ -177,10 +178,11 @@ class Prefill {
     } else {
       if (plan_.splits == 1)
         block_.prefetch_rows(plan_.results.output, task.unit, task.rows, plan_.value_size, prefetcher_);
-      if (worker_.upcoming() >= 0) {
-        const ForwardTask next = forward_task(plan_, worker_.upcoming());
-        block_.prefetch_rows(problem_.q, next.unit, next.rows, problem_.head_size, prefetcher_);
-        prefetch_keys(next.unit, intersect(next.keys, {next.keys.begin, next.keys.begin + plan_.tile_keys}));
+      next_index_ = worker_.upcoming();
+      if (next_index_ >= 0) {
+        next_ = forward_task(plan_, next_index_);
+        block_.prefetch_rows(problem_.q, next_.unit, next_.rows, problem_.head_size, prefetcher_);
+        prefetch_keys(next_.unit, intersect(next_.keys, {next_.keys.begin, next_.keys.begin + plan_.tile_keys}));
       }
     }
     prefetcher_.spread_over(block_.score_vectors(tile) * (problem_.head_size + plan_.value_size) /
@@ -245,6 +247,9 @@ class Prefill {
   /// The online softmax's o, m and l for the block's rows.
   T *outputs_, *row_max_, *row_sum_;
   PanelState* states_;
+  /// The task that was prefetched. Finding a task takes several divisions, which a short sequence would feel twice.
+  Index next_index_ = -1;
+  ForwardTask next_{};
 };
 
 }  // namespace
@@ -252,7 +257,7 @@ class Prefill {
 template <class T>
 void prefill(const ForwardPlan& plan, Worker& worker) {
   Prefill<T> kernel(plan, worker);
-  for (Index task = 0; worker.next(task);) kernel.run(forward_task(plan, task));
+  for (Index task = 0; worker.next(task);) kernel.run(task);
 }
 
 template void prefill<float>(const ForwardPlan&, Worker&);
