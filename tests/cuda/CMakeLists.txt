@@ -7,12 +7,12 @@ function(add_cases target library memory_source)
   target_link_libraries(${target} PRIVATE headwise_cases headwise_engine ${library})
 endfunction()
 
-# Its fibers need the compiler's own longjmp, which the thread sanitizer cannot follow.
+# Its fibers need the compiler's own longjmp, which the thread sanitizer cannot follow. The wide build differs only in
+# its CPU kernels.
 if(HEADWISE_BUILD_TESTS AND CMAKE_SYSTEM MATCHES Linux AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64
-    AND NOT HEADWISE_SANITIZE MATCHES thread)
+    AND NOT HEADWISE_SANITIZE MATCHES thread AND NOT HEADWISE_ISAS STREQUAL wide)
   file(GLOB emulation CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/engine/cuda/emulation/*.cpp)
-  add_library(headwise_cuda_emulated SHARED
-    ${cuda_kernels} ${cuda_host_sources} ${emulation})
+  add_library(headwise_cuda_emulated SHARED ${cuda_kernels} ${cuda_host_sources} ${emulation})
   headwise_configure(headwise_cuda_emulated)
   headwise_unite(headwise_cuda_emulated)
   set_source_files_properties(${cuda_kernels} PROPERTIES LANGUAGE CXX)

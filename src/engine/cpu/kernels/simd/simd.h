@@ -20,8 +20,8 @@
 #include <arm_neon.h>
 #endif
 
-// A sanitizer checks each unrolled access, which takes minutes to compile.
-#ifdef HEADWISE_SANITIZED
+// Unrolled, these two take minutes to compile: a sanitizer checks each access, and "wide" splits each vector.
+#if defined(HEADWISE_SANITIZED) || defined(HEADWISE_ISA_wide)
 #define HEADWISE_UNROLL
 #else
 #define HEADWISE_UNROLL _Pragma("GCC unroll 32")
