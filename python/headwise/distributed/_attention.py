@@ -33,7 +33,7 @@ def _check_own(q: Any, k: Any, v: Any, options: Options) -> None:
     _tensors.check_same_types(q, k, v)
     if reason := _device.unsupported_reason(q, k, v, options) or _dispatch.unsupported_reason(q, v):
         raise ValueError(f"{reason}; distributed attention has no fallback")
-    _tensors.check_devices(q, k, v, options)
+    _tensors.check_tensors(q, k, v, options)
     for name, x in arrays_of(options).items():
         if "queries" in TABLE[name].axes and x.dim() > 1 and x.shape[-2] != 1:
             raise ValueError(

@@ -150,8 +150,11 @@ def THREADS() -> bool:
     """Two functions of PyTorch's stable C API, which the extension of its Python package links to."""
     library = ctypes.CDLL(torch._C.__file__)
     functions = (library.torch_parallel_for, library.torch_get_num_threads)
+    count = ctypes.c_uint32()
+    if library.torch_get_num_threads(ctypes.byref(count)) != 0 or count.value < 1:
+        return False
     _core.use_torch_threads(*(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions))
-    return bool(library.torch_get_num_threads(ctypes.byref(ctypes.c_uint32())) == 0)
+    return True
 
 
 # Derivatives.

@@ -14,7 +14,7 @@ from .._engine.options import Options
 from . import _compat, _device, _flops, _sharded, _vmap
 from ._routes import composite, direct, eager, host, operator
 from ._routes.composite import chunks, formats
-from ._tensors import autocast, check_devices, check_input, fall_back, needs_gradient, seeded, tensors_of
+from ._tensors import autocast, check_tensors, fall_back, needs_gradient, seeded, tensors_of
 
 _vmap.register()
 _flops.register()
@@ -22,7 +22,8 @@ _flops.register()
 
 def choose_route(q: Any, k: Any, v: Any, options: Options, want_lse: bool) -> tuple[Callable[..., Any], str, bool]:
     """The function that runs a call, the reason for it, and whether that is a fallback, which the user is told of."""
-    if not (want_lse or options.dropout or _compat.is_watched() or hooks.profiles or _device.IS_EMULATED):
+    is_watched = _compat.is_watched()
+    if not (is_watched or want_lse or options.dropout or hooks.profiles or _device.IS_EMULATED):
         is_plain, has_arrays, requires_grad = _core.describe_call(q, k, v, options)
         if is_plain and options.seed is None and options.query_starts is None and not _core.is_fallback_forced():
             if not (requires_grad and torch.is_grad_enabled()):
@@ -30,21 +31,20 @@ def choose_route(q: Any, k: Any, v: Any, options: Options, want_lse: bool) -> tu
             if not has_arrays:
                 return direct.record, "the tensors are plain, on the CPU, and no option is an array", False
 
-    for name, x in (("q", q), ("k", k), ("v", v))[: 2 if v is None else 3]:
-        check_input(name, x)
-    check_devices(q, k, v, options)
+    check_tensors(q, k, v, options)
     tensors, no_kernel = tensors_of(q, k, v, options), _device.unsupported_reason(q, k, v, options)
-    is_fallback, transforms = no_kernel is not None, _compat.transforms()
-    if _compat.UNSUPPORTED or (transforms and _compat.SINGLE_LEVEL.unsupported_reason()):
-        return composite.checked_attend, no_kernel or _compat.SINGLE_LEVEL.unsupported_reason() or "", True
-    if _compat.is_exporting_to_onnx() or (no_kernel and _compat.is_exporting()):
-        return composite.checked_attend, no_kernel or "the exported program must run without Headwise", is_fallback
-    has_tangent = _compat.has_forward_derivatives() and (
-        transforms or any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
-    )
-    if has_tangent or ("Grad" in transforms and "Functionalize" in transforms):
-        return composite.checked_attend, no_kernel or "the operator has no such derivative", is_fallback
-    fits_host = no_kernel and not transforms and host.can_express(q, k, v, options, want_lse)
+    is_fallback, transforms = no_kernel is not None, _compat.transforms() if is_watched else ()
+    if is_watched:
+        if changed := _compat.UNSUPPORTED or (_compat.SINGLE_LEVEL.unsupported_reason() if transforms else None):
+            return composite.checked_attend, changed, True
+        if _compat.is_exporting_to_onnx() or (no_kernel and _compat.is_exporting()):
+            return composite.checked_attend, no_kernel or "the exported program must run without Headwise", is_fallback
+        has_tangent = _compat.has_forward_derivatives() and (
+            transforms or any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+        )
+        if has_tangent or ("Grad" in transforms and "Functionalize" in transforms):
+            return composite.checked_attend, no_kernel or "the operator has no such derivative", is_fallback
+    fits_host = is_fallback and not transforms and host.can_express(q, k, v, options, want_lse)
     if no_kernel and fits_host and not _compat.ATTENTION.unsupported_reason():
         return host.attend, no_kernel, True
     if _compat.is_plain_eager(tensors):

@@ -65,7 +65,7 @@ def tensors_of(q: Tensor, k: Tensor, v: Tensor | None, options: Options) -> list
 
 
 def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    return torch.is_grad_enabled() and True in [x.requires_grad for x in tensors if x is not None]
 
 
 def seeded(options: Options, like: Tensor) -> Options:
@@ -87,8 +87,12 @@ def autocast(tensor: Any) -> Any:
     return tensor
 
 
-def check_devices(q: Tensor, k: Tensor, v: Tensor | None, options: Options) -> None:
-    device = q.device
+def check_tensors(q: Tensor, k: Tensor, v: Tensor | None, options: Options) -> None:
+    """That the inputs are dense tensors, and that every array is on the device of q."""
+    device = check_input("q", q).device
+    check_input("k", k)
+    if v is not None:
+        check_input("v", v)
     for name, tensor in (("k", k), ("v", v), *arrays_of(options).items()):
         if tensor is not None and tensor.device != device:
             raise ValueError(f"{name} is on {tensor.device}; expected {'the CPU' if q.is_cpu else device}, like q")

@@ -106,7 +106,7 @@ def _in_row_major(x: Tensor) -> Tensor:
 
 def _are_ordinary(*tensors: Tensor) -> bool:
     """As under a profiler or a dispatch mode."""
-    return all(type(x) is Tensor for x in tensors) and not torch.jit.is_tracing()  # type: ignore[attr-defined]
+    return all(type(x) is Tensor for x in tensors) and not _compat.is_jit_tracing()
 
 
 def _fused(
