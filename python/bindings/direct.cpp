@@ -34,18 +34,19 @@ bool is_scalar(nb::handle option) {
 bool requires_grad(nb::handle tensor) { return tensor.attr(torch.requires_grad).is(Py_True); }
 
 /// The facts that Python chooses a route by: whether every array is a plain tensor, whether any is among the options,
-/// and whether any requires a gradient. Python would take a microsecond to find them.
-std::tuple<bool, bool, bool> describe_call(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& options) {
+/// and whether any needs a gradient. Python would take a microsecond to find them.
+std::tuple<bool, bool, bool> describe_call(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& options,
+                                           bool is_grad_enabled) {
   if (!is_plain_tensor(q) || !is_plain_tensor(k) || !is_plain_tensor(v)) return {};
   bool has_arrays = false;
-  bool any_requires_grad = requires_grad(q) || requires_grad(k) || requires_grad(v);
+  bool needs_gradient = is_grad_enabled && (requires_grad(q) || requires_grad(k) || requires_grad(v));
   for (const nb::handle option : options) {
     if (is_scalar(option)) continue;
     if (!is_plain_tensor(option)) return {};
     has_arrays = true;
-    any_requires_grad = any_requires_grad || requires_grad(option);
+    needs_gradient = needs_gradient || (is_grad_enabled && requires_grad(option));
   }
-  return {true, has_arrays, any_requires_grad};
+  return {true, has_arrays, needs_gradient};
 }
 
 nb::object empty_in_layout_of(nb::handle like, const TensorView& view, const Dims& shape) {
@@ -115,7 +116,8 @@ void bind_direct(nb::module_& module) {
   module.def("is_fallback_forced", is_fallback_forced);
   module.def("are_plain",
              [](const nb::args& tensors) { return std::all_of(tensors.begin(), tensors.end(), is_plain_tensor); });
-  module.def("describe_call", describe_call, "q"_a.none(), "k"_a.none(), "v"_a.none(), "options"_a);
+  module.def("describe_call", describe_call, "q"_a.none(), "k"_a.none(), "v"_a.none(), "options"_a,
+             "is_grad_enabled"_a);
   module.def("attend_directly", attend_directly);
   module.def("differentiate_directly", differentiate_directly);
 }

@@ -12,6 +12,7 @@ from ._diagnostics.status import status
 from ._engine import hooks as _hooks
 from ._engine.attention import attention, attention_weights, varlen_attention
 from ._engine.fallback import FallbackWarning
+from ._engine.hosts import ADAPTERS as _ADAPTERS
 from ._engine.layer import KVCache, MultiHeadAttention
 from ._engine.quantized import Quantized, quantize
 from ._engine.runtime import call_counts, get_num_threads, set_num_threads
@@ -56,6 +57,6 @@ _stored_names.register()
 
 
 def __getattr__(name: str) -> _ModuleType:
-    if name in ("torch", "transformers", "keras", "flash_attn", "distributed", "llama_cpp", "onnxruntime"):
+    if name in _ADAPTERS:
         return _import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

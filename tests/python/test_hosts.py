@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import qkv, run_script
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -92,6 +93,14 @@ def test_check_prints_each_assumption(cli):
     assert "CHANGED this version of keras has changed a name" in text
     printed = {(host["name"], x["name"]) for host in json.loads(report)["hosts"] for x in host["assumptions"]}
     assert printed == {(x.host, x.name) for x in (*hosts.ASSUMPTIONS, broken)}
+
+
+@pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "MATH", "EFFICIENT_ATTENTION"])
+def test_a_choice_of_back_ends_is_no_change(backend, changed):
+    changed(_compat.ATTENTION, "mismatch", None)
+    with sdpa_kernel(getattr(SDPBackend, backend)):
+        assert _compat.ATTENTION.holds()
+        assert _compat.SWITCH.holds()
 
 
 def test_the_first_use_of_the_layer_may_be_in_an_export(changed):

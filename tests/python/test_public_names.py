@@ -9,12 +9,11 @@ import typer
 
 import headwise
 from headwise import cli
-from headwise._engine.hosts import OLDEST, too_old_reason
+from headwise._engine.hosts import ADAPTERS, OLDEST, too_old_reason
 from headwise._engine.options import KEYWORDS
 from headwise._inspect.capture import Capture
 
 ROOT = Path(__file__).parents[2]
-ADAPTERS = ("torch", "transformers", "keras", "flash_attn", "distributed", "llama_cpp", "onnxruntime")
 MODULES = ["headwise", *(f"headwise.{name}" for name in (*ADAPTERS, "flash_attn.bert_padding", "cli"))]
 
 

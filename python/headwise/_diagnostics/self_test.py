@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from .. import _core
 from .._engine import ndarrays
-from .._engine.hosts import ASSUMPTIONS
+from .._engine.hosts import ADAPTERS, ASSUMPTIONS
 from .._engine.options import collect
 
 
@@ -75,7 +75,7 @@ def self_test() -> Iterator[Outcome]:
 
 def check_hosts() -> Iterator[dict[str, Any]]:
     """For each installed host: its version, why its adapter cannot be imported if so, and each assumption's outcome."""
-    for host in ("torch", "transformers", "keras"):
+    for host in ADAPTERS:
         try:
             version, failure = metadata.version(host), None
         except metadata.PackageNotFoundError:
@@ -91,4 +91,5 @@ def check_hosts() -> Iterator[dict[str, Any]]:
                 for x in ASSUMPTIONS
                 if x.host == host
             ]
-        yield {"name": host, "version": version, "import_error": failure, "assumptions": assumptions}
+        if failure or assumptions:
+            yield {"name": host, "version": version, "import_error": failure, "assumptions": assumptions}

@@ -50,7 +50,9 @@ def attention(q: Any, k: Any, v: Any, *, return_lse: bool = False, **options: "U
         return q.tracer.create_proxy("call_function", attention, (q, k, v), {**options, "return_lse": return_lse})
     if v is None:
         raise TypeError("v is None; expected an array like q")
-    k, v, checked = unwrapped(k, v, collect(framework, q, options, False))
+    checked = collect(framework, q, options, False)
+    if type(k) is not type(q) or type(v) is not type(q):  # Either may be `Quantized`.
+        k, v, checked = unwrapped(k, v, checked)
     if return_lse is False or not as_flag("return_lse", return_lse):
         return framework.attend(q, k, v, checked, False)[0]
     return framework.attend(q, k, v, checked, True)

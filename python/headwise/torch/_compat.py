@@ -236,6 +236,17 @@ def _is_close(actual: Tensor, expected: Tensor) -> bool:
     return actual.shape == expected.shape and torch.allclose(actual, expected, atol=0.02)
 
 
+def _is_attention(function: Callable[..., Tensor]) -> bool:
+    """Tries each way to hide a key. `sdpa_kernel` acts on the whole process, and may have left no CPU kernel to try."""
+    x = _numbers(1, 1, 3, 4)
+    q, scores = x[:, :, :2], _scores(x)
+    if not (torch.backends.cuda.flash_sdp_enabled() or torch.backends.cuda.math_sdp_enabled()):
+        return True
+    causal = function(q, x, x, is_causal=True)
+    masked = [function(q, x, x, mask) for mask in (scores.isfinite(), scores.isfinite().float().log())]
+    return all(_is_close(output, scores.softmax(-1) @ x) for output in (causal, *masked))
+
+
 @assumption(
     "torch",
     "scaled_dot_product_attention",
@@ -243,14 +254,7 @@ def _is_close(actual: Tensor, expected: Tensor) -> bool:
     otherwise="its calls stay with PyTorch",
 )
 def ATTENTION() -> bool:
-    x = _numbers(1, 1, 3, 4)
-    scores, q = _scores(x), x[:, :, :2]
-    hiding: list[Any] = [
-        {"is_causal": True},
-        {"attn_mask": scores.isfinite()},
-        {"attn_mask": scores.isfinite().float().log()},
-    ]
-    return all(_is_close(stock_attention(q, x, x, **mask), scores.softmax(-1) @ x) for mask in hiding)
+    return _is_attention(stock_attention)
 
 
 @assumption("torch", "nn.MultiheadAttention", purpose="is what the layer must match", otherwise="its own forward runs")
@@ -334,10 +338,9 @@ def running_node_number() -> int | None:
 
 def _can_be_switched(_: Any) -> bool:
     forget_attention_kernel()
-    x, number = _numbers(3, 4).requires_grad_(), next_node_number()
+    x, number = _numbers(1).requires_grad_(), next_node_number()
     is_numbered = (-x).grad_fn._sequence_nr() == number and running_node_number() is None  # type: ignore[union-attr]
-    output = decomposed_attention(x[:2], x, x, is_causal=True)
-    return is_numbered and not is_in_compiler() and _is_close(output, _scores(x).softmax(-1) @ x)
+    return is_numbered and not is_in_compiler() and _is_attention(decomposed_attention)
 
 
 def _gives_natural_lse(operator: Any) -> bool:

@@ -24,9 +24,9 @@ def choose_route(q: Any, k: Any, v: Any, options: Options, want_lse: bool) -> tu
     """The function that runs a call, the reason for it, and whether that is a fallback, which the user is told of."""
     is_watched = _compat.is_watched()
     if not (is_watched or want_lse or options.dropout or hooks.profiles or _device.IS_EMULATED):
-        is_plain, has_arrays, requires_grad = _core.describe_call(q, k, v, options)
+        is_plain, has_arrays, is_trained = _core.describe_call(q, k, v, options, torch.is_grad_enabled())
         if is_plain and options.seed is None and options.query_starts is None and not _core.is_fallback_forced():
-            if not (requires_grad and torch.is_grad_enabled()):
+            if not is_trained:
                 return direct.attend, "the tensors are plain, and on the CPU", False
             if not has_arrays:
                 return direct.record, "the tensors are plain, on the CPU, and no option is an array", False

@@ -77,8 +77,8 @@ def scaled_dot_product_attention(
 
 
 def _refuse_grouped_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
-    heads = query.shape[-3] if query.dim() > 2 else 1
+    heads = query.shape[-3] if query.ndim > 2 else 1
     for name, tensor in (("key", key), ("value", value)):
-        own = tensor.shape[-3] if tensor.dim() > 2 else 1
+        own = tensor.shape[-3] if tensor.ndim > 2 else 1
         if own != heads and own != 1 and heads != 1:
             raise ValueError(f"{name} has {own} heads and query has {heads}; pass enable_gqa=True to share them")

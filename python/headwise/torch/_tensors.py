@@ -65,7 +65,10 @@ def tensors_of(q: Tensor, k: Tensor, v: Tensor | None, options: Options) -> list
 
 
 def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and True in [x.requires_grad for x in tensors if x is not None]
+    for x in tensors:  # `any` would take twice as long.
+        if x is not None and x.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 def seeded(options: Options, like: Tensor) -> Options:
