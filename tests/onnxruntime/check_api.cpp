@@ -45,6 +45,7 @@ static_assert(sizeof(Operator) == offsetof(OrtCustomOp, GetMayInplace));
 static_assert(offsetof(OrtApiBase, GetApi) == 0 && agree<decltype(ApiBase::GetApi), decltype(OrtApiBase::GetApi)>);
 static_assert(api_version <= ORT_API_VERSION && failure == ORT_FAIL && invalid_argument == ORT_INVALID_ARGUMENT);
 static_assert(float_type == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT && int64_type == ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64);
+static_assert(half_type == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16);
 static_assert(required == INPUT_OUTPUT_REQUIRED && optional == INPUT_OUTPUT_OPTIONAL && OrtMemTypeDefault == 0);
 
 }  // namespace

@@ -19,7 +19,7 @@ struct Operator;
 /// The first with KernelContext_ParallelFor.
 inline constexpr std::uint32_t api_version = 17;
 inline constexpr int failure = 1, invalid_argument = 2;
-inline constexpr int float_type = 1, int64_type = 7;
+inline constexpr int float_type = 1, int64_type = 7, half_type = 10;
 inline constexpr int required = 0, optional = 1;
 
 #define HEADWISE_ORT_ENTRIES(ENTRY)                                                                                   \

@@ -3,15 +3,14 @@
 namespace headwise::ort {
 namespace {
 
-constexpr int batch_axis = heads_axis - 1;
-
+template <class T>
 struct Appending {
   /// [batch, length, heads, size]
-  View<const float> added;
+  View<const T> added;
   const Index* starts;
   /// [batch, heads, length, size]. They are the same memory if the caller has bound them so.
-  View<const float> past;
-  View<float> present;
+  View<const T> past;
+  View<T> present;
 
   static void write_head(void* erased, std::size_t task) {
     const auto& [added, starts, past, present] = *static_cast<const Appending*>(erased);
@@ -20,10 +19,10 @@ struct Appending {
     const Index size = present.shape[columns_axis];
     const Index length = added.shape[heads_axis];
     const Index start = starts[index / heads];
-    float* head = present.data + index * present.shape[rows_axis] * size;
+    T* head = present.data + index * present.shape[rows_axis] * size;
     if (present.data != past.data) {
       std::copy_n(past.data + index * past.shape[rows_axis] * size, start * size, head);
-      std::fill(head + (start + length) * size, head + present.shape[rows_axis] * size, 0.0F);
+      std::fill(head + (start + length) * size, head + present.shape[rows_axis] * size, T{});
     }
     for (Index row = 0; row < length; ++row) {
       std::copy_n(added.data + ((index / heads * length + row) * heads + index % heads) * size, size,
@@ -34,10 +33,11 @@ struct Appending {
 
 }  // namespace
 
-void Append::compute(Run& run) {
-  const auto added = run.input<float>(0);
+template <class T>
+void Append<T>::compute(Run& run) {
+  const auto added = run.input<T>(0);
   const auto starts = run.input<Index>(1);
-  auto past = run.input<float>(3);
+  auto past = run.input<T>(3);
   if (!past) past.shape[rows_axis] = 0;
   require(added.rank == 4, "the new rows are not [batch, length, heads, size]");
   const Index shape[] = {added.shape[batch_axis], added.shape[rows_axis],
@@ -50,8 +50,11 @@ void Append::compute(Run& run) {
   require(
       std::all_of(starts.data, starts.data + shape[0], [&](Index start) { return start >= 0 && start <= last_start; }),
       "a sequence's length does not fit its new tokens and the cache");
-  Appending job{added, starts.data, past, run.output(shape)};
-  if (job.present.count() > 0) run.for_each(shape[0] * shape[1], Appending::write_head, &job);
+  Appending<T> job{added, starts.data, past, run.output<T>(shape)};
+  if (job.present.count() > 0) run.for_each(shape[0] * shape[1], Appending<T>::write_head, &job);
 }
+
+template class Append<float>;
+template class Append<Half>;
 
 }  // namespace headwise::ort

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 #include <new>
+#include <type_traits>
 #include <vector>
 
 #include "wide.h"
@@ -13,16 +14,21 @@ namespace {
 /// The axes from `first` up to `end`.
 template <class T>
 headwise_tensor tensor_of(const View<T>& view, int first, int end = HEADWISE_MAX_RANK) {
-  return {sizeof(headwise_tensor), const_cast<float*>(view.data), HEADWISE_FLOAT32, end - first,
-          &view.shape[first],      &view.strides[first]};
+  using Element = std::remove_const_t<T>;
+  const auto type = std::is_same_v<Element, Half> ? HEADWISE_FLOAT16 : HEADWISE_FLOAT32;
+  return {sizeof(headwise_tensor), const_cast<Element*>(view.data), type, end - first, &view.shape[first],
+          &view.strides[first]};
 }
 
+template <class Key>
 void call_engine(const Block& block, const View<const float>& bias, const Band& band, const View<float>& lse) {
+  const auto k = block.k.as<const Key>();
+  const auto v = block.v.as<const Key>();
   int first = 0;
   while (first < heads_axis && block.q.shape[first] == 1) ++first;
   const headwise_tensor tensors[] = {tensor_of(block.q, first),
-                                     tensor_of(block.k, first),
-                                     tensor_of(block.v, first),
+                                     tensor_of(k, first),
+                                     tensor_of(v, first),
                                      tensor_of(bias, first),
                                      tensor_of(block.sinks, first, rows_axis),
                                      tensor_of(block.output, first),
@@ -53,16 +59,16 @@ void attend_any_size(Block block, View<const float> bias, const Band& band, cons
   const Index size = block.q.shape[columns_axis];
   std::vector<float> scores;
   if (size == block.k.shape[columns_axis] && (size == 0 || size > most_head_size)) {
+    require(!block.has_half_keys, "float16 keys have a head size of 0, or over 1,024");
     scores = scores_of(block, bias);
     bias = {.data = scores.data(), .rank = block.q.rank, .shape = block.q.shape};
     bias.shape[columns_axis] = block.keys();
     bias.make_contiguous();
     static constexpr float zero = 0;
-    for (View<const float>* operand : {&block.q, &block.k}) {
-      operand->data = &zero;
-      operand->shape[columns_axis] = 1;
-      operand->strides = {};
-    }
+    block.q.data = &zero;
+    block.k.data = reinterpret_cast<const std::byte*>(&zero);
+    block.q.shape[columns_axis] = block.k.shape[columns_axis] = 1;
+    block.q.strides = block.k.strides = {};
     block.softcap = 0;
   }
   const Index width = block.v.shape[columns_axis];
@@ -70,7 +76,7 @@ void attend_any_size(Block block, View<const float> bias, const Band& band, cons
     Block part = block;
     part.v.narrow(columns_axis, first, std::min(most_head_size, width - first), width);
     part.output.narrow(columns_axis, first, std::min(most_head_size, width - first), width);
-    call_engine(part, bias, band, lse);
+    (block.has_half_keys ? call_engine<Half> : call_engine<float>)(part, bias, band, lse);
   }
 }
 

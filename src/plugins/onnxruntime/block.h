@@ -1,6 +1,7 @@
 // One attention, or a part of one, as the engine is to see it.
 #pragma once
 
+#include <cstddef>
 #include <optional>
 
 #include "view.h"
@@ -19,13 +20,18 @@ struct Band {
 
 struct Block {
   /// q and the output have the scores' whole shape. k and v may have fewer heads.
-  View<const float> q, k, v, sinks;
+  View<const float> q, sinks;
+  /// Of float32 or float16, so their strides count bytes.
+  View<const std::byte> k, v;
+  bool has_half_keys = false;
   View<float> output;
   /// A score's bias is in the table whose number has a bit for each threshold that it passes.
   Threshold thresholds[2];
   View<const float> tables[4];
   int threshold_count = 0;
   double scale = 1, softcap = 0;
+  /// A bias from here down hides its key, if the row has one above a thousandth of it.
+  float hiding = -1e9F;
   /// Whether a row whose softmax is NaN gives zeros.
   bool is_guarded = false;
   /// Whether a row with every key hidden gives zeros, while a NaN among the scores stays one.
@@ -35,6 +41,16 @@ struct Block {
   [[nodiscard]] Index queries() const { return q.shape[rows_axis]; }
   [[nodiscard]] Index keys() const { return k.shape[rows_axis]; }
   [[nodiscard]] Block part(int axis, Index first, Index count) const;
+
+  /// In the first matrix of the tables and thresholds.
+  [[nodiscard]] float bias_at(Index query, Index key) const {
+    int number = 0;
+    for (int index = 0; index < threshold_count; ++index) {
+      const auto& [positions, bounds] = thresholds[index];
+      number += positions.at(query, key) <= bounds.at(query, key) ? 1 << index : 0;
+    }
+    return tables[number].at(query, key);
+  }
 
   /// Calls `visit(part)` for each index of the leading axes on which `varies(axis)`.
   template <class Varies, class Visit>

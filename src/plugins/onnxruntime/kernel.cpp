@@ -39,12 +39,12 @@ View<const std::byte> Run::untyped_input(std::size_t index) const {
   return view;
 }
 
-View<float> Run::output(std::span<const Index> shape) const {
+View<std::byte> Run::untyped_output(std::span<const Index> shape) const {
   Value* value = nullptr;
   void* data = nullptr;
   check(api_.KernelContext_GetOutput(context_, std::size_t{0}, shape.data(), shape.size(), &value));
   check(api_.GetTensorMutableData(value, &data));
-  View<float> view{.data = static_cast<float*>(data), .rank = static_cast<int>(shape.size())};
+  View<std::byte> view{.data = static_cast<std::byte*>(data), .rank = static_cast<int>(shape.size())};
   std::ranges::copy_backward(shape, view.shape.end());
   view.make_contiguous();
   return view;

@@ -40,7 +40,11 @@ class Run {
     return view ? *view.data : otherwise;
   }
 
-  [[nodiscard]] View<float> output(std::span<const Index> shape) const;
+  template <class T = float>
+  [[nodiscard]] View<T> output(std::span<const Index> shape) const {
+    const View<std::byte> made = untyped_output(shape);
+    return {reinterpret_cast<T*>(made.data), made.rank, made.shape, made.strides};
+  }
 
   /// Lends the session's threads.
   [[nodiscard]] headwise_context threads();
@@ -51,6 +55,7 @@ class Run {
 
  private:
   [[nodiscard]] View<const std::byte> untyped_input(std::size_t index) const;
+  [[nodiscard]] View<std::byte> untyped_output(std::span<const Index> shape) const;
 
   Api api_;
   KernelContext* context_;

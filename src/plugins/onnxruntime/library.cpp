@@ -1,5 +1,4 @@
 // Registers the operators, and turns whatever they throw into a status.
-#include <atomic>
 #include <map>
 #include <mutex>
 #include <span>
@@ -9,8 +8,6 @@
 
 namespace headwise::ort {
 namespace {
-
-std::atomic<std::uint64_t> calls = 0;
 
 template <class Action>
 Status* status_of(Api api, const Action& action) noexcept {
@@ -44,7 +41,7 @@ Operator describe() {
     return index < Kernel::required_inputs ? required : optional;
   };
   described.GetInputMemoryType = [](const Operator*, std::size_t) { return 0; };
-  described.GetOutputType = [](const Operator*, std::size_t) { return float_type; };
+  described.GetOutputType = [](const Operator*, std::size_t) { return Kernel::output_type; };
   described.GetOutputTypeCount = [](const Operator*) { return std::size_t{1}; };
   described.GetOutputCharacteristic = [](const Operator*, std::size_t) { return required; };
   described.GetStartVersion = described.GetEndVersion = [](const Operator*) { return 1; };
@@ -57,7 +54,6 @@ Operator describe() {
     return status_of(node.api, [&] {
       Run run(node.api, context);
       node.kernel.compute(run);
-      if constexpr (std::is_same_v<Kernel, Attention>) ++calls;
     });
   };
   described.KernelDestroy = [](void* erased) { delete static_cast<Node*>(erased); };
@@ -85,7 +81,8 @@ using namespace headwise::ort;
 extern "C" [[gnu::visibility("default")]] Status* RegisterCustomOps(SessionOptions* options, const ApiBase* base) {
   const Api api{base->GetApi(api_version)};
   if (api.table == nullptr) return Api{base->GetApi(1)}.CreateStatus(failure, "Headwise needs a newer ONNX Runtime");
-  static const Operator operators[] = {describe<Attention>(), describe<Append>()};
+  static const Operator operators[] = {describe<Attention<float>>(), describe<Attention<Half>>(),
+                                       describe<Append<float>>(), describe<Append<Half>>(), describe<KeptTokens>()};
   static const Operator checks[] = {describe<Compare>()};
   return status_of(api, [&] {
     check(api.AddCustomOpDomain(options, domain_for(api, "ai.headwise", operators)));
@@ -93,8 +90,11 @@ extern "C" [[gnu::visibility("default")]] Status* RegisterCustomOps(SessionOptio
   });
 }
 
-/// The attention nodes computed in this process.
-extern "C" [[gnu::visibility("default")]] std::uint64_t headwise_onnxruntime_calls() { return calls; }
+extern "C" [[gnu::visibility("default")]] std::uint64_t headwise_onnxruntime_calls() { return attention_calls; }
+
+extern "C" [[gnu::visibility("default")]] void headwise_onnxruntime_observe(void (*observer)(const CallRecord*)) {
+  attention_observer = observer;
+}
 
 extern "C" [[gnu::visibility("default")]] double headwise_onnxruntime_difference(std::int64_t block) {
   return Compare::take_difference(block);

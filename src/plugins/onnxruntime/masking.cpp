@@ -10,9 +10,9 @@ namespace {
 
 using Table = View<const float>;
 
-bool stands_for_minus_infinity(float bias) { return bias <= -1e9F; }
+bool stands_for_minus_infinity(const Block& block, float bias) { return bias <= block.hiding; }
 /// No difference between two scores makes up for the gap from such a bias to the other kind.
-bool outweighs_hidden(float bias) { return !(bias <= -1e6F); }
+bool outweighs_hidden(const Block& block, float bias) { return !(bias <= block.hiding / 1000); }
 /// Whether adding it leaves nothing of a score.
 bool absorbs(float bias) { return bias <= -1e30F; }
 
@@ -26,11 +26,11 @@ bool counts_up(const View<const Index>& view, int axis, Index count) {
   return true;
 }
 
-bool hides_all(const Table& table) {
+bool hides_all(const Block& block, const Table& table) {
+  const auto is_hiding = [&](float bias) { return stands_for_minus_infinity(block, bias); };
   bool all = true;
-  table.for_each_row([&](const float* row) {
-    all = all && std::all_of(row, row + table.shape[columns_axis], stands_for_minus_infinity);
-  });
+  table.for_each_row(
+      [&](const float* row) { all = all && std::all_of(row, row + table.shape[columns_axis], is_hiding); });
   return all;
 }
 
@@ -56,7 +56,7 @@ std::optional<Visible> find_band(const Block& block) {
     if (last < first) continue;
     const int number = (last <= diagonals[0] ? 1 : 0) + (last <= diagonals[1] ? 2 : 0);
     const Table& table = block.tables[number % (1 << block.threshold_count)];
-    if (!hides_all(table)) {
+    if (!hides_all(block, table)) {
       if (found && (found->band.last != first - 1 || found->table != table)) return {};
       if (!found) found = {{first > lowest ? std::optional(first) : std::nullopt, {}}, table};
       found->band.last = last < highest ? std::optional(last) : std::nullopt;
@@ -64,17 +64,6 @@ std::optional<Visible> find_band(const Block& block) {
     first = last + 1;
   }
   return found;
-}
-
-void write_bias(const Block& block, Index query, float* row) {
-  for (Index key = 0; key < block.keys(); ++key) {
-    int number = 0;
-    for (int index = 0; index < block.threshold_count; ++index) {
-      const auto& [positions, bounds] = block.thresholds[index];
-      number += positions.at(query, key) <= bounds.at(query, key) ? 1 << index : 0;
-    }
-    row[key] = block.tables[number].at(query, key);
-  }
 }
 
 void repeat_first_row(const Block& block) {
@@ -95,7 +84,9 @@ void attend_densely(const Block& block) {
   std::vector<float> numbers(std::min(most_rows, block.queries()) * keys);
   for (Index first = 0; first < block.queries(); first += most_rows) {
     const Block rows = block.part(rows_axis, first, std::min(most_rows, block.queries() - first));
-    for (Index row = 0; row < rows.queries(); ++row) write_bias(rows, row, &numbers[row * keys]);
+    for (Index row = 0; row < rows.queries(); ++row) {
+      for (Index key = 0; key < keys; ++key) numbers[row * keys + key] = rows.bias_at(row, key);
+    }
     // As with padding that is farther than a window from any token. Such rows all have the same weights.
     const auto start = numbers.begin();
     const bool are_alike =
@@ -119,7 +110,7 @@ void attend_blind_rows(const Block& block, const Band& band, const Table& table)
     if (query < block.queries()) {
       const Index end = band.last ? std::min(query + *band.last + 1, block.keys()) : block.keys();
       key = std::max(is_shared ? key : 0, band.first ? query + *band.first : 0);
-      while (key < end && !outweighs_hidden(table.at(query, key))) ++key;
+      while (key < end && !outweighs_hidden(block, table.at(query, key))) ++key;
       if (key >= end) {
         ++blind;
         continue;
@@ -151,7 +142,8 @@ void attend_with_fixed_thresholds(const Block& block) {
   std::vector<float> numbers;
   if (is_padding) {
     table.for_each_row([&](const float* row) { numbers.insert(numbers.end(), row, row + bias.shape[columns_axis]); });
-    std::ranges::replace_if(numbers, stands_for_minus_infinity, -std::numeric_limits<float>::infinity());
+    const auto is_hiding = [&](float number) { return stands_for_minus_infinity(block, number); };
+    std::ranges::replace_if(numbers, is_hiding, -std::numeric_limits<float>::infinity());
     bias.data = numbers.data();
     bias.make_contiguous();
   }

@@ -30,6 +30,14 @@ struct View {
     return product;
   }
 
+  /// The same numbers, with strides that count another unit: bytes, or elements again.
+  template <class Other>
+  [[nodiscard]] View<Other> as() const {
+    View<Other> other{reinterpret_cast<Other*>(data), rank, shape, strides};
+    for (Index& stride : other.strides) stride = stride * Index{sizeof(T)} / Index{sizeof(Other)};
+    return other;
+  }
+
   /// An axis of size 1 gets the stride 0, and so broadcasts.
   void make_contiguous() {
     Index stride = 1;
@@ -65,7 +73,11 @@ struct View {
   }
 };
 
-inline constexpr int heads_axis = HEADWISE_MAX_RANK - 3, rows_axis = heads_axis + 1, columns_axis = heads_axis + 2;
+inline constexpr int batch_axis = HEADWISE_MAX_RANK - 4, heads_axis = batch_axis + 1, rows_axis = batch_axis + 2,
+                     columns_axis = batch_axis + 3;
+
+/// The bits of a float16. They are only copied here, or handed to the engine.
+enum class Half : std::uint16_t {};
 
 inline void require(bool condition, const char* otherwise) {
   if (!condition) throw std::invalid_argument(otherwise);

@@ -50,8 +50,9 @@ void write_scores(const Block& tile, float* scores) {
     rows[row] = tile.q.data + std::min(row, tile.queries() - 1) * tile.q.strides[rows_axis];
   }
   const View<const float>& bias = tile.tables[0];
+  const auto keys = tile.k.as<const float>();
   for (Index key = 0; key < tile.keys(); ++key) {
-    const auto products = dot_products(rows, tile.k.data + key * tile.k.strides[rows_axis], tile.q.shape[columns_axis]);
+    const auto products = dot_products(rows, &keys.at(key, 0), tile.q.shape[columns_axis]);
     for (Index row = 0; row < tile.queries(); ++row) {
       double score = tile.scale * products[row];
       if (tile.softcap > 0) score = tile.softcap * std::tanh(score / tile.softcap);
@@ -85,7 +86,9 @@ std::vector<float> scores_of(const Block& block, const View<const float>& bias) 
   std::vector<float> queries;
   std::vector<float> keys;
   pack_rows(packed.q, queries);
-  pack_rows(packed.k, keys);
+  auto k = block.k.as<const float>();
+  pack_rows(k, keys);
+  packed.k = k.as<const std::byte>();
   packed.tables[0] = bias;
   ScoreJob job;
   packed.split([](int) { return true; }, [&](const Block& head) { job.heads.push_back(head); });
