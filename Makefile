@@ -21,6 +21,7 @@ LLAMA := build/llama-$(LLAMA_VERSION)
 export ONNXRUNTIME_INCLUDE := build/onnxruntime/header/include/onnxruntime/core/session
 # A package at the lowest version that pyproject.toml allows, as pip spells it.
 oldest = $(shell grep -o -m1 '"$(1)>=[0-9.]*' pyproject.toml | sed 's/"//; s/>=/==/')
+export ORT_DISABLE_TELEMETRY := 1
 # Runs two commands, and fails if either does.
 at_once = $(1) & $(2); status=$$?; wait $$! && exit $$status
 
@@ -112,11 +113,11 @@ bench-llama:
 		--programs build/programs --model $(LLAMA)/SmolLM2-135M-Instruct.gguf --source $(LLAMA)/source
 
 # The recipes and the header's check; then the rewriter's tests again, on the oldest release that the package allows.
-test-onnxruntime: .venv/.all extension build/onnxruntime/header build/onnxruntime/fastembed build/onnxruntime/oldest
-	PYTHONPATH=tests/python:build/onnxruntime/fastembed .venv/bin/pytest -q tests/onnxruntime
+test-onnxruntime: .venv/.all extension $(addprefix build/onnxruntime/,header fastembed chromadb sentence_transformers oldest)
+	PYTHONPATH=tests/python .venv/bin/pytest -q tests/onnxruntime
 	PYTHONPATH=build/onnxruntime/oldest .venv/bin/pytest -q -m "not pretrained" \
 		tests/python/test_onnx_chains.py tests/python/test_onnx_operators.py tests/python/test_onnx_session.py \
-		tests/python/test_onnx_command.py
+		tests/python/test_onnx_command.py tests/python/test_onnx_unpad.py
 
 # Python is not built with the sanitizer, so its runtime is preloaded, and Python's own leaks are not looked for.
 test-onnxruntime-asan: .venv/.all extension build/googletest
@@ -124,8 +125,9 @@ test-onnxruntime-asan: .venv/.all extension build/googletest
 	.venv/bin/cmake --build build/asan --target headwise_onnxruntime
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 HEADWISE_SANITIZED_LIBRARY=build/asan/libheadwise_onnxruntime.so \
-		PYTHONPATH=tests/onnxruntime .venv/bin/pytest -q -s -p sanitized -k "not it_checks_its" \
-		tests/python/test_onnx_chains.py tests/python/test_onnx_operators.py tests/python/test_onnx_command.py
+		PYTHONPATH=tests/onnxruntime .venv/bin/pytest -q -s -p sanitized -k "not it_checks_its and not exec" \
+		tests/python/test_onnx_chains.py tests/python/test_onnx_operators.py tests/python/test_onnx_command.py \
+		tests/python/test_onnx_unpad.py
 
 test-recipes: .venv/.all extension build/recipes
 	PYTHONPATH=$(CURDIR)/tests/recipes:$(CURDIR)/build/recipes .venv/bin/pytest -q tests/recipes
@@ -231,6 +233,14 @@ build/onnxruntime/header:
 # Apart from .venv, whose versions of their dependencies they would change.
 build/onnxruntime/fastembed: | .venv/.tools
 	$(PIP) --no-deps --target $@ fastembed loguru mmh3 py-rust-stemmers
+
+# The constraints are left out of these two, which need other versions.
+build/onnxruntime/chromadb: | .venv/.tools
+	.venv/bin/python -m pip install --quiet --no-compile --target $@ chromadb 'tokenizers<1'
+
+build/onnxruntime/sentence_transformers: | .venv/.tools
+	.venv/bin/python -m pip install --quiet --no-compile --target $@ 'transformers<4.58' scikit-learn
+	.venv/bin/python -m pip install --quiet --no-compile --no-deps --target $@ 'sentence-transformers<6' 'optimum<2.2' optimum-onnx
 
 build/recipes: | .venv/.tools
 	$(PIP) --no-deps --target $@ sentence-transformers timm diffusers accelerate peft torchvision scikit-learn scipy \

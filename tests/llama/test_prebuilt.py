@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -102,3 +103,13 @@ def test_preloaded_by_hand_it_says_when_fused_attention_is_off(programs, preload
     environment = os.environ | {"LD_PRELOAD": str(preload_path)}
     log = subprocess.run(words, capture_output=True, text=True, env=environment, check=True).stderr
     assert log.count("headwise: idle: fused attention is off") == 1
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("host", ["llama-server", "llama-cpp-python"])
+def test_compare(host, programs, model, tmp_path):
+    (texts := tmp_path / "texts.txt").write_text(COUNTING)
+    path = programs / "llama.cpp-8646/bin" if host == "llama-server" else tmp_path
+    command = [sys.executable, "-m", "headwise", "compare", model, "--texts", texts, "--rounds", "1"]
+    result = subprocess.run(command, env=os.environ | {"PATH": str(path)}, capture_output=True, text=True, check=True)
+    assert all(part in result.stdout for part in (f"{host} writes", "peak memory", "Nothing stayed with the host"))

@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -76,3 +77,20 @@ def cli(tmp_path, monkeypatch, capsys):
         return printed
 
     return run
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Runs a comparison's jobs here and once each, since a process for each takes seconds."""
+    from headwise._diagnostics.compare import comparison, runner
+
+    def submit(self, function, *arguments):
+        runner._job = getattr(self, "job", None)
+        with ThreadPoolExecutor(1) as pool:
+            future = pool.submit(function, *arguments)
+        self.job, runner._job = runner._job, None
+        return future
+
+    monkeypatch.setattr(runner.Runner, "submit", submit)
+    monkeypatch.setattr(runner, "_BURST_SECONDS", 1e-9)
+    monkeypatch.setattr(comparison, "_REST_SECONDS", 0)

@@ -50,6 +50,7 @@ def _assert_equal(ours, theirs, tolerance):
         for pair in zip(ours, theirs, strict=True):
             _assert_equal(*pair, tolerance)
     elif isinstance(theirs, np.ndarray) and theirs.dtype.kind == "f":
+        tolerance = tolerance and max(tolerance, float(np.finfo(theirs.dtype).eps))  # Of float16, its last bit.
         np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance, strict=True)
     else:
         np.testing.assert_equal(ours, theirs)

@@ -34,6 +34,8 @@ def _with_decoder(inputs):
 
 #: The class, its configuration, its inputs for a batch and a length, and its attention blocks.
 MODELS = {
+    "BERT": ("BertModel", _WIDE | _WORDS, _text, 1),
+    "MPNet": ("MPNetModel", _WIDE | _WORDS, _text, 1),
     "ModernBERT": (
         "ModernBertModel",
         _WIDE | _WORDS | {"num_hidden_layers": 2, "local_attention": 8, "cls_token_id": 1, "sep_token_id": 2},

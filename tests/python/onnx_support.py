@@ -1,6 +1,7 @@
 """Writing small ONNX graphs, and comparing them with what they are rewritten to."""
 
 import copy
+import re
 
 import numpy as np
 import onnx
@@ -96,6 +97,11 @@ def assert_same(model, fast, feeds, calls, tolerance=2e-5, oracle=run):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         np.testing.assert_allclose(ours, theirs, atol=tolerance, rtol=tolerance)
     assert headwise.call_counts()["forward"] - before == calls
+
+
+def difference_in(printed):
+    """Of the first row of a command's table."""
+    return float(re.search(r"× +(\d\.\de\S+)", printed)[1])
 
 
 def shapes_in(model, feeds):

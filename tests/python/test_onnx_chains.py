@@ -153,9 +153,10 @@ def test_any_spelling_gives_the_graphs_own_result_with_no_tensor_of_queries_by_k
         assert (QUERIES, KEYS) not in [shape[-2:] for shape in shapes_in(fast, spelling.g.feeds)]
 
 
-def parts(g, dtype=np.float32, size=8):
+def parts(g, to=None, size=8):
     random = np.random.default_rng(0)
-    q, k, v = (g.input(name, random.standard_normal((2, 2, 8, size)).astype(dtype)) for name in "qkv")
+    q, k, v = (g.input(name, random.standard_normal((2, 2, 8, size))) for name in "qkv")
+    q, k, v = (x if to is None else g.Cast(x, to=to) for x in (q, k, v))
     return g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2])), v
 
 
@@ -195,7 +196,9 @@ def test_a_near_miss_is_left_as_it_is(reason):
     assert [(node.op_type, node.input) for node in fast.graph.node] == [(node.op_type, node.input) for node in g.nodes]
 
 
-@pytest.mark.parametrize(("choices", "reason"), [({"dtype": np.float16}, "in float16"), ({"size": 1025}, "over 1,024")])
+@pytest.mark.parametrize(
+    ("choices", "reason"), [({"to": TensorProto.DOUBLE}, "in double"), ({"size": 1025}, "over 1,024")]
+)
 def test_what_the_operator_cannot_take_is_left(choices, reason):
     g = Graph()
     scores, v = parts(g, **choices)

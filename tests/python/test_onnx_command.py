@@ -1,34 +1,16 @@
 """`headwise onnx`: what it checks, and which files it writes."""
 
 import signal
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper
-from onnx_support import TOKENS, Graph, assert_same, encoder, in_hub_cache, saved
+from onnx_support import TOKENS, Graph, assert_same, difference_in, encoder, in_hub_cache, saved
 
-from headwise._diagnostics.onnx_trial import runner
 from headwise.onnxruntime import InferenceSession
 from headwise.onnxruntime._rewrite import rewrite
-
-
-@pytest.fixture
-def in_process(monkeypatch):
-    """Runs the sessions here and once each, since a process for each takes most of a second."""
-
-    def submit(self, function, *arguments):
-        runner._session = getattr(self, "session", None)
-        with ThreadPoolExecutor(1) as pool:
-            future = pool.submit(function, *arguments)
-        self.session, runner._session = runner._session, None
-        return future
-
-    monkeypatch.setattr(runner.Runner, "submit", submit)
-    monkeypatch.setattr(runner, "_BURST_SECONDS", 1e-9)
-    monkeypatch.setattr(runner, "_REST_SECONDS", 0)
 
 
 def names_in(folder):
@@ -40,7 +22,7 @@ def test_it_checks_its_result_and_copies_external_weights_beside_it(cli, tmp_pat
     printed = cli("onnx", source, "-o", "fast.onnx").out
     assert "Rewrote 1 of 1 attention blocks." in printed
     assert 0 < float(printed.split("at most ")[1][:7]) < 1e-5
-    assert printed.count("peak memory") == 2
+    assert printed.count(" MB") == 2
     assert names_in(tmp_path) == ["fast.onnx", "fast.onnx.data", "hub"]
     (tmp_path / "hub/blobs/1").unlink()
     assert_same(encoder(), onnx.load("fast.onnx"), TOKENS, calls=1)
@@ -170,7 +152,7 @@ def quantized(layers):
 @pytest.mark.usefixtures("in_process")
 def test_a_quantized_model_may_move_as_far_as_rounding_noise_moves_it(cli):
     printed = cli(*quantized(layers=10)).out
-    assert float(printed.split("differ by ")[1][:7]) > 1e-3
+    assert difference_in(printed) > 1e-3
     assert "rounding noise" in printed
 
 
@@ -179,8 +161,8 @@ def test_a_quantized_model_may_move_as_far_as_rounding_noise_moves_it(cli):
 def test_a_result_whose_outputs_differ_is_not_written(is_quantized, cli, tmp_path, monkeypatch):
     """The fault is in the result alone, so the blocks' check cannot see it."""
 
-    def spoil(model, *arguments):
-        report = rewrite(model, *arguments)
+    def spoil(model, *arguments, **settings):
+        report = rewrite(model, *arguments, **settings)
         next(node for node in model.graph if node.op_type == "Div").op_type = "Mul"
         return report
 

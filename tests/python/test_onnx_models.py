@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx_exports import MODELS, export, feeds
-from onnx_support import Graph, assert_same, rewritten, shapes_in
+from onnx_support import Graph, assert_same, difference_in, rewritten, shapes_in
 from onnxruntime.transformers.fusion_options import FusionOptions
 from onnxruntime.transformers.optimizer import optimize_model
 
@@ -13,6 +13,7 @@ QUICK = {("ModernBERT", "sdpa", True, 18), ("Llama", "eager", True, 18)}
 EXPORTS = [
     pytest.param(*choice, marks=[pytest.mark.pretrained] if choice[2] and choice not in QUICK else [])
     for name in MODELS
+    if name not in ("BERT", "MPNet")  # test_onnx_unpad.py has those.
     for choice in [(name, kind, dynamo, 18) for kind in ("eager", "sdpa") for dynamo in (False, True)]
     # At 23 attention is one operator. ONNX Runtime cannot run the rotary operator that the exporter then writes.
     + [(name, "sdpa", True, 23)] * (name not in ("ModernBERT", "Llama"))
@@ -45,10 +46,12 @@ def two_layers():
 def test_the_published_minilm(file, cli):
     from huggingface_hub import hf_hub_download
 
-    printed = cli("onnx", hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx"), "-o", "fast.onnx").out
-    assert "Rewrote 6 of 6" in printed
+    printed = cli(
+        "onnx", hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx"), "-o", "fast.onnx", "--unpad"
+    ).out
+    assert "Rewrote 6 of 6" in printed and "no work on padding" in printed
     assert float(printed.split("at most ")[1][:7]) < 1e-5
-    assert float(printed.split("differ by ")[1][:7]) < 1e-5 if file == "model" else "rounding noise" in printed
+    assert difference_in(printed) < 1e-5 if file == "model" else "rounding noise" in printed
 
 
 @pytest.mark.parametrize("level", [0, 2])

@@ -23,14 +23,15 @@ randoms = st.randoms(use_true_random=True)
 
 
 class Draw:
-    def __init__(self, random, opset=18):
+    def __init__(self, random, opset=18, dtype=np.float32):
+        self.dtype = dtype
         self.g, self._random, self.numbers = Graph(opset), random, np.random.default_rng(0)
 
     def __call__(self, *options):
         return self._random.choice(options)
 
     def normal(self, name, *shape):
-        return self.g.input(name, self.numbers.standard_normal(shape))
+        return self.g.input(name, self.numbers.standard_normal(shape).astype(self.dtype))
 
     def some(self, **settings):
         return {name: value for name, value in settings.items() if self(True, False)}
@@ -123,7 +124,7 @@ def grouped(draw, lengths, queries, room, extras=True, shares_cache=False):
     inputs += [g.input("lengths", np.int32(lengths) - 1), g.input("total", np.int32(max(lengths)))]
     if draw(True, False):
         settings |= {"do_rotary": 1, "rotary_interleaved": draw(0, 1)}
-        angles = np.float32(draw.numbers.random((20, 8)) * 6)
+        angles = draw.dtype(draw.numbers.random((20, 8)) * 6)
         inputs += [np.cos(angles), np.sin(angles)]
     else:
         inputs += [None, None]
@@ -151,6 +152,26 @@ def test_microsofts_grouped_attention(random):
     g = draw.g
     kept = [g.Mul(g.Slice(present, [0], [max(lengths)], [2]), cells[:, None, :, None]) for present in presents]
     draw.check(g.Mul(output, real[..., None]), *kept, *(g.Cast(g.Shape(present), to=1) for present in presents))
+
+
+@pytest.mark.skipif(VERSION < (1, 32), reason="early releases leave anything in a cache's spare room")
+@given(randoms)
+def test_the_fused_operators_in_float16(random):
+    draw = Draw(random, 23, np.float16)
+    g, kind = draw.g, draw("grouped", "grouped", "multi-head", "standard")
+    if kind == "grouped":
+        outputs = grouped(draw, *draw(([6, 4], 6), ([9, 5], 1), ([9], 4)), room=12)
+    elif kind == "multi-head":
+        inputs = [
+            *(draw.normal(name, 2, 6, 16) for name in "qkv"),
+            draw.normal("offsets", 48),
+            draw.padding(6, 6, (2,)),
+        ]
+        outputs = [g.MultiHeadAttention(*inputs, draw.normal("bias", 2, 4, 6, 6), num_heads=4, domain=MICROSOFT)]
+    else:
+        mask = g.input("mask", np.where(np.tri(6, k=draw(0, -1)), 0, draw(-np.inf, -65504)).astype(np.float16))
+        outputs = [g.Attention(*(draw.normal(name, 2, 4, 6, 8) for name in "qkv"), mask)]
+    draw.check(*(g.Cast(output, to=1) for output in outputs), tolerance=5e-3)
 
 
 def fused(kind, batch=2, opset=23, mask=None, keys=5, **settings):

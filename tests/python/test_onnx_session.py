@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from onnx_support import TOKENS, Graph, encoder, in_hub_cache, options, overview, rewritten, run, saved
 
 import headwise
-from headwise.onnxruntime import InferenceSession, convert, library_path
+from headwise.onnxruntime import InferenceSession, _compat, _prepare, convert, disable, enable, library_path
 
 FOLDER = "session.model_external_initializers_file_folder_path"
 CPU = ["CPUExecutionProvider"]
@@ -165,6 +165,20 @@ def test_a_session_writes_no_file_and_keeps_no_hold_on_the_models(tmp_path, monk
     np.testing.assert_allclose(session.run(None, TOKENS)[0], run(encoder(), TOKENS)[0], atol=2e-5)
 
 
+def test_a_file_is_rewritten_once_unless_it_or_its_weights_change(tmp_path, monkeypatch):
+    rewrites, rewrite = [], _prepare.rewrite
+    monkeypatch.setattr(_prepare, "rewrite", lambda *given, **rest: rewrites.append(1) or rewrite(*given, **rest))
+    monkeypatch.setattr(_prepare, "_SETTLING_SECONDS", -1)
+    path, own = saved(encoder(width=160), tmp_path / "a.onnx"), options()
+    own.add_initializer("scale", value := onnxruntime.OrtValue.ortvalue_from_numpy(np.float32([0.1])))
+    for given, count in ((own, 1), (None, 2), (options(), 2), (own, 3)):
+        expected = with_weights(encoder(width=160), **({"scale": value.numpy()} if given is own else {}))
+        np.testing.assert_allclose(InferenceSession(path, given).run(None, TOKENS), run(expected, TOKENS), atol=2e-5)
+        assert len(rewrites) == count
+    assert_as_stock(saved(with_weights(encoder(1, width=160), scale=np.float32([0.2])), path))
+    assert len(rewrites) == 4
+
+
 def test_a_session_opens_where_no_file_can_be_made(monkeypatch):
     def refuse(*_):
         raise PermissionError
@@ -291,3 +305,35 @@ def test_what_the_stock_session_refuses_gives_its_error(tmp_path):
                 kind(source)
             errors.append((caught.type, str(caught.value)))
         assert errors[0] == errors[1]
+
+
+def test_the_switch_reaches_a_class_that_was_imported_before_it(calls, monkeypatch):
+    imported, source = onnxruntime.InferenceSession, encoder().SerializeToString()
+    derived, methods, g = type("Derived", (imported,), {}), dict(vars(imported)), Graph()
+    without_attention = g.model(g.Relu(g.input("x", np.ones(2)))).SerializeToString()
+    with_map(unreadable := encoder())
+    enable(unpad=True)
+    try:
+        with pytest.warns(headwise.FallbackWarning, match="keeps its padding"):
+            imported(source)
+        enable()
+        sessions = [imported(path_or_bytes=source), derived(source, options(), CPU), InferenceSession(source)]
+        sessions[0].set_providers(CPU)
+        imported(without_attention)
+        monkeypatch.setenv("HEADWISE_STRICT", "1")
+        with pytest.raises(RuntimeError, match="HEADWISE_STRICT"):
+            imported(unreadable.SerializeToString())
+    finally:
+        disable()
+    assert vars(imported) == methods
+    calls()
+    *ours, stock = (session.run(None, TOKENS)[0] for session in (*sessions, imported(source)))
+    assert calls() == (3, 0, 0)
+    np.testing.assert_allclose(ours, [stock] * 3, atol=2e-5)
+
+
+@pytest.mark.parametrize("assumed", [_compat.opens_what_it_is_given, _compat.copies_options])
+def test_a_changed_onnx_runtime_gives_the_stock_session(assumed, monkeypatch):
+    assert assumed.holds()
+    monkeypatch.setattr(assumed, "mismatch", "it behaves differently")
+    assert_falls_back("has changed", encoder().SerializeToString(), options())

@@ -9,6 +9,7 @@ from support import python, qkv
 from torch.nn.functional import scaled_dot_product_attention
 
 import headwise
+import headwise.onnxruntime
 import headwise.torch
 
 
@@ -80,6 +81,7 @@ def _process_restored(monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path[:])
     yield
     headwise.torch.disable()
+    headwise.onnxruntime.disable()
 
 
 @pytest.mark.usefixtures("_process_restored")

@@ -39,7 +39,8 @@ def status(model: Any) -> Status:
     if "torch" in _packages(model) and hasattr(model, "modules"):
         return _of_module(model)
     if "onnxruntime" in _packages(model):
-        # A session that Headwise made has this method.
-        found: Status | None = model._headwise_status() if hasattr(model, "_headwise_status") else None
-        return found or Status(False, with_host={"attention": "the session was not made by headwise.onnxruntime"})
+        found: Status | None = model._headwise.status() if hasattr(model, "_headwise") else None
+        return found or Status(
+            False, with_host={"attention": "the session was not made by headwise.onnxruntime, nor under its enable()"}
+        )
     raise TypeError(f"model is a {type(model).__name__}; expected a PyTorch module or an ONNX Runtime session")

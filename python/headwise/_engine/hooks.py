@@ -74,6 +74,9 @@ class Profile(Protocol):
     def timed(self, call: Any, q: Any, k: Any, v: Any, options: Any) -> Any:
         """A stand-in for a `_core.Call`, which times its passes."""
 
+    def note_session_call(self, call: Any) -> None:
+        """One that ONNX Runtime made, as the plug-in recorded it."""
+
     def note_fallback(self, reason: str, seconds: float = 0.0) -> None: ...
 
 

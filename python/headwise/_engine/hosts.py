@@ -14,7 +14,7 @@ Function = TypeVar("Function", bound=Callable[..., object])
 #: The modules of `headwise` that adapt it, and that are imported only when they are used.
 ADAPTERS = ("torch", "transformers", "keras", "flash_attn", "distributed", "llama_cpp", "onnxruntime")
 #: As in pyproject.toml. An install without the extras takes whatever version of a host is there.
-OLDEST = {"torch": (2, 10), "transformers": (5, 19)}
+OLDEST = {"torch": (2, 10), "transformers": (5, 19), "onnxruntime": (1, 23)}
 
 
 def too_old_reason(host: str, version: str) -> str | None:

@@ -10,6 +10,7 @@ from .. import __version__
 from . import (
     _bench,
     _check,
+    _compare,
     _demo,
     _exec,
     _export,
@@ -33,6 +34,7 @@ _app = typer.Typer(
 )
 for _command in (
     _demo.demo,
+    _compare.compare,
     _check.check,
     _bench.bench,
     _summary.summary,

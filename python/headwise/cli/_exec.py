@@ -1,4 +1,5 @@
 import importlib.util
+import logging
 import runpy
 import sys
 from contextlib import nullcontext
@@ -10,25 +11,43 @@ import typer
 from ._output import require
 
 
+def _switch_on(unpad: bool) -> None:
+    """Each host that is installed."""
+    has_torch, has_sessions, can_rewrite = map(importlib.util.find_spec, ("torch", "onnxruntime", "onnx_ir"))
+    if unpad or (has_sessions and not has_torch):
+        require("onnxruntime", "onnxruntime", "onnx_ir")
+    elif not has_sessions:
+        require("torch", "torch")
+    if has_torch:
+        from .. import torch
+
+        torch.enable()
+    if has_sessions and can_rewrite:
+        from .. import onnxruntime
+
+        onnxruntime.enable(unpad)
+    elif has_sessions:
+        logging.getLogger("headwise").info("ONNX Runtime is left as it is, without Headwise's extra [onnxruntime]")
+
+
 def execute(
     command: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="A program and its arguments.")],
     module: Annotated[bool, typer.Option("-m", help="SCRIPT names a module, as for python -m.")] = False,
     profile: Annotated[bool, typer.Option("--profile", help="Report what attention cost, on stderr.")] = False,
+    unpad: Annotated[bool, typer.Option("--unpad", help="ONNX Runtime's sessions do no work on padding.")] = False,
 ) -> None:
-    """Run a Python program with all its PyTorch attention on Headwise."""
-    require("torch", "torch")
+    """Run a Python program with its PyTorch and ONNX Runtime attention on Headwise."""
     name = command[0]
     if not module and not Path(name).exists():
         raise FileNotFoundError(f"there is no script {name}; for a module, pass -m")
     from .._diagnostics.profile import profile as profiled
-    from ..torch import enable
 
+    _switch_on(unpad)
     sys.argv[:] = command
     # In place of this command's own folder, what Python would have put first.
     sys.path[: 0 if sys.flags.isolated else 1] = [str(Path.cwd() if module else Path(name).resolve().parent)]
     if module and importlib.util.find_spec(name.partition(".")[0]) is None:
         raise ValueError(f"there is no module {name}")
-    enable()
     with profiled(sys.stderr) if profile else nullcontext():
         try:
             if module:

@@ -5,6 +5,7 @@ import json
 import logging
 import re
 import shutil
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -49,6 +50,16 @@ def check_figure_path(path: Path, *inputs: Path | None) -> None:
     check_writable(path, *inputs)
     if path.suffix.lower() not in FIGURE_SUFFIXES:
         raise ValueError(f"--plot is {path}; expected a .png, .svg or .pdf file")
+
+
+@contextmanager
+def unwinding_on_termination() -> Iterator[None]:
+    """SIGTERM would otherwise end the process at once, and leave its drafts and its child processes behind."""
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
 
 
 class _Notes(logging.Handler):

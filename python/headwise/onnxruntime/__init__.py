@@ -3,5 +3,6 @@
 from ._files import convert
 from ._library import library_path
 from ._session import InferenceSession
+from ._switch import disable, enable
 
-__all__ = ["InferenceSession", "convert", "library_path"]
+__all__ = ["InferenceSession", "convert", "disable", "enable", "library_path"]

@@ -6,6 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ._graph import (
+    FLOAT,
+    FLOAT16,
     Builder,
     Input,
     LeaveAloneError,
@@ -17,8 +19,8 @@ from ._graph import (
     only_user,
     setting,
 )
-from ._masks import read_mask
-from ._node import Attention, Replacements, require_float32, times
+from ._masks import read_bias, read_mask
+from ._node import Attention, Replacements, float_type, times
 from ._operands import Factor, Operand, rank_of, scaling, steps_back
 from ._products import is_product, queries_and_keys, values_and_output_axes
 from ._terms import LOWEST, ZERO, Leaf, Term, added, applied
@@ -49,12 +51,12 @@ def _scaled(build: Builder, scores: _Scores, factor: Factor) -> _Scores:
         scores,
         scale=times(build, scores.scale, [factor]),
         softcap=None if scores.softcap is None else times(build, scores.softcap, [factor]),
-        bias=None if scores.bias is None else applied(kind, scores.bias, Leaf(value)),
+        bias=None if scores.bias is None else applied(kind, scores.bias, Leaf(build.cast(value, FLOAT))),
     )
 
 
 def _selected(build: Builder, scores: _Scores, node: ir.Node, side: int) -> _Scores:
-    filler = read_mask(build, argument(node, 3 - side))
+    filler = read_bias(build, argument(node, 3 - side))
     if not isinstance(filler, np.floating) or not filler <= _HIDING:
         raise LeaveAloneError("a Where replaces its scores by something that does not hide them")
     if filler > _ABSORBING and scores.bias is not None:
@@ -82,16 +84,21 @@ def _path_to_product(value: ir.Value, steps: int = _MOST_STEPS) -> list[tuple[ir
     return min(paths, key=len, default=None)
 
 
+def _is_cast(node: ir.Node, kind: ir.DataType) -> bool:
+    return (node.domain, node.op_type, setting(node, "to")) == ("", "Cast", kind)
+
+
 def _step(build: Builder, scores: _Scores, node: ir.Node, side: int, rank: int) -> _Scores:
     kind = node.op_type
-    if is_copy(node):
+    # A float16 model takes some steps in float32, as the operator takes them all.
+    if is_copy(node) or _is_cast(node, FLOAT) or (scores.q.value.dtype == FLOAT16 and _is_cast(node, FLOAT16)):
         return scores
     if scores.filling is not None and scores.filling > _ABSORBING:
         raise LeaveAloneError(f"it goes on after a mask that replaces scores by only {scores.filling:g}")
     if (found := scaling(node, rank)) and found[0] is node.inputs[side]:
         return _scaled(build, scores, found[1])
     if kind in ("Add", "Sub"):
-        term = read_mask(build, argument(node, 1 - side))
+        term = read_bias(build, argument(node, 1 - side))
         return replace(scores, bias=added(scores.bias, term if kind == "Add" else applied("Neg", term)))
     if kind == "Where":
         return _selected(build, scores, node, side)
@@ -101,9 +108,9 @@ def _step(build: Builder, scores: _Scores, node: ir.Node, side: int, rank: int) 
         kind == "Max"
         and len(node.inputs) == 2
         and (floor := number(node.inputs[1 - side])) is not None
-        and floor <= _ABSORBING
+        and float(floor) <= _ABSORBING
     ):
-        return scores if scores.bias is None else replace(scores, bias=applied("Max", scores.bias, floor))
+        return scores if scores.bias is None else replace(scores, bias=applied("Max", scores.bias, np.float32(floor)))
     raise LeaveAloneError(f"its scores pass through a {kind} that Headwise cannot follow")
 
 
@@ -125,7 +132,7 @@ def _second_product(weights: ir.Value) -> tuple[ir.Node, ir.Value, bool]:
             weights, is_guarded = guarded, True
         elif (user := only_user(weights)) is None:
             raise LeaveAloneError("its weights are used elsewhere")
-        elif is_copy(user):
+        elif is_copy(user) or _is_cast(user, FLOAT16):
             weights = user.outputs[0]
         elif is_product(user):
             return user, weights, is_guarded
@@ -142,7 +149,7 @@ def rewrite_chain(build: Builder, softmax: ir.Node) -> Replacements:
         raise NotAttentionError("it follows a product with fixed weights")
     product, weights, is_guarded = _second_product(softmax.outputs[0])
     v, output_axes = values_and_output_axes(product, weights)
-    require_float32(q.value, k.value, v.value, softmax.outputs[0])
+    kind = float_type(v.value, weights, softmax.outputs[0], q.value, k.value)
     axis = setting(softmax, "axis", -1 if build.opset >= 13 else 1)
     if axis != -1 and axis != rank_of(argument(softmax, 0)) - 1:
         raise NotAttentionError("it does not run along the keys")
@@ -151,5 +158,5 @@ def rewrite_chain(build: Builder, softmax: ir.Node) -> Replacements:
     scores = _Scores(q, k, setting(path[0][0], "alpha", 1.0))
     for node, side in path[1:]:
         scores = _step(build, scores, node, side, max(len(q.axes), len(k.axes)))
-    attention = Attention(q, k, v, scores.scale, scores.softcap, scores.bias, is_guarded=is_guarded)
+    attention = Attention(q, k, v, scores.scale, scores.softcap, scores.bias, is_guarded=is_guarded, kind=kind)
     return attention.replace(build, product.outputs[0], output_axes)

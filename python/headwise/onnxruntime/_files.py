@@ -87,16 +87,17 @@ def save(model: ir.Model, path: Path, mode: int | None = None) -> None:
         draft.write_bytes(message.SerializeToString())
 
 
-def convert(model_or_path: Source) -> onnx.ModelProto:
+def convert(model_or_path: Source, *, unpad: bool = False) -> onnx.ModelProto:
     """A copy of a model with Headwise's operator in the place of its attention.
 
     It runs in any session that has `library_path()` registered. As with `onnx.load`, a path's external weights are
-    read in. A model that cannot be rewritten comes back as it is, with a `FallbackWarning`.
+    read in. A model that cannot be rewritten comes back as it is, with a `FallbackWarning`. With `unpad`, the
+    copy also does no work on a batch's padding.
     """
     message = read(model_or_path)
     try:
         model = editable(message)
-        reasons = rewrite(model).fallbacks()
+        reasons = rewrite(model, unpad=unpad).fallbacks()
         message = ir.to_proto(model)
     except Exception as error:
         reasons, message = [reason_for(error)], read(model_or_path)

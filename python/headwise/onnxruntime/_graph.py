@@ -1,4 +1,4 @@
-"""Reading a graph, and adding nodes to it."""
+"""Reading a graph, and changing it."""
 
 from collections.abc import Hashable, Sequence
 from pathlib import Path
@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 MICROSOFT = "com.microsoft"
-FLOAT, INT64, BOOL = ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL
+FLOAT, FLOAT16, INT64, BOOL = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT64, ir.DataType.BOOL
 #: A value, or numbers that become a constant. Python's are float32, int64 or bool.
 Input = ir.Value | np.ndarray | np.generic | float | Sequence[int] | None
 
@@ -88,6 +88,41 @@ def is_copy(node: ir.Node) -> bool:
     return node.op_type == "Identity"
 
 
+def opset_of(model: ir.Model) -> int:
+    return model.opset_imports.get("") or model.opset_imports.get("ai.onnx", 0)
+
+
+def names_in(model: ir.Model) -> set[str]:
+    return {name for graph in model.graphs() for name in ir.convenience.create_value_mapping(graph)}
+
+
+def substitute(old: ir.Value, new: ir.Value) -> None:
+    """Its name stays, since it may be an output."""
+    new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
+    new.metadata_props.update(old.metadata_props)
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+    new.name, old.name = old.name, new.name
+
+
+def _remove_unused(graph: ir.Graph, candidates: set[ir.Node]) -> None:
+    """What only the replaced nodes needed. Whatever else the graph has stays."""
+    for node in reversed(graph):
+        if node in candidates and not any(map(is_used, node.outputs)):
+            inputs = [value for value in node.inputs if value is not None]
+            graph.remove(node, safe=True)
+            candidates.update(source for value in inputs if (source := value.producer()))
+            for value in inputs:
+                if value.is_initializer() and value.graph and not is_used(value) and not value.is_graph_input():
+                    del value.graph.initializers[str(value.name)]
+
+
+def tidy(model: ir.Model, candidates: set[ir.Node]) -> None:
+    """Puts the nodes in order, and removes those of `candidates` that nothing uses."""
+    model.graph.sort()
+    for graph in reversed(list(model.graphs())):
+        _remove_unused(graph, candidates)
+
+
 class Builder:
     """Adds nodes to one graph. What is asked for twice is made once, so the layers share their masks."""
 
@@ -118,15 +153,27 @@ class Builder:
             self._made[key] = self._add(kind, values, settings, domain)
         return self._made[key]
 
-    def _add(self, kind: str, inputs: list[ir.Value | None], settings: dict[str, Any], domain: str) -> ir.Value:
+    def _new_value(self, kind: str) -> ir.Value:
         count = len(self._names)
         while (name := f"headwise_{kind}_{count}") in self._names:
             count += 1
         self._names.add(name)
-        node = ir.node(kind, inputs, settings, domain=domain, outputs=[ir.Value(name=name)], name=name)
-        self.graph.append(node)
-        self._nameless.add(node.outputs[0])
-        return node.outputs[0]
+        self._nameless.add(value := ir.Value(name=name))
+        return value
+
+    def _add(self, kind: str, inputs: list[ir.Value | None], settings: dict[str, Any], domain: str) -> ir.Value:
+        output = self._new_value(kind)
+        self.graph.append(ir.node(kind, inputs, settings, domain=domain, outputs=[output], name=output.name))
+        return output
+
+    def copy(self, node: ir.Node, inputs: Sequence[Input]) -> Sequence[ir.Value]:
+        """The outputs of a node like this one, on other inputs."""
+        outputs = [self._new_value(node.op_type) if own.name else ir.Value(name="") for own in node.outputs]
+        for own, new in zip(node.outputs, outputs, strict=True):
+            new.type = own.type
+        values, settings = list(map(self.value, inputs)), list(node.attributes.values())
+        self.graph.append(ir.Node(node.domain, node.op_type, values, settings, outputs=outputs, name=outputs[0].name))
+        return outputs
 
     def nameable(self, value: ir.Value) -> ir.Value:
         """The value, if it was made here and has not been given out so before, and otherwise a copy."""

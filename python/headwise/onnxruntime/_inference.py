@@ -9,13 +9,16 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from ._graph import MICROSOFT, setting
-from ._shapes import shape_of
+from ._shapes import forget_shapes, shape_of
 
 _STAND_IN_DOMAIN = "ai.headwise.shapes"
 _UNKNOWN = f"{{y}} = {_STAND_IN_DOMAIN}.Unknown()"
 _SAME = "{y} = Identity(x0)"
 #: The same but for its last size, which is unknown.
 _OTHER_WIDTH = "{y}_any = Cast<to = 9>(x0) {y} = Compress<axis = -1>(x0, {y}_any)"
+_OTHER_WIDTH_IN_FLOAT = (
+    "{y}_any = Cast<to = 9>(x0) {y}_float = Cast<to = 1>(x0) {y} = Compress<axis = -1>({y}_float, {y}_any)"
+)
 _JOINED_HEADS = (
     "{y}_shape = Constant<value = int64[3] {{0, 0, -1}}>() {y}_joined = Reshape(x0, {y}_shape) "
     "{y}_any = Cast<to = 9>(x0) {y} = Compress<axis = -1>({y}_joined, {y}_any)"
@@ -26,6 +29,8 @@ _ONE_FOR_EACH_SEQUENCE = "{y}_first = Constant<value = int64 {{0}}>() {y} = Gath
 #: For each output of those that it writes, these are standard nodes whose result has the same type and shape.
 _STAND_INS: dict[str, tuple[str | None, ...]] = {
     "EmbedLayerNormalization": (_EMBEDDED, _ONE_FOR_EACH_SEQUENCE, _EMBEDDED),
+    "QEmbedLayerNormalization": ("{y}_rows = Gather(x2, x0) {y} = Cast<to = 1>({y}_rows)", _ONE_FOR_EACH_SEQUENCE),
+    **dict.fromkeys(("QAttention", "MatMulIntegerToFloat"), (_OTHER_WIDTH_IN_FLOAT,)),
     **dict.fromkeys(("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"), (_SAME, None, None, _SAME)),
     **dict.fromkeys(("Gelu", "BiasGelu", "FastGelu", "QuickGelu", "BiasAdd", "RotaryEmbedding"), (_SAME,)),
     **dict.fromkeys(("GroupNorm", "SimplifiedLayerNormalization", "LayerNormalization"), (_SAME,)),
@@ -85,6 +90,7 @@ def infer_shapes(model: ir.Model, opset: int) -> None:
         passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
     for value, shape in declared:
         value.shape = shape
+    forget_shapes(model)
     for node in model.graph.all_nodes():
         for value in node.outputs[:1]:
             shape_of(value)

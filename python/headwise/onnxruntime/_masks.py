@@ -9,7 +9,19 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from ._graph import INT64, Builder, argument, constant, integers, is_copy, number, optional_argument, producer, setting
+from ._graph import (
+    FLOAT,
+    INT64,
+    Builder,
+    argument,
+    constant,
+    integers,
+    is_copy,
+    number,
+    optional_argument,
+    producer,
+    setting,
+)
 from ._shapes import shape_of, with_new_axes
 from ._terms import Applied, Leaf, Term, Threshold, applied, with_leaves
 
@@ -221,3 +233,11 @@ def read_mask(build: Builder, value: ir.Value) -> Term:
     if build.opset < 11:  # It lacks Range.
         return Leaf(value) if (known := number(value)) is None else known
     return _Reader(build).read_or_keep(value)
+
+
+def read_bias(build: Builder, value: ir.Value) -> Term:
+    """A mask of floats, in float32."""
+    term = read_mask(build, value)
+    if isinstance(term, np.generic):
+        return np.float32(term)
+    return term if value.dtype == FLOAT else Applied("Cast", (term,), int(FLOAT))

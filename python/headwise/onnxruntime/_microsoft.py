@@ -1,13 +1,27 @@
 """The fused attention operators of the domain com.microsoft."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
-from ._graph import INT64, MICROSOFT, Builder, Input, LeaveAloneError, argument, is_used, optional_argument, setting
+from ._graph import (
+    FLOAT,
+    FLOAT16,
+    INT64,
+    MICROSOFT,
+    Builder,
+    Input,
+    LeaveAloneError,
+    argument,
+    is_used,
+    optional_argument,
+    setting,
+)
 from ._masks import up_to_diagonal
-from ._node import DOMAIN, Attention, Replacements, require_float32
+from ._node import DOMAIN, Attention, Replacements, float_type
 from ._operands import Operand, rank_of
-from ._shapes import shape_of
+from ._shapes import is_one_number, shape_of
 from ._standard import (
     HEADS_FIRST,
     after_past,
@@ -50,9 +64,16 @@ def _unpadded(build: Builder, mask: ir.Value, q: Operand, keys: ir.Value) -> Ter
 
 
 def _multi_head(
-    build: Builder, node: ir.Node, q: Operand, k: Operand, v: Operand, mask: ir.Value | None, past: ir.Value | int
+    build: Builder,
+    node: ir.Node,
+    operands: Sequence[Operand],
+    mask: ir.Value | None,
+    given: ir.Value | None,
+    past: ir.Value | int,
+    kind: ir.DataType,
 ) -> ir.Value:
-    """Both operators that come here have their bias as input 5. `past` is the length of the cache."""
+    """`given` is the node's bias, and `past` the length of its cache."""
+    q, k, v = operands
     queries, keys = length_of(build, q), length_of(build, k)
     bias: Term | None = None
     if mask is not None:
@@ -63,39 +84,73 @@ def _multi_head(
         bias = applied(
             "Where", up_to_diagonal(build, queries, keys, diagonal), np.float32(0) if bias is None else bias, LOWEST
         )
-    if (given := optional_argument(node, 5)) is not None:
-        bias = added(bias, Leaf(given))
-    return with_heads_joined(build, Attention(q, k, v, scale_of(build, node, q), bias=bias))
+    if given is not None:
+        bias = added(bias, Leaf(build.cast(given, FLOAT)))
+    return with_heads_joined(build, Attention(q, k, v, scale_of(build, node, q), bias=bias, kind=kind))
 
 
-def rewrite_projected(build: Builder, node: ir.Node) -> Replacements:
-    """`Attention`, which has its projections inside."""
-    refuse_the_rest(node, 6, 2, (*_MULTI_HEAD_SETTINGS, "qkv_hidden_sizes"))
-    tokens, weights = argument(node, 0), argument(node, 1)
-    offsets, mask, past = (optional_argument(node, index) for index in (2, 3, 4))
-    require_float32(tokens, weights)
-    widths = setting(node, "qkv_hidden_sizes") or [_fixed_size(weights, 1, "the width of its weights") // 3] * 3
-    operands = []
-    for width, end in zip(widths, np.cumsum(widths).tolist(), strict=True):
-        projected = build("MatMul", tokens, build.slice(weights, 1, [end - width], [end]))
-        if offsets is not None:
-            projected = build("Add", projected, build.slice(offsets, 0, [end - width], [end]))
-        operands.append(split_heads(build, projected, setting(node, "num_heads")))
-    q, k, v = operands
+def _after_projections(
+    build: Builder,
+    node: ir.Node,
+    tensors: Sequence[ir.Value],
+    mask: ir.Value | None,
+    bias: ir.Value | None,
+    past: ir.Value | None,
+    kind: ir.DataType,
+) -> Replacements:
+    q, k, v = (split_heads(build, tensor, setting(node, "num_heads")) for tensor in tensors)
     if past is not None:
         k, v = after_past(build, build("Gather", past, 0), k), after_past(build, build("Gather", past, 1), v)
-    replaced = [(node.outputs[0], _multi_head(build, node, q, k, v, mask, 0 if past is None else build.size(past, 3)))]
+    output = _multi_head(build, node, (q, k, v), mask, bias, 0 if past is None else build.size(past, 3), kind)
+    replaced = [(node.outputs[0], output)]
     if len(node.outputs) > 1 and is_used(node.outputs[1]):
         halves = (build.unsqueeze(heads_first(build, operand), 0) for operand in (k, v))
         replaced.append((node.outputs[1], build("Concat", *halves, axis=0)))
     return replaced
 
 
+def _columns(node: ir.Node) -> list[tuple[list[int], list[int]]]:
+    """Where those of q, k and v begin and end in the weights."""
+    widths = (
+        setting(node, "qkv_hidden_sizes") or [_fixed_size(argument(node, 1), 1, "the width of its weights") // 3] * 3
+    )
+    return [([end - width], [end]) for width, end in zip(widths, np.cumsum(widths).tolist(), strict=True)]
+
+
+def rewrite_projected(build: Builder, node: ir.Node) -> Replacements:
+    """`Attention`, which has its projections inside."""
+    refuse_the_rest(node, 6, 2, (*_MULTI_HEAD_SETTINGS, "qkv_hidden_sizes"))
+    tokens, weights = argument(node, 0), argument(node, 1)
+    offsets, mask, past, bias = (optional_argument(node, index) for index in range(2, 6))
+    kind, tensors = float_type(tokens, weights), []
+    for columns in _columns(node):
+        projected = build("MatMul", tokens, build.slice(weights, 1, *columns))
+        tensors.append(projected if offsets is None else build("Add", projected, build.slice(offsets, 0, *columns)))
+    return _after_projections(build, node, tensors, mask, bias, past, kind)
+
+
+def rewrite_quantized(build: Builder, node: ir.Node) -> Replacements:
+    """`QAttention`, which is `Attention` with its projections in 8 bits."""
+    refuse_the_rest(node, 9, 2, _MULTI_HEAD_SETTINGS)
+    tokens, weights, offsets, scale, weight_scales = (argument(node, index) for index in range(5))
+    mask, zero, weight_zeros, past = (optional_argument(node, index) for index in range(5, 9))
+    kind, tensors = float_type(offsets), []
+    for columns in _columns(node):
+        # The weights have one scale and zero point, or one for each column.
+        scales, zeros, own_offsets = (
+            value if value is None or is_one_number(value, 1) else build.slice(value, 0, *columns)
+            for value in (weight_scales, weight_zeros, offsets)
+        )
+        inputs = (tokens, build.slice(weights, 1, *columns), scale, scales, zero, zeros, own_offsets)
+        tensors.append(build("MatMulIntegerToFloat", *inputs, domain=MICROSOFT))
+    return _after_projections(build, node, tensors, mask, None, past, kind)
+
+
 def rewrite_multi_head(build: Builder, node: ir.Node) -> Replacements:
     refuse_the_rest(node, 8, 3, _MULTI_HEAD_SETTINGS)
     tensors = [argument(node, index) for index in range(3)]
-    offsets, mask, _, past_keys, past_values = (optional_argument(node, index) for index in range(3, 8))
-    require_float32(*tensors)
+    offsets, mask, bias, past_keys, past_values = (optional_argument(node, index) for index in range(3, 8))
+    kind = float_type(*tensors)
     width = build.unsqueeze(build.size(tensors[0], 2), 0)
     edges: list[Input] = [[0], width, build("Mul", width, 2), [np.iinfo(np.int64).max]]
     operands = []
@@ -108,7 +163,7 @@ def rewrite_multi_head(build: Builder, node: ir.Node) -> Replacements:
         )
         operands.append(split_heads(build, shifted, setting(node, "num_heads")))
     q, k, v = operands[0], after_past(build, past_keys, operands[1]), after_past(build, past_values, operands[2])
-    output = _multi_head(build, node, q, k, v, mask, 0 if past_keys is None else build.size(past_keys, 2))
+    output = _multi_head(build, node, (q, k, v), mask, bias, 0 if past_keys is None else build.size(past_keys, 2), kind)
     return [(node.outputs[0], output), *presents(build, node, k, v)]
 
 
@@ -127,7 +182,8 @@ def rewrite_grouped(build: Builder, node: ir.Node) -> Replacements:
     refuse_the_rest(
         node, 12, 3, (*known, "smooth_softmax", "causal", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
     )
-    require_float32(*(value for value in node.inputs[:5] if value is not None))
+    kind = float_type(*(value for value in node.inputs[:5] if value is not None))
+    append = "HalfAppend" if kind == FLOAT16 else "Append"
     heads, key_heads = setting(node, "num_heads"), setting(node, "kv_num_heads")
     tensors = _unpack(build, node, heads, key_heads)
     queries = build.size(argument(node, 0), 1)
@@ -155,13 +211,15 @@ def rewrite_grouped(build: Builder, node: ir.Node) -> Replacements:
     q = split_heads(build, tensors[0], heads)
     k, v = (
         Operand(
-            build("Append", split_heads(build, tensor, key_heads).value, kept, keys, past, domain=DOMAIN), HEADS_FIRST
+            build(append, split_heads(build, tensor, key_heads).value, kept, keys, past, domain=DOMAIN), HEADS_FIRST
         )
         for tensor, past in zip(tensors[1:], (optional_argument(node, 3), optional_argument(node, 4)), strict=True)
     )
     # Each sequence's own length counts, even where the total is given as less.
     keys = build("ReduceMax", build("Concat", lengths, build.unsqueeze(keys, 0), axis=0), keepdims=0)
-    sinks = optional_argument(node, 11) or (0.0 if setting(node, "smooth_softmax") == 1 else None)
+    sinks: Input = 0.0 if setting(node, "smooth_softmax") == 1 else None
+    if (given := optional_argument(node, 11)) is not None:
+        sinks = build.cast(given, FLOAT)
     scale, softcap = scale_of(build, node, q), softcap_of(node)
     seen, offset = shorter_than(build, keys, lengths), build.unsqueeze(starts, 1, 2, 3)
     if setting(node, "causal", 1):
@@ -175,6 +233,7 @@ def rewrite_grouped(build: Builder, node: ir.Node) -> Replacements:
         seen = applied("And", seen, applied("Not", up_to_diagonal(build, queries, keys, build("Sub", offset, window))))
     bias = hiding(seen)
     if (given := optional_argument(node, 10)) is not None:
-        bias = added(bias, Leaf(build.slice(given, 3, [0], build.unsqueeze(keys, 0))))
-    attention = Attention(q, k, v, scale, softcap, bias, sinks, key_count=keys, is_zero_if_hidden=True)
+        bias = added(bias, Leaf(build.slice(build.cast(given, FLOAT), 3, [0], build.unsqueeze(keys, 0))))
+    attention = Attention(q, k, v, scale, softcap, bias, sinks, key_count=keys, is_zero_if_hidden=True, kind=kind)
+    attention.has_half_cache = kind == FLOAT16
     return [(node.outputs[0], with_heads_joined(build, attention)), *presents(build, node, k, v)]

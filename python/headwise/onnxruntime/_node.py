@@ -3,21 +3,28 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
-from ._graph import FLOAT, Builder, Input, LeaveAloneError, only_user, setting
+from ._graph import FLOAT, FLOAT16, Builder, Input, LeaveAloneError, only_user, setting
 from ._operands import Factor, Operand, bypass, steps_back
 from ._terms import Term, mask_inputs
 
 DOMAIN = "ai.headwise"
+#: The inputs of our attention that are its mask, and the one that says where its tokens stood if it is packed.
+MASK_INPUTS, KEPT_INPUT = slice(7, 15), 15
 _MOST_HEAD_SIZE, _MOST_RANK = 1024, 8
 #: Each pair is a value of the graph, and the new one that takes its place.
 Replacements = list[tuple[ir.Value, ir.Value]]
 
 
+def is_our_attention(node: ir.Node) -> bool:
+    return node.domain == DOMAIN and node.op_type in ("Attention", "HalfAttention")
+
+
 def times(build: Builder, product: Input, factors: Sequence[Factor]) -> Input:
     for kind, factor in factors:
-        product = build(kind, product, factor)
+        product = build(kind, product, build.cast(factor, FLOAT))
     return product
 
 
@@ -35,6 +42,10 @@ class Attention:
     is_guarded: bool = False
     #: Whether only a row with every key hidden does, so that a NaN among the scores stays one.
     is_zero_if_hidden: bool = False
+    #: Of the output. The operator computes in float32, as ONNX Runtime does most of a float16 model on a CPU.
+    kind: ir.DataType = FLOAT
+    #: Whether k and v are a cache in float16, which would take longer to cast than to read.
+    has_half_cache: bool = False
 
     def emit(self, build: Builder, output_axes: Sequence[int] | None) -> ir.Value:
         """`output_axes` says where the output stores each of [..., heads, queries, size]."""
@@ -45,9 +56,13 @@ class Attention:
             raise LeaveAloneError("its tensors have more than 8 axes")
         q, k, v = (bypass(build, path) for path in paths)
         heads = k.heads or v.heads
-        return build(
-            "Attention",
-            *(q.value, k.value, v.value, times(build, self.scale, q.factors + k.factors)),
+        tensors: list[Input] = [q.value, k.value, v.value]
+        is_half = FLOAT16 in (self.kind, q.value.dtype)
+        for index in range(1 if self.has_half_cache else 3) if is_half else ():
+            tensors[index] = build.cast(tensors[index], FLOAT)
+        output = build(
+            "HalfAttention" if self.has_half_cache else "Attention",
+            *(*tensors, times(build, self.scale, q.factors + k.factors)),
             *(self.softcap, self.sinks, self.key_count, *mask_inputs(build, self.bias)),
             domain=DOMAIN,
             q_axes=q.axes,
@@ -57,7 +72,12 @@ class Attention:
             heads=heads and [heads],
             guarded=[1] if self.is_guarded else None,
             zero_if_hidden=[1] if self.is_zero_if_hidden else None,
+            hiding=[int(np.finfo(np.float16).min)] if is_half else None,
         )
+        output.dtype = FLOAT
+        output = build.cast(output, self.kind)
+        output.dtype = self.kind
+        return output
 
     def replace(self, build: Builder, output: ir.Value, output_axes: Sequence[int] | None = None) -> Replacements:
         """Also takes in a transpose that follows."""
@@ -69,8 +89,11 @@ class Attention:
         return [(output, self.emit(build, output_axes))]
 
 
-def require_float32(*values: ir.Value) -> None:
-    kinds = {value.dtype for value in values} - {None}
-    if kinds != {FLOAT}:
-        other = next(iter(kinds - {FLOAT}), None)
-        raise LeaveAloneError("its type is unknown" if other is None else f"it is in {other.name.lower()}, not float32")
+def float_type(*values: ir.Value) -> ir.DataType:
+    """The type of the first whose type is known. Each must be float32 or float16."""
+    kinds = [value.dtype for value in values if value.dtype is not None]
+    if not kinds:
+        raise LeaveAloneError("its type is unknown")
+    if other := next((kind for kind in kinds if kind not in (FLOAT, FLOAT16)), None):
+        raise LeaveAloneError(f"it is in {other.name.lower()}, not float32 or float16")
+    return kinds[0]

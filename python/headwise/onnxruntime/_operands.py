@@ -56,11 +56,15 @@ def _before_folded_transpose(operand: Operand, unfold: ir.Node) -> Operand | Non
     fold = producer(swap.inputs[0] if swap else None, "Reshape")
     if not (swap and fold and list(setting(swap, "perm", ())) == [0, 2, 1]):
         return None
-    before, folded, after = (shape_of(value) for value in (argument(fold, 0), fold.outputs[0], operand.value))
-    if not (before and folded and after and len(before) > 2):
+    before = shape_of(argument(fold, 0))
+    if not (before and len(before) > 2):
         return None
     order = [*range(len(before) - 2), len(before) - 1, len(before) - 2]
-    is_swap = are_equal(folded[1:], before[-2:]) and are_equal(after, [before[axis] for axis in order])
+    # A quantizer or a converter may have lost the shapes that the exporter declared, so the targets count too.
+    folded, after = ([shape_of(node.outputs[0]), entries_of(argument(node, 1))] for node in (fold, unfold))
+    is_swap = any(shape and are_equal(shape[1:], before[-2:]) for shape in folded) and any(
+        shape and are_equal(shape, [before[axis] for axis in order]) for shape in after
+    )
     return _permuted(operand, argument(fold, 0), order) if is_swap else None
 
 

@@ -1,45 +1,19 @@
-"""Reading and copying a caller's SessionOptions, which stay as they are.
+"""Reading a caller's SessionOptions, which stay as they are.
 
-ONNX Runtime offers no copy of them and no list of what they hold, so both are had by a detour.
+ONNX Runtime offers no list of what they hold, so that is had by a detour.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import onnxruntime
-from onnx import helper, numpy_helper
-from onnxruntime.capi import _pybind_state
 
+from ._compat import CPU_PROVIDER, StockSession, copy_of, model_that_gives
 from ._graph import producer
-
-CPU_PROVIDER = "CPUExecutionProvider"
-# Bound now, since a program may put our class in its place.
-_StockSession = onnxruntime.InferenceSession
-
-
-def _model_that_gives(name: str, numbers: np.ndarray) -> bytes:
-    tensor = numpy_helper.from_array(numbers, name)
-    output = helper.make_tensor_value_info(f"{name} given", tensor.data_type, None)
-    graph = helper.make_graph([helper.make_node("Identity", [name], [output.name])], "probe", [], [output], [tensor])
-    return bytes(
-        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8).SerializeToString()
-    )
-
-
-def copy_of(options: Any) -> Any:
-    """All but the providers and the custom operators, which a session's own copy of its options lacks."""
-    if options is None:
-        return onnxruntime.SessionOptions()
-    # It is never initialized, so it applies no option to its model. Only a profile's file is begun so early.
-    session = _pybind_state.InferenceSession(options, _model_that_gives("probe", np.zeros(1)), False, False)
-    if profile := session.end_profiling():
-        Path(profile).unlink(missing_ok=True)
-    return session.session_options
 
 
 def entry(options: Any, key: str) -> str:
@@ -78,12 +52,16 @@ class SuppliedWeights:
             "add_external_initializers_from_files_in_memory", location, [location], [b"\0"], [1]
         )
 
+    def has_any(self, names: Iterable[str]) -> bool:
+        """Whether `add_initializer` has given any of these."""
+        return any(self._refuses("add_initializer", name, name, self._filler) for name in names)
+
     def _read(self, name: str, own: ir.TensorProtocol) -> ir.TensorProtocol:
         options = copy_of(self._options)
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_profiling = False
         blank = np.zeros(own.shape.numpy(), own.dtype.numpy())
-        (numbers,) = _StockSession(_model_that_gives(name, blank), options, [CPU_PROVIDER]).run(None, {})
+        (numbers,) = StockSession(model_that_gives(name, blank), options, [CPU_PROVIDER]).run(None, {})
         if (numbers.shape, numbers.dtype) != (blank.shape, blank.dtype):
             raise ValueError(f"the options give {name} another shape or type than the model does")
         return ir.tensor(numbers, name=name)
@@ -98,7 +76,7 @@ class SuppliedWeights:
         replaced = []
         for value in (value for graph in model.graphs() for value in graph.initializers.values()):
             name, own = str(value.name), value.const_value
-            if own is not None and self._refuses("add_initializer", name, name, self._filler):
+            if own is not None and self.has_any([name]):
                 read = partial(self._read, name, own)
                 value.const_value = ir.LazyTensor(read, own.dtype, ir.Shape(own.shape.numpy()), cache=True, name=name)
                 replaced.append((value, own, _users(value)))

@@ -10,17 +10,29 @@ from onnx.defs import SchemaError, get_schema
 from onnx_ir.passes import common as passes
 
 from ._chains import rewrite_chain
-from ._graph import MICROSOFT, Builder, LeaveAloneError, NotAttentionError, is_used
+from ._graph import (
+    MICROSOFT,
+    Builder,
+    LeaveAloneError,
+    NotAttentionError,
+    names_in,
+    opset_of,
+    optional_argument,
+    substitute,
+    tidy,
+)
 from ._inference import infer_shapes
-from ._microsoft import rewrite_grouped, rewrite_multi_head, rewrite_projected
-from ._node import DOMAIN, Replacements
+from ._microsoft import rewrite_grouped, rewrite_multi_head, rewrite_projected, rewrite_quantized
+from ._node import DOMAIN, KEPT_INPUT, Replacements, is_our_attention
 from ._standard import rewrite_standard
+from ._unpad import KeepPaddingError, leave_out_padding
 
 NO_ATTENTION = "this ONNX model has no attention that Headwise can find"
 _RULES: dict[tuple[str, str], Callable[[Builder, ir.Node], Replacements]] = {
     ("", "Softmax"): rewrite_chain,
     ("", "Attention"): rewrite_standard,
     (MICROSOFT, "Attention"): rewrite_projected,
+    (MICROSOFT, "QAttention"): rewrite_quantized,
     (MICROSOFT, "MultiHeadAttention"): rewrite_multi_head,
     (MICROSOFT, "GroupQueryAttention"): rewrite_grouped,
 }
@@ -34,11 +46,17 @@ class Report:
     #: Counts by reason: of what may be attention, and of softmaxes that are not.
     left: Counter[str] = field(default_factory=Counter)
     others: Counter[str] = field(default_factory=Counter)
+    is_unpadded: bool = False
+    #: Why the padding is still computed, though it was to be left out.
+    padding_reason: str | None = None
 
     def fallbacks(self) -> list[str]:
         if not (self.rewritten or self.present or self.left):
             return [NO_ATTENTION]
-        return [f"an attention block stays with ONNX Runtime, since {reason}" for reason in self.left]
+        reasons = [f"an attention block stays with ONNX Runtime, since {reason}" for reason in self.left]
+        return (
+            [*reasons, f"the model keeps its padding, since {self.padding_reason}"] if self.padding_reason else reasons
+        )
 
 
 @dataclass
@@ -64,26 +82,6 @@ def _rewrite_node(build: Builder, node: ir.Node) -> Replacements:
     if build.opset < (9 if rule is rewrite_chain else 11):
         raise LeaveAloneError(f"the model's opset, {build.opset}, is too old")
     return rule(build, node)
-
-
-def substitute(old: ir.Value, new: ir.Value) -> None:
-    """Its name stays, since it may be an output."""
-    new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
-    new.metadata_props.update(old.metadata_props)
-    old.replace_all_uses_with(new, replace_graph_outputs=True)
-    new.name, old.name = old.name, new.name
-
-
-def _remove_unused(graph: ir.Graph, candidates: set[ir.Node]) -> None:
-    """What only the replaced nodes needed. Whatever else the graph has stays."""
-    for node in reversed(graph):
-        if node in candidates and not any(map(is_used, node.outputs)):
-            inputs = [value for value in node.inputs if value is not None]
-            graph.remove(node, safe=True)
-            candidates.update(source for value in inputs if (source := value.producer()))
-            for value in inputs:
-                if value.is_initializer() and value.graph and not is_used(value) and not value.is_graph_input():
-                    del value.graph.initializers[str(value.name)]
 
 
 def _has_same_operators(body: ir.Function, domain: str, version: int) -> bool:
@@ -116,10 +114,8 @@ def draft(model: ir.Model, excluded: Mapping[int, str] | None = None) -> Draft:
     """
     if any(may_be_attention(node.op_type) for body in model.functions.values() for node in body.all_nodes()):
         _inline_functions(model)
-    opset = model.opset_imports.get("") or model.opset_imports.get("ai.onnx", 0)
+    opset, graphs, names = opset_of(model), list(model.graphs()), names_in(model)
     infer_shapes(model, opset)
-    graphs = list(model.graphs())
-    names = {name for graph in graphs for name in ir.convenience.create_value_mapping(graph)}
     result, numbers = Draft(), itertools.count()
     report = result.report
     for graph in graphs:
@@ -127,7 +123,7 @@ def draft(model: ir.Model, excluded: Mapping[int, str] | None = None) -> Draft:
         build = Builder(graph, opset, names)
         for node in nodes:
             if node.domain == DOMAIN:
-                report.present += node.op_type == "Attention"
+                report.present += is_our_attention(node)
             elif (node.domain, node.op_type) in _RULES or "Attention" in node.op_type:
                 number = next(numbers)
                 try:
@@ -144,18 +140,19 @@ def draft(model: ir.Model, excluded: Mapping[int, str] | None = None) -> Draft:
     return result
 
 
-def tidy(model: ir.Model, candidates: set[ir.Node]) -> None:
-    """Puts the nodes in order, and removes those of `candidates` that nothing uses."""
-    model.graph.sort()
-    for graph in reversed(list(model.graphs())):
-        _remove_unused(graph, candidates)
-
-
-def rewrite(model: ir.Model, excluded: Mapping[int, str] | None = None) -> Report:
+def rewrite(model: ir.Model, excluded: Mapping[int, str] | None = None, *, unpad: bool = False) -> Report:
     """In place."""
     drafted = draft(model, excluded)
     replacements = [*itertools.chain(*drafted.blocks.values()), *drafted.shapes]
     for old, new in replacements:
         substitute(old, new)
     tidy(model, drafted.added | {source for old, _ in replacements if (source := old.producer())})
-    return drafted.report
+    report = drafted.report
+    report.is_unpadded = any(is_our_attention(node) and optional_argument(node, KEPT_INPUT) for node in model.graph)
+    if unpad and not report.is_unpadded:
+        try:
+            leave_out_padding(model)
+            report.is_unpadded = True
+        except KeepPaddingError as reason:
+            report.padding_reason = str(reason)
+    return report

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,15 @@ import onnx
 import onnxruntime
 
 from .._engine.fallback import report_fallback
+from .._engine.hosts import too_old_reason
+from .._engine.status import Status
+from . import _compat
+from ._compat import CPU_PROVIDER, copy_of
 from ._files import CannotRewriteError, Source, reason_for
 from ._library import library_path
-from ._options import CPU_PROVIDER, copy_of, entry
+from ._options import entry
 from ._prepare import prepare
+from ._rewrite import NO_ATTENTION, Report
 
 #: Azure's runs none of a model's own operators.
 _CPU_PROVIDERS = (CPU_PROVIDER, "AzureExecutionProvider")
@@ -33,6 +39,10 @@ def _may_choose_accelerator(options: Any) -> bool:
 
 
 def _unsupported_reason(source: str | bytes, options: Any, providers: Sequence[Any] | None) -> str | None:
+    if reason := too_old_reason("onnxruntime", onnxruntime.__version__):
+        return reason
+    if options is not None and (reason := _compat.copies_options.unsupported_reason()):
+        return reason
     names = [provider if isinstance(provider, str) else provider[0] for provider in providers or ()]
     if _accelerator(names) and (name := _accelerator(name for name in names if name in _installed_providers())):
         return f"the session runs on {name}"
@@ -50,76 +60,53 @@ def _unsupported_reason(source: str | bytes, options: Any, providers: Sequence[A
     return None
 
 
-class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
-    """ONNX Runtime's session, on the model with its attention rewritten in memory.
+@dataclass
+class Serving:
+    """What was asked for a session, and what came of it. The session holds it as `_headwise`."""
 
-    Where that fails for any reason, it is the stock session on the model as it was given, with a `FallbackWarning`.
-    """
+    unpad: bool
+    #: False where the user did not pick this model for Headwise, so that having no attention is no news.
+    expects_attention: bool = True
+    report: Report = field(default_factory=Report)
+    #: Why the model was not even rewritten.
+    failure: str | None = None
 
-    # The base class's, from which it opens the session.
-    _model_path: str | None
-    _model_bytes: bytes | None
-    _sess_options: Any
+    def fallbacks(self) -> list[str]:
+        return [self.failure] if self.failure else self.report.fallbacks()
 
-    def __init__(
-        self,
-        path_or_bytes: Source,
-        sess_options: Any = None,
-        providers: Sequence[Any] | None = None,
-        provider_options: Sequence[dict[Any, Any]] | None = None,
-        **kwargs: Any,
-    ) -> None:
-        if isinstance(path_or_bytes, onnx.ModelProto):
-            path_or_bytes = path_or_bytes.SerializeToString()
-        self._fallbacks = ["this release of ONNX Runtime opens its sessions in a way that Headwise does not know"]
-        super().__init__(path_or_bytes, sess_options, providers, provider_options, **kwargs)
-        self._report_fallbacks()
+    def status(self) -> Status:
+        report = self.report
+        if not (is_served := bool(report.rewritten or report.present)) and not report.left:
+            return Status(False, with_host={"attention": self.failure or NO_ATTENTION})
+        with_host = {"padding": report.padding_reason} if report.padding_reason else {}
+        if report.left:
+            blocks = (
+                f"{report.left.total()} of {report.left.total() + report.rewritten + report.present} attention blocks"
+            )
+            with_host[blocks] = "; or ".join(report.left)
+        return Status(is_served, report.is_unpadded, with_host)
 
-    def set_providers(
-        self, providers: Sequence[Any] | None = None, provider_options: Sequence[dict[Any, Any]] | None = None
-    ) -> None:
-        super().set_providers(providers, provider_options)
-        self._report_fallbacks()
 
-    def _report_fallbacks(self) -> None:
-        """Not while the session is being opened: the base class would take a strict mode's error for a provider's."""
-        for reason in self._fallbacks:
-            report_fallback(reason)
+def report_fallbacks(session: Any) -> None:
+    """Not while the session is being opened: ONNX Runtime would take a strict mode's error for a provider's."""
+    if serving := getattr(session, "_headwise", None):
+        for reason in serving.fallbacks():
+            if serving.expects_attention or reason != NO_ATTENTION:
+                report_fallback(reason)
 
-    def _create_inference_session(self, providers: Sequence[Any] | None, *arguments: Any, **settings: Any) -> None:
-        """The base class calls this to open the session, and again whenever its providers change."""
-        create = partial(super()._create_inference_session, providers, *arguments, **settings)
-        source, options = self._model_path or self._model_bytes or b"", self._sess_options
-        try:
-            if self._open_rewritten(create, source, options, providers):
-                return
-        except Exception as error:
-            self._fallbacks = [reason_for(error)]
-        self._open_as_given(create, source, options)
 
-    def _open(self, create: Callable[[], None], source: str | bytes, options: Any) -> None:
-        """Afterwards the attributes that libraries read are the caller's again, and say nothing of our changes."""
-        callers = (self._model_path, self._model_bytes, self._sess_options)
-        self._model_path, self._model_bytes = (source, None) if isinstance(source, str) else (None, source)
-        self._sess_options = options
-        try:
-            create()
-        finally:
-            self._model_path, self._model_bytes, self._sess_options = callers
-
-    def _open_rewritten(
-        self, create: Callable[[], None], source: str | bytes, options: Any, providers: Sequence[Any] | None
-    ) -> bool:
-        if reason := _unsupported_reason(source, options, providers):
-            raise CannotRewriteError(reason)
-        with ExitStack() as files:
-            prepared = prepare(source, options, self._read_config_from_model, files)
-            self._fallbacks = prepared.fallbacks
-            if prepared.model is None:
-                return False
-            reported = copy_of(options)
+def _open_rewritten(session: Any, create: Callable[[], None], providers: Sequence[Any] | None, unpad: bool) -> Report:
+    """It is not opened if the report has no block of ours."""
+    source, options, reads_config = _compat.source_of(session)
+    if reason := _unsupported_reason(source, options, providers):
+        raise CannotRewriteError(reason)
+    with ExitStack() as files:
+        prepared = prepare(source, options, reads_config, unpad, files)
+        if prepared.model is None:
+            return prepared.report
+        with _compat.opening_instead(session, prepared.model, prepared.options, copy_of(options)):
             try:
-                self._open(create, prepared.model, prepared.options)
+                create()
             except Exception as error:
                 if prepared.options is not options:
                     raise
@@ -127,22 +114,75 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
                     "the model has custom operators, and did not open with ours beside them; "
                     "its options must register headwise.onnxruntime.library_path() too"
                 ) from error
-        if name := _accelerator(self.get_providers()):
-            raise CannotRewriteError(f"the session runs on {name}")
-        self._sess_options = reported
-        return True
+            if name := _accelerator(session.get_providers()):
+                raise CannotRewriteError(f"the session runs on {name}")
+    return prepared.report
 
-    def _open_as_given(self, create: Callable[[], None], source: str | bytes, options: Any) -> None:
+
+def _open_as_given(session: Any, create: Callable[[], None], serving: Serving) -> None:
+    try:
+        create()
+    except Exception as error:
+        # The model may have our operators already. Otherwise the stock session's own error is the one to give.
+        source, options, _ = _compat.source_of(session)
         try:
-            create()
-        except Exception as error:
-            # The model may have our operators already. Otherwise the stock session's own error is the one to give.
             if _may_choose_accelerator(options):
                 raise
-            try:
-                own, reported = copy_of(options), copy_of(options)
-                own.register_custom_ops_library(library_path())
-                self._open(create, source, own)
-            except Exception:
-                raise error from None
-            self._sess_options, self._fallbacks = reported, []
+            own = copy_of(options)
+            own.register_custom_ops_library(library_path())
+            with _compat.opening_instead(session, source, own, copy_of(options)):
+                create()
+        except Exception:
+            raise error from None
+        serving.report, serving.failure = Report(present=1), None
+
+
+def open_session(
+    session: Any, stock: Callable[..., None], /, providers: Sequence[Any] | None, *arguments: Any, **settings: Any
+) -> None:
+    """In the place of `stock`, the method by which the session would open its model."""
+    create = partial(stock, providers, *arguments, **settings)
+    serving = getattr(session, "_headwise", None)
+    if serving is None or _compat.opens_what_it_is_given.unsupported_reason():
+        create()
+        return
+    try:
+        serving.report, serving.failure = _open_rewritten(session, create, providers, serving.unpad), None
+    except Exception as error:
+        serving.report, serving.failure = Report(), reason_for(error)
+    if not (serving.report.rewritten or serving.report.present):
+        _open_as_given(session, create, serving)
+
+
+class InferenceSession(_compat.StockSession):
+    """ONNX Runtime's session, on the model with its attention rewritten in memory.
+
+    Where that fails for any reason, it is the stock session on the model as it was given, with a `FallbackWarning`.
+    With `unpad` it does no work on a batch's padding, if that can be shown to be safe, and its outputs are zeros there.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: Source,
+        sess_options: Any = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[dict[Any, Any]] | None = None,
+        *,
+        unpad: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        if isinstance(path_or_bytes, onnx.ModelProto):
+            path_or_bytes = path_or_bytes.SerializeToString()
+        self._headwise = Serving(unpad, failure=_compat.opens_what_it_is_given.unsupported_reason())
+        super().__init__(path_or_bytes, sess_options, providers, provider_options, **kwargs)
+        report_fallbacks(self)
+
+    def set_providers(
+        self, providers: Sequence[Any] | None = None, provider_options: Sequence[dict[Any, Any]] | None = None
+    ) -> None:
+        super().set_providers(providers, provider_options)
+        report_fallbacks(self)
+
+    def _create_inference_session(self, *arguments: Any, **settings: Any) -> None:
+        """It is `_compat.OPEN`."""
+        open_session(self, super()._create_inference_session, *arguments, **settings)

@@ -1,15 +1,17 @@
 """What is known of shapes: ONNX's own inference, and what it misses in exports with dynamic axes."""
 
+import operator
 from collections.abc import Hashable
 
 import onnx_ir as ir
 
-from ._graph import MICROSOFT, argument, constant, integers, number, producer, setting
+from ._graph import INT64, MICROSOFT, argument, constant, integers, number, optional_argument, producer, setting
 
 #: A number, or a token. Sizes with equal tokens are equal, and None is unknown.
 Size = Hashable
 _SAME_SHAPE = ("Cast", "Identity", "Softmax", "Tanh", "Not", "Neg", "Sqrt", "Dropout")
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "Where", "And", "Or")
+_ARITHMETIC = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": operator.floordiv}
 _LONGEST_SHAPE = 8
 _KEPT = "headwise.shape"
 
@@ -24,6 +26,17 @@ def shape_of(value: ir.Value) -> list[Size] | None:
         value.meta[_KEPT] = sizes and [(value, axis) if size is None else size for axis, size in enumerate(sizes)]
     kept: list[Size] | None = value.meta[_KEPT]
     return kept
+
+
+def note_shape(value: ir.Value, sizes: list[Size]) -> None:
+    """For a shape that was worked out elsewhere."""
+    value.meta[_KEPT] = sizes
+
+
+def forget_shapes(model: ir.Model) -> None:
+    for node in model.graph.all_nodes():
+        for value in node.outputs:
+            value.meta.pop(_KEPT, None)
 
 
 def _derive(value: ir.Value) -> list[Size] | None:
@@ -83,6 +96,19 @@ def entries_of(value: ir.Value, depth: int = 12) -> list[Size] | None:
     return found
 
 
+def _selected_entries(node: ir.Node, depth: int) -> list[Size] | None:
+    entries = entries_of(argument(node, 0), depth)
+    if entries is None:
+        return None
+    if node.op_type == "Gather":
+        indices = integers(node, "indices", 1)
+        is_inside = indices and all(-len(entries) <= index < len(entries) for index in indices)
+        return [entries[index] for index in indices or ()] if is_inside else None
+    starts, ends = integers(node, "starts", 1), integers(node, "ends", 2)
+    has_no_step = optional_argument(node, 4) is None or number(node.inputs[4]) == 1
+    return entries[starts[0] : ends[0]] if starts and ends and has_no_step else None
+
+
 def _compute_entries(value: ir.Value, depth: int) -> list[Size] | None:
     if node := producer(value, "Identity", "Unsqueeze", "Squeeze", "Reshape"):
         return entries_of(argument(node, 0), depth)
@@ -92,9 +118,14 @@ def _compute_entries(value: ir.Value, depth: int) -> list[Size] | None:
     if node := producer(value, "Concat"):
         parts = [entries_of(argument(node, index), depth) for index in range(len(node.inputs))]
         return None if None in parts else [entry for part in parts for entry in part or ()]
-    if (node := producer(value, "Gather")) and (index := number(node.inputs[1])) is not None:
-        entries = entries_of(argument(node, 0), depth)
-        return [entries[index]] if entries and -len(entries) <= index < len(entries) else None
+    if (node := producer(value, "Cast")) and setting(node, "to") == argument(node, 0).dtype == INT64:
+        return entries_of(argument(node, 0), depth)
+    if (node := producer(value, "Gather", "Slice")) and len(shape_of(argument(node, 0)) or ()) <= 1:
+        return _selected_entries(node, depth)
+    if node := producer(value, *_ARITHMETIC):
+        match [entries_of(argument(node, side), depth) for side in (0, 1)]:
+            case [[int(first)], [int(second)]] if first >= 0 and second > 0:  # ONNX divides towards zero.
+                return [_ARITHMETIC[node.op_type](first, second)]
     if (node := producer(value, "Where")) and (equal := producer(node.inputs[0], "Equal")):
         # PyTorch's `expand`: Where(shape == -1, 1, shape). Sizes that come from a tensor are never negative.
         ones, negated = producer(node.inputs[1], "ConstantOfShape"), producer(equal.inputs[1], "Mul")

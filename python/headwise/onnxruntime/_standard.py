@@ -2,14 +2,15 @@
 
 from collections.abc import Collection
 
+import numpy as np
 import onnx_ir as ir
 
 from ._graph import BOOL, FLOAT, Builder, Input, LeaveAloneError, argument, is_used, optional_argument, setting
-from ._masks import read_mask, up_to_diagonal
-from ._node import Attention, Replacements, require_float32
+from ._masks import read_bias, read_mask, up_to_diagonal
+from ._node import Attention, Replacements, float_type
 from ._operands import Operand, rank_of
 from ._shapes import are_equal, shape_of
-from ._terms import LOWEST, MINUS_INFINITY, ZERO, Leaf, Term, added, applied
+from ._terms import MINUS_INFINITY, ZERO, Leaf, Term, added, applied
 
 HEADS_FIRST, TOKENS_FIRST = (0, 1, 2, 3), (0, 2, 1, 3)
 #: From this opset on, ONNX Runtime has no kernel for Attention, and runs the body that the standard gives.
@@ -38,7 +39,9 @@ def with_heads_joined(build: Builder, attention: Attention) -> ir.Value:
     output = attention.emit(build, TOKENS_FIRST)
     # A size of -1 cannot be worked out for an empty batch.
     width = build("Mul", build.size(attention.q.value, attention.q.axes[-3]), build.size(attention.v.value, -1))
-    return build("Reshape", output, build("Concat", [0, 0], build.unsqueeze(width, 0), axis=0))
+    joined = build("Reshape", output, build("Concat", [0, 0], build.unsqueeze(width, 0), axis=0))
+    joined.dtype = attention.kind
+    return joined
 
 
 def heads_first(build: Builder, operand: Operand) -> ir.Value:
@@ -82,8 +85,8 @@ def rewrite_standard(build: Builder, node: ir.Node) -> Replacements:
     refuse_the_rest(node, 7, 3, (*known, "softmax_precision", "left_window_size", "right_window_size"))
     tensors = [argument(node, index) for index in range(3)]
     mask, past_keys, past_values, lengths = (optional_argument(node, index) for index in range(3, 7))
-    require_float32(*tensors)
-    if setting(node, "softmax_precision", FLOAT) != FLOAT:
+    kind = float_type(*tensors)
+    if setting(node, "softmax_precision", FLOAT) not in (FLOAT, kind):
         raise LeaveAloneError("its softmax is not in float32")
     # ONNX Runtime refuses these settings, or gives them one meaning in its kernel and another in the function's body.
     if not setting(node, "scale", 1.0) > 0:
@@ -96,19 +99,20 @@ def rewrite_standard(build: Builder, node: ir.Node) -> Replacements:
         for tensor, name in zip(tensors, ("q_num_heads", "kv_num_heads", "kv_num_heads"), strict=True)
     )
     k, v = after_past(build, past_keys, k), after_past(build, past_values, v)
-    attention = Attention(q, k, v, scale_of(build, node, q), softcap_of(node), is_zero_if_hidden=True)
+    attention = Attention(q, k, v, scale_of(build, node, q), softcap_of(node), is_zero_if_hidden=True, kind=kind)
     queries, keys = length_of(build, q), length_of(build, k)
     if mask is not None:
-        if mask.dtype not in (BOOL, FLOAT):
-            raise LeaveAloneError("its mask is neither boolean nor float32")
-        term = read_mask(build, mask)
+        if mask.dtype not in (BOOL, kind):
+            raise LeaveAloneError("its mask is neither boolean nor of its own type")
+        term = (read_mask if mask.dtype == BOOL else read_bias)(build, mask)
         if build.opset >= 24 and not are_equal((shape_of(mask) or [None])[-1:], [k.size(-2)]):
             # It may be shorter than the keys, and then hides the rest. That holds even for a width of 1.
-            term = Leaf(mask)
+            term = Leaf(mask if mask.dtype == BOOL else build.cast(mask, FLOAT))
             keys = attention.key_count = build.size(mask, -1)
-        if mask.dtype == FLOAT and build.opset < _RUN_AS_FUNCTION:
+        if mask.dtype != BOOL and build.opset < _RUN_AS_FUNCTION:
             # The kernel counts the lowest float as hiding, so a row of them gives zeros.
-            term = applied("Where", applied("Equal", term, LOWEST), MINUS_INFINITY, term)
+            lowest = np.float32(np.finfo(kind.numpy()).min)
+            term = applied("Where", applied("Equal", term, lowest), MINUS_INFINITY, term)
         attention.bias = hiding(term) if mask.dtype == BOOL else term
     offset: ir.Value | int = 0 if past_keys is None else build.size(past_keys, 2)
     if lengths is not None:

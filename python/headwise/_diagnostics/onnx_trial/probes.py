@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ...onnxruntime._graph import FLOAT
-from ...onnxruntime._rewrite import draft, substitute, tidy
+from ...onnxruntime._graph import FLOAT, substitute, tidy
+from ...onnxruntime._rewrite import draft
 
 _CHECK_DOMAIN = "ai.headwise.check"
 _NOISE_INPUT = "headwise_probe_coarseness"
@@ -65,8 +65,12 @@ def put_side_by_side(model: ir.Model, forced: int | None = None) -> list[list[in
         numbers.setdefault(graph, []).append(number)
         label = _add(graph, str(number), "Constant", value=ir.tensor(np.array(number, np.int64)))
         for index, (old, new) in enumerate(replacements):
-            passed_on = _add(graph, f"{number}_{index}", "Compare", old, new, label, domain=_CHECK_DOMAIN)
-            _insert_after(old, passed_on, passed_on)
+            name, kind = f"{number}_{index}", int(replacements[0][1].dtype or FLOAT)
+            theirs, ours = (
+                _add(graph, f"{name}_{side}", "Cast", x, to=int(FLOAT)) for side, x in enumerate((old, new))
+            )
+            compared = _add(graph, name, "Compare", theirs, ours, label, domain=_CHECK_DOMAIN)
+            _insert_after(old, _add(graph, name, "Cast", compared, to=kind), theirs)
         if number == forced:
             _take_branches_to(model, graph)
     tidy(model, drafted.added)
@@ -81,9 +85,9 @@ def add_rounding_noise(model: ir.Model) -> None:
     drafted = draft(model)
     coarseness = ir.Value(name=_NOISE_INPUT, type=ir.TensorType(FLOAT), shape=ir.Shape([]))
     model.graph.inputs.append(coarseness)
-    for number, ((output, _), *_) in drafted.blocks.items():
+    for number, ((output, ours), *_) in drafted.blocks.items():
         graph, name = _graph_of(output), str(number)
-        larger = _add(graph, name, "Mul", output, coarseness)
+        larger = _add(graph, name, "Mul", output, _add(graph, name, "Cast", coarseness, to=int(ours.dtype or FLOAT)))
         total = _add(graph, name, "Add", output, larger)
         _insert_after(output, _add(graph, name, "Sub", total, larger), larger, total)
     tidy(model, drafted.added)

@@ -1,13 +1,14 @@
 """Inputs for a model that is known only by its graph."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from zipfile import BadZipFile
 
 import numpy as np
 import onnx_ir as ir
 
-Feeds = dict[str, np.ndarray]
+from ...onnxruntime._unpad import KeepPaddingError, batch_inputs
+from .sessions import Feeds
+
 #: What exporters call the free axes of pictures and sound.
 _USUAL_SIZES = {"num_channels": 3, "height": 224, "width": 224, "feature_size": 80}
 _WHISPER_FRAMES = 3000
@@ -53,20 +54,36 @@ def _words(value: ir.Value) -> int:
     return min((tensor.shape.numpy()[0] for tensor in tensors if tensor is not None), default=2)
 
 
-def guesses(model: ir.Model, length: int | None) -> list[Feeds]:
-    """Padded batches, to be tried in turn: a model may have few positions."""
+def _sample(model: ir.Model, batch: int | None, length: int) -> Feeds:
     inputs = [value for value in model.graph.inputs if not value.is_initializer()]
     has_tokens = any(value.dtype is not None and value.dtype.is_integer() for value in inputs)
     fixed = (value.shape[0] for value in inputs if value.shape and len(value.shape) > 1)
-    batch = next((size for size in fixed if isinstance(size, int)), _BATCH)
+    batch = batch or next((size for size in fixed if isinstance(size, int)), _BATCH)
     random = np.random.default_rng(0)
+    return {str(x.name): _fill(x, _shape(x, length, batch, has_tokens), _words(x), random) for x in inputs}
 
-    def batches() -> Iterator[Feeds]:
-        for own in [length] if length else [512, 64, 8]:
-            shapes = {value: _shape(value, own, batch, has_tokens) for value in inputs}
-            yield {str(value.name): _fill(value, shape, _words(value), random) for value, shape in shapes.items()}
 
-    return list(batches())
+def guesses(model: ir.Model, length: int | None) -> list[Feeds]:
+    """Padded batches, to be tried in turn: a model may have few positions."""
+    return [_sample(model, None, own) for own in ([length] if length else [512, 64, 8])]
+
+
+def mask_name(model: ir.Model) -> str | None:
+    """Of the input that says where the padding is."""
+    try:
+        return batch_inputs(model.graph)[1].name
+    except KeepPaddingError:
+        return None
+
+
+def with_tokens(model: ir.Model, tokens: np.ndarray, mask: np.ndarray) -> Feeds:
+    """Any other input, such as positions or an empty cache, is made to fit."""
+    given = {"input_ids": tokens, mask_name(model): mask}
+    return {name: given.get(name, feed).astype(feed.dtype) for name, feed in _sample(model, *tokens.shape).items()}
+
+
+def describe(feeds: Feeds) -> str:
+    return ", ".join(f"{name} {list(feed.shape)}" for name, feed in list(feeds.items())[:2])
 
 
 def read_feeds(path: Path) -> Feeds:

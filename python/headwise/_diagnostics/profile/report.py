@@ -46,7 +46,11 @@ class Profile:
         lines += [f"Fell back {count:,} times: {reason}." for reason, count in self.fallbacks.items()]
         if not self.fallbacks:
             lines.append("Nothing fell back.")
-        advice = " In a transformers model, headwise.transformers.unpad skips it." if self.padding_share > 0.1 else ""
+        advice = " In a transformers model, headwise.transformers.unpad skips it."
+        if any(x.kind.startswith("ONNX Runtime") for x in self.shapes):
+            lines.append("To time an ONNX model against the stock session, run `headwise compare`.")
+            advice = " In ONNX Runtime, unpad=True or `headwise exec --unpad` skips it."
+        advice *= self.padding_share > 0.1
         return "\n".join([*lines, f"Padding was {self.padding_share:.0%} of the tokens.{advice}"])
 
     def _table(self) -> str:

@@ -1,18 +1,22 @@
 """Counts and times the calls under `profile`, shape by shape."""
 
+from __future__ import annotations
+
 import math
 import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from ..._engine.options import ARRAYS, TABLE, Options, arrays_of
-from .replay import Sample, sample_of, speedup
 from .report import MOST_SHAPES, Profile, Shape
+
+if TYPE_CHECKING:  # A program on ONNX Runtime may have no PyTorch.
+    from torch import Tensor
+
+    from .replay import Sample
 
 #: Of the masks that are kept, to time each shape as it was called.
 _MOST_BYTES = 256 << 20
@@ -22,10 +26,18 @@ _PLAIN = ("seed", "offset", "offsets", "scale", "key_starts")
 _NAMES = {"query_starts": "ragged", "block_table": "paged", "key_kind": "quantized", "value_kind": "quantized"}
 
 
+def _lengths(queries: int, keys: int) -> str:
+    return str(queries) if queries == keys else f"{queries}x{keys}"
+
+
+def _shape(batch: int, heads: int, key_heads: int, lengths: str, size: int) -> str:
+    return f"{batch},{heads}{'' if heads == key_heads else f'/{key_heads}'},{lengths},{size}"
+
+
 def _labels(q: Tensor, k: Tensor, v: Tensor | None, options: Options) -> tuple[str, str]:
     if options.query_starts is None:
         heads, key_heads = (x.shape[-3] if x.dim() > 2 else 1 for x in (q, k))
-        lengths = str(q.shape[-2]) if q.shape[-2] == k.shape[-2] else f"{q.shape[-2]}x{k.shape[-2]}"
+        lengths = _lengths(q.shape[-2], k.shape[-2])
         batch = math.prod(q.shape[:-3])
     else:
         heads, key_heads = q.shape[-2], k.shape[-2]
@@ -33,8 +45,7 @@ def _labels(q: Tensor, k: Tensor, v: Tensor | None, options: Options) -> tuple[s
     given = [name for name, x in options._asdict().items() if (x is not None if name in ARRAYS else _is_set(x))]
     words = [_NAMES.get(name, TABLE[name].keyword) for name in given if name not in _PLAIN]
     words = [str(q.dtype).removeprefix("torch."), *words, *(["weights"] if v is None else [])]
-    shape = f"{batch},{heads}{'' if heads == key_heads else f'/{key_heads}'},{lengths},{q.shape[-1]}"
-    return shape, ", ".join(dict.fromkeys(words))
+    return _shape(batch, heads, key_heads, lengths, q.shape[-1]), ", ".join(dict.fromkeys(words))
 
 
 def _is_set(value: Any) -> bool:
@@ -70,6 +81,13 @@ class Tally:
         self._fallbacks[reason] += 1
         self._fallback_seconds += seconds
 
+    def note_session_call(self, call: Any) -> None:
+        kind = "ONNX Runtime, unpadded" if call.tokens < call.batch * call.keys else "ONNX Runtime"
+        labels = _shape(call.batch, call.heads, call.key_heads, _lengths(call.queries, call.keys), call.size), kind
+        shape = self._shapes.setdefault(labels, Shape(*labels))
+        shape.calls, shape.seconds = shape.calls + 1, shape.seconds + call.seconds
+        self._hidden_keys, self._keys = self._hidden_keys + call.padding, self._keys + call.tokens
+
     def timed(self, call: Any, q: Tensor, k: Tensor, v: Tensor | None, options: Options) -> Any:
         def run(method: Callable[..., None], is_backward: bool, *args: Any) -> None:
             start = time.perf_counter()
@@ -84,6 +102,8 @@ class Tally:
     def _count(self, q: Tensor, k: Tensor, v: Tensor | None, options: Options, is_backward: bool) -> Shape:
         labels = _labels(q, k, v, options)
         if labels not in self._shapes:
+            from .replay import sample_of
+
             self._shapes[labels] = Shape(*labels)
             size = sum(x.untyped_storage().nbytes() for x in arrays_of(options).values())
             if self._bytes + size <= _MOST_BYTES:
@@ -105,4 +125,6 @@ class Tally:
         found.padding_share = self._hidden_keys / max(self._keys, 1)
         for shape in found.shapes[:MOST_SHAPES] if compares else ():
             if sample := self._samples.get((shape.shape, shape.kind)):
+                from .replay import speedup
+
                 shape.speedup = speedup(sample, shape.backward_calls > 0)
