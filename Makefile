@@ -129,8 +129,9 @@ test-onnxruntime-asan: .venv/.all extension build/googletest
 		tests/python/test_onnx_chains.py tests/python/test_onnx_operators.py tests/python/test_onnx_command.py \
 		tests/python/test_onnx_unpad.py
 
-test-recipes: .venv/.all extension build/recipes
+test-recipes: .venv/.all extension build/recipes build/pandas
 	PYTHONPATH=$(CURDIR)/tests/recipes:$(CURDIR)/build/recipes .venv/bin/pytest -q tests/recipes
+	PYTHONPATH=$(CURDIR)/build/pandas .venv/bin/pytest -q tests/frames
 
 test-cuda-build: .venv/.all extension
 	tools/test_cuda_build.sh
@@ -241,6 +242,9 @@ build/onnxruntime/chromadb: | .venv/.tools
 build/onnxruntime/sentence_transformers: | .venv/.tools
 	.venv/bin/python -m pip install --quiet --no-compile --target $@ 'transformers<4.58' scikit-learn
 	.venv/bin/python -m pip install --quiet --no-compile --no-deps --target $@ 'sentence-transformers<6' 'optimum<2.2' optimum-onnx
+
+build/pandas: | .venv/.tools
+	$(PIP) --no-deps --target $@ pandas pytz tzdata
 
 build/recipes: | .venv/.tools
 	$(PIP) --no-deps --target $@ sentence-transformers timm diffusers accelerate peft torchvision scikit-learn scipy \

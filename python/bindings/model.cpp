@@ -13,6 +13,7 @@
 #include "models/runtime/model_file.h"
 #include "models/runtime/text.h"
 #include "models/runtime/trainer.h"
+#include "models/store/utf8.h"
 
 namespace headwise::python {
 namespace {
@@ -32,6 +33,17 @@ nb::object owning_array(const Dims& shape, std::vector<T> values) {
   return nb::ndarray<nb::numpy, T>(held->data(), sizes.size(), sizes.data(), owner).cast();
 }
 
+/// For each input of text, the least and the most positions that a batch gets.
+std::vector<std::vector<Index>> text_lengths(const State& state) {
+  if (text_task(state) == runtime::TextTask::none) return {};
+  std::vector<std::vector<Index>> lengths{{padded_length(state, 1), padded_length(state, longest(state, 0))}};
+  if (state.analysis.inputs.size() == 2) {
+    const Index fixed = state.graph.nodes[state.analysis.inputs[1].node].shape[0];
+    lengths.push_back({larger(fixed, 1), longest(state, 1)});
+  }
+  return lengths;
+}
+
 /// Everything but the graph and the weights.
 std::string describe(const State& state, const Context& /*context*/) {
   constexpr std::array tasks{"none", "whole", "each_token", "causal", "encoder_decoder"};
@@ -43,7 +55,9 @@ std::string describe(const State& state, const Context& /*context*/) {
                                          {"unfinished", has_unfinished_run(state)},
                                          {"text_task", tasks.at(static_cast<std::size_t>(text_task(state)))},
                                          {"gives_logits", gives_logits(state)},
-                                         {"generates", generates(state)}})
+                                         {"generates", generates(state)},
+                                         {"restored_epoch", restored_epoch(state)},
+                                         {"text_lengths", text_lengths(state)}})
       .dump();
 }
 
@@ -83,10 +97,9 @@ std::pair<double, std::optional<double>> evaluate(BoundModel& self, const nb::di
 }
 
 nb::tuple encode_texts(BoundModel& self, const Texts& texts, const Texts& targets, bool learn,
-                       std::optional<bool> by_words, bool in_windows) {
-  using Unit = runtime::Vocabulary::Unit;
+                       const std::optional<std::string>& unit_name, bool in_windows) {
   runtime::EncodedTexts encoded = self.use([&](State& state, const Context& context) {
-    const auto unit = by_words ? std::optional(*by_words ? Unit::words : Unit::characters) : std::nullopt;
+    const auto unit = unit_name ? std::optional(runtime::Vocabulary::unit_named(*unit_name)) : std::nullopt;
     if (learn) learn_vocabulary(state, texts, targets, unit, context);
     return runtime::encode_texts(state, texts, targets, in_windows, context);
   });
@@ -95,8 +108,38 @@ nb::tuple encode_texts(BoundModel& self, const Texts& texts, const Texts& target
   return nb::make_tuple(arrays, encoded.truncated, encoded.tokens, encoded.unknown_tokens);
 }
 
+nb::tuple translate(BoundModel& self, const runtime::Column& sources, const Texts& targets, Index max_tokens,
+                    double temperature, std::uint64_t seed, nb::handle progress) {
+  const runtime::Progress report = with_gil<Index, Index>(progress);
+  const runtime::Translations result = self.use([&](const State& state, const Context& context) {
+    return runtime::translate(state, sources, targets, {max_tokens, temperature, seed}, context, report);
+  });
+  return nb::make_tuple(result.texts, result.matches, result.unfinished);
+}
+
+/// Each letter that the first input's vocabulary changes, with what it becomes.
+std::vector<std::pair<std::string, std::string>> case_folding(const State& state, const Context& /*context*/) {
+  constexpr char32_t last_letter = 0x1ffff;
+  const runtime::Folding folding =
+      state.language.source ? state.language.source->rules().folding : runtime::Folding::none;
+  std::vector<std::pair<std::string, std::string>> changes;
+  for (char32_t letter = 1; letter <= last_letter; ++letter) {
+    const std::array<char32_t, 3> result = folded(letter, folding);
+    if (result[0] == letter && result[1] == 0) continue;
+    auto& [from, to] = changes.emplace_back();
+    append_character(from, letter);
+    for (const char32_t character : result) {
+      if (character != 0) append_character(to, character);
+    }
+  }
+  return changes;
+}
+
 void bind_text(nb::class_<BoundModel>& type) {
-  type.def("encode_texts", encode_texts, "texts"_a, "targets"_a, "learn"_a, "by_words"_a.none(), "in_windows"_a = true)
+  type.def("encode_texts", encode_texts, "texts"_a, "targets"_a, "learn"_a, "unit"_a.none(), "in_windows"_a = true)
+      .def("translate", translate, "sources"_a, "targets"_a, "max_tokens"_a, "temperature"_a, "seed"_a,
+           "progress"_a.none())
+      .def("case_folding", [](BoundModel& self) { return self.use(case_folding); })
       .def("language",
            [](BoundModel& self) {
              return self.use([](const State& state, const Context&) { return to_json(state.language).dump(); });
@@ -148,6 +191,10 @@ nb::object to_numpy(Array array) { return owning_array(array.shape, std::move(ar
 
 void bind_model(nb::module_& module) {
   nb::class_<runtime::Column>(module, "Texts")
+      .def("__init__",
+           [](runtime::Column* texts, runtime::Ids ids, std::vector<Index> starts, Index length) {
+             new (texts) runtime::Column{length, length, std::move(ids), std::move(starts)};
+           })
       .def_prop_ro("shape", [](const runtime::Column& texts) { return nb::make_tuple(texts.count(), texts.length); })
       .def("tolist", [](const runtime::Column& texts) {
         std::vector<runtime::Ids> rows(texts.count(), runtime::Ids(texts.length));

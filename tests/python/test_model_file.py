@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 import headwise
 
-VERSION_1, VERSION_2 = (Path(__file__).parents[1] / f"data/format_{number}.safetensors" for number in (1, 2))
+VERSION_1, VERSION_2, VERSION_3 = (Path(__file__).parents[1] / f"data/format_{n}.safetensors" for n in (1, 2, 3))
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +85,19 @@ def test_format_version_2_still_opens(tmp_path):
     assert model.train(data, resume=True, epochs=12)[-1]["loss"] == pytest.approx(0.203905, rel=1e-3)
 
 
+def test_format_version_3_still_opens():
+    """The file must never be written again. It has a tagger's words, class weights, and its best and last weights."""
+    model = headwise.Model.load(VERSION_3)
+    np.testing.assert_allclose(model.predict(["to Știință"])[0, :, 0], [0.5888902, 0.6569793], atol=1e-6)
+    data, validation = (
+        (["Good day to Știință", "so don't"], ["O O O NAME", "O O"]),
+        (["Good day to so"], ["O NAME O O"]),
+    )
+    last = model.train(data, validation=validation, resume=True, epochs=8)[-1]
+    assert (last["loss"], last["validation_loss"]) == pytest.approx((0.00711246, 2.163487), rel=1e-3)
+    assert metadata_of(VERSION_3)["format_version"] == "3"
+
+
 @given(st.data())
 def test_any_damage_gets_a_clear_error(saved, data):
     content = bytearray(saved.read_bytes())
@@ -127,8 +140,8 @@ def test_a_broken_graph_is_refused_before_its_checksum(saved, inputs):
 
 def test_other_files_are_named_for_what_they_are(saved, tmp_path):
     save_file({"w": np.ones(2)}, tmp_path / "foreign")
-    save_file(load_file(saved), tmp_path / "newer", metadata_of(saved) | {"format_version": "3"})
-    for name, message in (("foreign", "not a Headwise model"), ("newer", "format version 3.*upgrade")):
+    save_file(load_file(saved), tmp_path / "newer", metadata_of(saved) | {"format_version": "4"})
+    for name, message in (("foreign", "not a Headwise model"), ("newer", "format version 4.*upgrade")):
         with pytest.raises(ValueError, match=message):
             headwise.Model.load(tmp_path / name)
     with pytest.raises(FileNotFoundError):

@@ -1,3 +1,4 @@
+import contextlib
 import threading
 
 import numpy as np
@@ -139,7 +140,7 @@ def changed(name, index, value):
         ("tagger", lambda d: d.update(y=d["y"][:, 0]), "GlobalAveragePooling1D"),
         ("tagger", lambda d: d.update(y=np.eye(9)[d["y"]]), "need the loss categorical_crossentropy"),
         ("tagger", lambda d: d.update(x=d["x"] * 0), "every token of the data is padding"),
-        ("tagger", lambda d: d.update(x=d["x"].astype(str)), "x has the type <U"),
+        ("tagger", lambda d: d.update(x=d["x"].astype(complex)), "x has the type complex"),
         ("tagger", lambda d: d.pop("y"), "no array y"),
         ("self_attention", changed("x", (1, 2, 3), np.nan), r"x\[1, 2, 3\] is NaN"),
         ("self_attention", changed("x", (1, 2, 3), 1e300), "that float32 can hold"),
@@ -162,3 +163,82 @@ def test_a_job_too_large_for_memory_is_refused():
     model = headwise.Model(network("PositionalEncoding(10000000) Dense(1000000)", "(None, 1)"))
     with pytest.raises(ValueError, match="GB of memory, and the limit"):
         model.predict(np.ones((1, 10**7, 1), np.float32))
+
+
+@pytest.mark.parametrize(
+    ("output", "loss"),
+    [
+        ("3", "sparse_categorical_crossentropy"),
+        ("3", "categorical_crossentropy"),
+        ("1, 'sigmoid'", "binary_crossentropy"),
+    ],
+)
+def test_class_weight_scales_each_samples_loss_and_gradient_but_not_validation(output, loss):
+    sections = f'loss: "{loss}" optimizer: SGD(1) train {{ class_weight: {{0: 0.5, "1": 4}} }}'
+    model, random = headwise.Model(network(f"Output({output})", "(4,)", sections)), np.random.default_rng(0)
+    x, classes = random.normal(size=(20, 4)), random.integers(2 if "binary" in loss else 3, size=20)
+    targets = classes[:, None] if "binary" in loss else np.eye(3)[classes]
+    y = classes if "sparse" in loss else targets
+    p, before, factors = model.predict(x), model.get_weights(), np.array([0.5, 4, 1])[classes]
+    losses = -np.log(abs(1 - targets - p)[:, 0] if "binary" in loss else (p * targets).sum(1))
+    assert model.evaluate(x, y)["loss"] == pytest.approx(losses.mean(), rel=1e-5)
+    (epoch,) = model.train(x, y, epochs=1, validation=(x, y))
+    assert epoch["loss"] == pytest.approx((factors * losses).mean(), rel=1e-5)
+    assert epoch["validation_loss"] == model.evaluate(x, y)["loss"]
+    step = before["output_1.0.weight"] - model.get_weights()["output_1.0.weight"]
+    np.testing.assert_allclose(step, x.T @ (factors[:, None] * (p - targets)) / 20, atol=1e-5)
+
+
+def test_class_weight_names_labels_as_the_data_does():
+    def trained(weights, labels):
+        layers = "Embedding(9, 4, true) GlobalAveragePooling1D() Output(2)"
+        model = headwise.Model(network(layers, "(None,)", f"train {{ class_weight: {weights} }}"))
+        return model.train(["a b", "b c", "c d"], labels, epochs=2)
+
+    expected = trained("{1: 3}", [0, 1, 0])
+    assert expected != trained("{0: 3}", [0, 1, 0])
+    assert trained("{'ÉTÉ': 3}", ["hiver", "été", "hiver"]) == trained("{2: 3}", [1, 2, 1]) == expected
+    with pytest.raises(ValueError, match="the class spma; expected an index from 0 to 1, or one of ham"):
+        trained("{spma: 3}", ["ham", "spam", "ham"])
+    with pytest.raises(ValueError, match="has 1 and spam, which are one class"):
+        trained("{spam: 3, 1: 2}", ["ham", "spam", "ham"])
+
+
+def overfitting(settings):
+    """Training moves the weight towards 1, and passes the 0.5 that validation wants."""
+    sections = f"optimizer: Adam(0.15) train {{ {settings} }}"
+    model = headwise.Model(network("Dense(1, use_bias=false)", "(1,)", sections))
+    model.set_weights({"dense_1.0.weight": [[0.0]]})
+    return model
+
+
+OVERFITTED = {"data": ([[1.0]], [1.0]), "validation": ([[1.0]], [0.5])}
+
+
+@pytest.mark.parametrize(("stopping", "epochs"), [("early_stopping: 2", 5), ("", 8)])
+def test_the_best_weights_are_restored_however_the_run_ends(stopping, epochs):
+    model, plain = overfitting(f"restore_best_weights: true {stopping}"), overfitting(stopping)
+    history = model.train(**OVERFITTED, epochs=8)
+    assert (history, len(history)) == (plain.train(**OVERFITTED, epochs=8), epochs)
+    losses = [epoch["validation_loss"] for epoch in history]
+    assert model.evaluate(OVERFITTED["validation"])["loss"] == min(losses) == losses[2]
+    with pytest.raises(ValueError, match="other data"):
+        model.train([[2.0]], [1.0], epochs=9, resume=True)
+    assert model.evaluate(OVERFITTED["validation"])["loss"] == min(losses)
+    assert model.train(OVERFITTED["validation"], epochs=1)[-1]["loss"] == min(losses)
+
+
+@pytest.mark.parametrize("stop", [2, 5])
+@pytest.mark.parametrize("is_interrupted", [True, False])
+def test_a_run_that_restores_its_best_weights_resumes_to_the_same_file(stop, is_interrupted, tmp_path):
+    overfitting("restore_best_weights: true").train(**OVERFITTED, epochs=7, checkpoint=tmp_path / "whole")
+    model = overfitting("restore_best_weights: true")
+
+    def interrupt(_):
+        if is_interrupted and len(model.history) == stop:
+            raise KeyboardInterrupt
+
+    with contextlib.suppress(KeyboardInterrupt):
+        model.train(**OVERFITTED, epochs=7 if is_interrupted else stop, checkpoint=tmp_path / "cut", on_epoch=interrupt)
+    headwise.Model(tmp_path / "cut").train(**OVERFITTED, epochs=7, checkpoint=tmp_path / "cut", resume=True)
+    assert (tmp_path / "cut").read_bytes() == (tmp_path / "whole").read_bytes()

@@ -162,8 +162,20 @@ class AttentionRecord:
 
 
 def attention_nodes(model: _core.Model) -> dict[int, dict[str, Any]]:
-    """A model's attention layers in order, by their place in its graph."""
-    return {index: node for index, node in enumerate(json.loads(model.graph())["nodes"]) if node["op"] == "attention"}
+    """A model's attention layers in order, by their place in its graph.
+
+    Each gets a `title`: its layer's name in the summary and, if that has several, which of them it is.
+    """
+    nodes = {index: node for index, node in enumerate(json.loads(model.graph())["nodes"]) if node["op"] == "attention"}
+    stacks = {node["layer"] for node in nodes.values() if node["block"]}
+    decoders = {node["layer"] for node in nodes.values() if node["block"] is not None and len(node["inputs"]) > 1}
+    for node in nodes.values():
+        node["title"] = node["layer"]
+        if node["layer"] in stacks:
+            node["title"] += f".block_{node['block'] + 1}"
+        if node["layer"] in decoders:
+            node["title"] += ".cross_attention" if len(node["inputs"]) > 1 else ".self_attention"
+    return nodes
 
 
 class ModelRun:
@@ -190,7 +202,7 @@ class ModelRun:
         def real(node: dict[str, Any], stream: int, length: int) -> NDArray[Any] | None:
             return None if node["padding"] is None else np.array(ids[stream][:length]) != 0
 
-        layers = []
+        layers, titles = [], {index: node["title"] for index, node in attention_nodes(model).items()}
         for index, q, k, v, output, queries, keys, x, context in calls:
             node = nodes[index]
             options = {
@@ -200,7 +212,7 @@ class ModelRun:
                 "mask": real(nodes[node["inputs"][-1]], keys, k.shape[1]),
             }
             labels = tokens(queries, q.shape[1]), tokens(keys, k.shape[1])
-            record = AttentionRecord(node["name"], q, k, options, *labels, is_cross=len(node["inputs"]) > 1)
+            record = AttentionRecord(titles[index], q, k, options, *labels, is_cross=len(node["inputs"]) > 1)
             record.inputs, record.v, record.output = (x[0], context[0]), v, output
             record.given_real_queries = real(nodes[node["inputs"][0]], queries, q.shape[1])
             layers.append(record)

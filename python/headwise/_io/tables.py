@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 class StoredNumber(str):
-    """A cell that a workbook holds as a number, whose point is therefore a decimal one."""
+    """A cell that was stored as a number, whose point is therefore a decimal one."""
 
     __slots__ = ()
 
@@ -29,12 +29,16 @@ class Table:
     """Rows of equal length, with no space around a cell and no empty column."""
 
     path: Path
-    #: Empty for a workbook.
+    #: Empty unless it is CSV or TSV.
     delimiter: str
     rows: list[Row]
     #: The numbers of the rows that hold no data, which are not in `rows`.
     blanks: list[int] = field(default_factory=list)
     header: list[str] | None = None
+    #: What a row's number counts, for messages.
+    row_word: str = "row"
+    #: Where the data has no names of its own: those that were made up for its input and then its label.
+    usual_columns: list[str] = field(default_factory=list)
 
     @property
     def width(self) -> int:
@@ -45,7 +49,7 @@ class Table:
         return self.delimiter and f"; a text that holds {self.delimiter!r} needs quotes"
 
     def error(self, row: Row, message: str) -> ValueError:
-        return ValueError(f"{self.path}, row {row.number}: {message}")
+        return ValueError(f"{self.path}, {self.row_word} {row.number}: {message}")
 
     def column(self, index: int) -> list[str]:
         return [row.cells[index] for row in self.rows]

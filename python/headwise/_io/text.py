@@ -12,13 +12,19 @@ _NAME_IT = (
     "Save it as UTF-8, or name its encoding with --encoding (encoding= in Python): "
     "cp1252 for Western Excel's CSV, cp1251 for Russian Excel's"
 )
+#: What divides words, as the inside of a class in a regular expression. It is `is_space` of vocabulary.cpp.
+SPACES = r"\u0000-\u0020\u007f-\u00a0\u2000-\u200b\u2028-\u202f\u3000\ufeff"
 #: A piece ends before a space, a Latin letter or an ideograph, since those never combine with what is before them.
 _PIECE_LENGTH = 1 << 18
 _PIECE = re.compile(rf".{{1,{_PIECE_LENGTH}}}[^ -\u02ff\u4e00-\u9fff]*", re.DOTALL)
 
 
+def _with_line_feeds(text: str) -> str:
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+
+
 def _normalized_piece(text: str) -> str:
-    return unicodedata.normalize("NFC", text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n"))
+    return unicodedata.normalize("NFC", _with_line_feeds(text))
 
 
 def normalized(text: str) -> str:
@@ -48,8 +54,11 @@ def _first_fault(data: bytes, encoding: str) -> str:
     return "its byte order mark does not fit the rest"
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
-    """Without `encoding` the file must be UTF-8, or have a byte order mark."""
+def read_text(path: Path, encoding: str | None = None, *, composes: bool = True) -> str:
+    """Without `encoding` the file must be UTF-8, or have a byte order mark.
+
+    Without `composes` only the lines' ends are normalized, for a format whose escapes an accent must not join.
+    """
     from charset_normalizer import from_bytes
 
     check_encoding(encoding)
@@ -66,7 +75,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
             text = data.decode(encoding)
         except UnicodeDecodeError:
             raise ValueError(f"{path} is not text in {encoding}: {_first_fault(data, encoding)}") from None
-    text = normalized(text.removeprefix("\ufeff").rstrip("\x1a"))
+    text = (normalized if composes else _with_line_feeds)(text.removeprefix("\ufeff").rstrip("\x1a"))
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(

@@ -1,9 +1,7 @@
 """The rows of one sheet of an xlsx workbook."""
 
-import datetime
 import itertools
 import logging
-import math
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator
@@ -11,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .cells import cell_text
 from .formulas import Area, SavedValues
-from .tables import Row, StoredNumber, tidy
+from .tables import Row
 from .text import normalized
 
 _log = logging.getLogger("headwise")
@@ -48,14 +47,6 @@ def is_workbook(path: Path) -> bool:
     return start == b"PK\3\4"
 
 
-def _cell_text(value: Any) -> str:
-    if isinstance(value, float) and math.isfinite(value):
-        return StoredNumber(repr(value).removesuffix(".0"))
-    if isinstance(value, datetime.datetime):
-        return str(value).removesuffix(" 00:00:00")
-    return "" if value is None else str(value).upper() if isinstance(value, bool) else tidy(normalized(str(value)))
-
-
 def _rows(values: SavedValues, sheet: Any, most_filled: int, area: Area = _WHOLE_SHEET) -> Iterator[Row]:
     cells = filled = 0
     lines = itertools.islice(values.lines(sheet, area), _MOST_ROWS)
@@ -64,7 +55,7 @@ def _rows(values: SavedValues, sheet: Any, most_filled: int, area: Area = _WHOLE
         if cells > _MOST_CELLS:
             raise ValueError(f"it has over {_MOST_CELLS:,} cells")
         # An empty row is one of the sheet's, as a line of delimiters is of a CSV's.
-        row = Row(number, ["", ""] if line.count(None) == len(line) else list(map(_cell_text, line)))
+        row = Row(number, ["", ""] if line.count(None) == len(line) else list(map(cell_text, line)))
         yield row
         if not any(row.cells):
             continue

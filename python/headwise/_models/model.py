@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
@@ -67,8 +68,9 @@ class Model:
     `source` is the text of a network, or the path of a .neural file or of a saved model. `network` picks one of
     several, and `seed` draws the weights, the order of the samples and the dropout.
 
-    `data` is a path (.npz, .npy, .csv, .tsv, .xlsx or plain text), a mapping of arrays by name, a pair `(x, y)`, or `x`
-    alone. Of a table, `columns` names the inputs and then the label, `label` the label alone, and `sheet` the sheet.
+    `data` is a path (.npz, .npy, .csv, .tsv, .xlsx, .jsonl, CoNLL or plain text), a data frame, a mapping of arrays or
+    columns by name, a pair `(x, y)`, or `x` alone. `x` and `y` are arrays, or lists or columns of strings.
+    Of a table, `columns` names the inputs and then the label, `label` the label alone, and `sheet` the sheet.
     `encoding` is that of a text file that is not Unicode, such as "cp1252".
     """
 
@@ -220,11 +222,17 @@ class Model:
     def predict(
         self, data: Any, *, columns: Sequence[str] = (), sheet: str | None = None, encoding: str | None = None
     ) -> NDArray[Any]:
-        """The network's output for every sample, with dropout off. A table's blank row of numbers gets NaN."""
+        """The network's output for every sample, with dropout off. A table's blank row of numbers gets NaN.
+
+        An encoder-decoder that is given sources alone returns their translations, as an array of strings.
+        """
         from .data.spec import DataSpec
+        from .data.translation import TranslationSource
         from .predictions import with_blank_rows
 
         source = self._reader(False, columns=columns, sheet=sheet, encoding=encoding).open(data)
+        if isinstance(source, TranslationSource) and not source.has_labels and hooks.observer.get() is None:
+            return np.insert(np.array(source.translate().texts, dtype=object), source.rows.blank_places(), "")
         arrays = source.inputs()
         output = self._core_for(arrays).predict(arrays, None)
         return output if source.rows is None else with_blank_rows(output, DataSpec(self._core), source.rows)

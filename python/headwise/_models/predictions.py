@@ -82,20 +82,31 @@ def _beside_their_rows(
     return list(names), heapq.merge(rows, blanks, key=lambda cells: cells[len(header)])
 
 
+def _write_table(path: Path, header: list[str], rows: Iterable[Any], names: Iterable[str], table: Table | None) -> None:
+    """`names` are all that the predictions may hold besides numbers."""
+    if table is not None:
+        header, rows = _beside_their_rows(header, rows, table)
+    # Excel needs the byte order mark to read anything but ASCII.
+    cells = (cell for row in (table.rows if table else ()) for cell in row.cells)
+    is_ascii = all(text.isascii() for text in itertools.chain(header, names, cells))
+    with (
+        atomic_path(path) as draft,
+        draft.open("w", newline="", encoding="utf-8" if is_ascii else "utf-8-sig") as stream,
+    ):
+        writer = csv.writer(stream, delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
+        writer.writerow(header)
+        writer.writerows(rows)
+
+
+def write_texts(path: Path, texts: list[str], table: Table) -> None:
+    """A translation, or a row's tags, beside each row."""
+    _write_table(path, ["prediction"], ([as_text_cell(text)] for text in texts), texts, table)
+
+
 def write_predictions(path: Path, output: NDArray[Any], spec: DataSpec, table: Table | None) -> None:
     """`table` has the rows that the samples came from."""
-    with atomic_path(path) as temporary:
-        if path.suffix.lower() == ".npy":
-            with temporary.open("wb") as binary:
-                np.save(binary, with_blank_rows(output, spec, table))
-            return
-        header, rows = _table(output, spec)
-        if table is not None:
-            header, rows = _beside_their_rows(header, rows, table)
-        # Excel needs the byte order mark to read anything but ASCII.
-        cells = (cell for row in (table.rows if table else ()) for cell in row.cells)
-        is_ascii = all(text.isascii() for text in itertools.chain(header, spec.classes, spec.output_tokens, cells))
-        with temporary.open("w", newline="", encoding="utf-8" if is_ascii else "utf-8-sig") as stream:
-            writer = csv.writer(stream, delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
-            writer.writerow(header)
-            writer.writerows(rows)
+    if path.suffix.lower() != ".npy":
+        _write_table(path, *_table(output, spec), [*spec.classes, *spec.output_tokens], table)
+        return
+    with atomic_path(path) as draft, draft.open("wb") as binary:
+        np.save(binary, with_blank_rows(output, spec, table))

@@ -20,7 +20,7 @@ Sheet = Annotated[str | None, typer.Option(help="The workbook's sheet, if severa
 Encoding = Annotated[
     str | None, typer.Option(help="Of text files that are not Unicode, such as cp1252 for Western Excel's CSV.")
 ]
-DATA_FILES = "An .npz, .npy, .csv, .tsv, .xlsx or text file."
+DATA_FILES = "An .npz, .npy, .csv, .tsv, .xlsx, .jsonl, CoNLL or text file."
 
 
 def is_ours(model: str | Path) -> bool:

@@ -45,7 +45,7 @@ def prune(
     for index, node in attention_nodes(model._core).items():
         size = node["heads"] // node["kv_heads"]
         heads = (group * size + member for group in kept[index] for member in range(size))
-        out.print(f"{node['name']} keeps heads {', '.join(map(str, heads))} of {node['heads']}")
+        out.print(f"{node['title']} keeps heads {', '.join(map(str, heads))} of {node['heads']}")
     counts = {name: sum(node["heads"] for node in attention_nodes(core).values()) for name, core in cores.items()}
     if counts["After"] != keep:
         _log.info("%d heads are kept, not %d, since grouped heads go by group", counts["After"], keep)

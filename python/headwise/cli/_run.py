@@ -1,19 +1,25 @@
 import logging
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from .. import _core
 from .._io.files import check_writable
-from .._models.model import Model
+from .._models.model import Model, checked_seed
 from ._models import DATA_FILES, Columns, Encoding, Label, ModelPath, Network, Sheet, describe_metrics, split_columns
 from ._output import printable, progress_bar
+
+if TYPE_CHECKING:
+    from .._models.data.sources import Source
 
 _log = logging.getLogger("headwise")
 
 
 def _run_on_text(model: Model, text: str, max_tokens: int, temperature: float, seed: int) -> None:
     from .._models.data.spec import DataSpec
+    from .._models.data.tagging import TaggingSource
     from .._models.predictions import classify
 
     spec = DataSpec(model._core)
@@ -26,6 +32,11 @@ def _run_on_text(model: Model, text: str, max_tokens: int, temperature: float, s
         model.generate(text, max_tokens=max_tokens, temperature=temperature, seed=seed, on_text=show)
         show("\n")
         return
+    if spec.task == "each_token" and spec.has_vocabulary:
+        source = model._reader(False).open([text])
+        if isinstance(source, TaggingSource):
+            print(printable(source.tag(lambda *_: None)[0]))
+            return
     output = model.predict_text(text)
     classes = classify(output.reshape(-1, output.shape[-1]), spec)
     if classes is None:
@@ -37,31 +48,38 @@ def _run_on_text(model: Model, text: str, max_tokens: int, temperature: float, s
 
 
 def _run_on_data(
-    model: Model,
-    data: Path,
-    output: Path | None,
-    columns: list[str],
-    label: str | None,
-    sheet: str | None,
-    encoding: str | None,
+    model: Model, source: "Source", output: Path | None, max_tokens: int | None, temperature: float, seed: int
 ) -> None:
     from .._models.data.spec import DataSpec
-    from .._models.predictions import write_predictions
+    from .._models.data.tagging import TaggingSource
+    from .._models.data.translation import TranslationSource
+    from .._models.predictions import write_predictions, write_texts
 
-    source = model._reader(False, None, columns, label, sheet, encoding).open(data)
-    if output is None and not source.has_labels:
-        raise ValueError(f"{data} has no labels to score; name them with --label, or give -o to save the predictions")
-    metrics = None
+    spec, lines = DataSpec(model._core), []
+    wants_array = output is not None and output.suffix.lower() == ".npy"
+    if wants_array and isinstance(source, TranslationSource) and not source.has_labels:
+        raise ValueError(f"-o is {output}, which cannot hold translations; expected a .csv or .tsv file")
     with progress_bar() as advance:
+
+        def doing(what: str) -> Callable[[int, int], None]:
+            return lambda done, total: advance(done, total, what)
+
         if source.has_labels:
-            metrics = model._core.evaluate(source.scored(), lambda done, total: advance(done, total, "scoring"))
-        if output is not None:
-            predictions = model._core.predict(source.inputs(), lambda done, total: advance(done, total, "predicting"))
-            write_predictions(output, predictions, DataSpec(model._core), source.rows)
-    if metrics is not None:
-        print(describe_metrics(*metrics))
+            lines.append(describe_metrics(*model._core.evaluate(source.scored(), doing("scoring"))))
+        if isinstance(source, TranslationSource) and not wants_array:
+            limit = _core.MAX_GENERATED_TOKENS if max_tokens is None else max_tokens
+            texts, matches, targets = source.translate(limit, temperature, checked_seed(seed), doing("translating"))
+            if targets:
+                lines.append(f"{matches} of {targets} translations match their targets ({matches / targets:.2%})")
+            if output is not None:
+                write_texts(output, texts, source.rows)
+        elif output is not None and isinstance(source, TaggingSource) and not wants_array:
+            write_texts(output, source.tag(doing("tagging")), source.table)
+        elif output is not None:
+            write_predictions(output, model._core.predict(source.inputs(), doing("predicting")), spec, source.rows)
     if output is not None:
-        print(f"The predictions are in {output}.")
+        lines.append(f"The predictions are in {output}.")
+    print("\n".join(lines))
 
 
 def run(
@@ -72,7 +90,12 @@ def run(
         typer.Option("--output", "-o", help="An .npy of outputs, or a .csv of predictions beside their rows."),
     ] = None,
     text: Annotated[str | None, typer.Option(help="One text to predict for, or to generate from.")] = None,
-    max_tokens: Annotated[int, typer.Option(min=0, help="The most tokens to generate, up to 1,000,000.")] = 100,
+    max_tokens: Annotated[
+        int | None,
+        typer.Option(
+            min=0, max=_core.MAX_GENERATED_TOKENS, help="The most tokens to generate. With --text, 100 by default."
+        ),
+    ] = None,
     temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token, and more is bolder.")] = 0.0,
     network: Network = "",
     seed: Annotated[int, typer.Option(min=0, help="Draws the weights of a .neural file, and generated tokens.")] = 0,
@@ -92,6 +115,9 @@ def run(
     if model._state()["steps"] == 0:
         _log.info("the network is untrained, with weights drawn from the seed %s", model._state()["seed"])
     if data is None:
-        _run_on_text(model, text or "", max_tokens, temperature, seed)
-    else:
-        _run_on_data(model, data, output, split_columns(columns), label, sheet, encoding)
+        _run_on_text(model, text or "", 100 if max_tokens is None else max_tokens, temperature, seed)
+        return
+    source = model._reader(False, None, split_columns(columns), label, sheet, encoding).open(data)
+    if output is None and not source.has_labels:
+        raise ValueError(f"{data} has no labels to score; name them with --label, or give -o to save the predictions")
+    _run_on_data(model, source, output, max_tokens, temperature, seed)

@@ -121,6 +121,8 @@ def train(
         out.print(f"The run had finished already, after epoch {len(history)}.")
     elif last.epoch < last.epochs:
         out.print("Stopped early: the loss no longer improves.")
+    if (best := model._state()["restored_epoch"]) is not None:
+        out.print(f"The model has the weights of epoch {best}, which had the lowest loss.")
 
     from .._io.plots import plot_history
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <variant>
@@ -91,6 +92,9 @@ struct Training {
   std::optional<double> gradient_clip;
   /// The epochs without improvement to put up with.
   std::optional<Index> early_stopping;
+  bool restore_best_weights = false;
+  /// By a class's name or number. Only training can tell which, since the data names the classes.
+  std::map<std::string, double> class_weight;
 };
 
 struct Graph {

@@ -20,5 +20,6 @@ inline constexpr Index max_size = Index{1} << 24;
 inline constexpr Index max_parameters = 1'000'000'000;
 /// The outputs of all layers, for one sample.
 inline constexpr Index max_activations = 2'000'000'000;
+inline constexpr double max_class_weight = 1e9;
 
 }  // namespace headwise::language

@@ -134,8 +134,10 @@ class Parser {
     return only_groups ? std::move(parts[0]) : Value{Value::Kind::list, at, {}, 0, std::move(parts)};
   }
 
-  [[nodiscard]] bool sees_key() const {
-    return peek().kind != Token::Kind::symbol && peek().kind != Token::Kind::number && sees(":=", 1);
+  /// Only a map has numbers as keys.
+  [[nodiscard]] bool sees_key(std::string_view closing) const {
+    return peek().kind != Token::Kind::symbol && (peek().kind != Token::Kind::number || closing == "}") &&
+           sees(":=", 1);
   }
 
   /// Takes an opening bracket and what follows, up to `closing`. A comma may be left out before a named entry.
@@ -143,14 +145,14 @@ class Parser {
     const Location opened = take().at;
     std::vector<Value> result;
     while (!sees(closing) && peek().kind != Token::Kind::end) {
-      if (sees_key()) {
+      if (sees_key(closing)) {
         const Token key = take();
         take();
         result.push_back(keyed(sum(), key));
       } else {
         result.push_back(sum());
       }
-      if (!accept(",;") && !sees_key()) break;
+      if (!accept(",;") && !sees_key(closing)) break;
     }
     close(closing, opened);
     return result;

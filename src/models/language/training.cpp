@@ -114,6 +114,18 @@ Loss read_loss(Source& source, const Value& call, const Graph& graph) {
   return loss;
 }
 
+void read_class_weight(const Source& source, const Value& map, Training& training) {
+  constexpr std::string_view expected = "expected a weight for each class, such as class_weight: {0: 1, spam: 5}";
+  if (training.loss == Loss::mean_squared_error)
+    source.error(map.key_at, "class_weight needs a cross-entropy, since the mean squared error has no classes");
+  if (map.kind != Value::Kind::map) source.error(map.at, expected);
+  for (const Value& entry : map.parts) {
+    if (entry.key.empty()) source.error(entry.at, expected);
+    if (!training.class_weight.emplace(entry.key, as_number(source, entry, "the weight", 0, max_class_weight)).second)
+      source.error(entry.key_at, "the class ", entry.key, " is given twice");
+  }
+}
+
 void read_schedule(Source& source, const Value& section, Training& training) {
   if (section.kind != Value::Kind::map) source.error(section.at, "expected train { epochs: 5 ... }");
   const Arguments arguments(source, section, "train",
@@ -121,11 +133,15 @@ void read_schedule(Source& source, const Value& section, Training& training) {
                              {"batch_size"},
                              {"validation_split"},
                              {"gradient_clip", "global_clipnorm", "max_norm", "max_grad_norm"},
-                             {"early_stopping"}});
+                             {"early_stopping"},
+                             {"restore_best_weights"},
+                             {"class_weight"}});
   training.epochs = arguments.size("epochs").value_or(training.epochs);
   training.batch_size = arguments.size("batch_size").value_or(training.batch_size);
   training.validation_split = arguments.number("validation_split", 0, 0.99).value_or(0);
   read_gradient_clip(source, arguments, "gradient_clip", training);
+  training.restore_best_weights = arguments.flag("restore_best_weights").value_or(false);
+  if (const Value* weights = arguments.find("class_weight")) read_class_weight(source, *weights, training);
   const Value* stopping = arguments.find("early_stopping");
   if (stopping == nullptr || stopping->kind != Value::Kind::boolean) {
     training.early_stopping = arguments.size("early_stopping");

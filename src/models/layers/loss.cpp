@@ -89,6 +89,14 @@ RowScore squared_error(float x, float target, float& slope) {
   return {(x - target) * (x - target), 0};
 }
 
+/// As Keras finds it: the largest of several targets, or else a single one, rounded.
+Index class_of(const Scoring& scoring, Index row) {
+  if (scoring.loss == Loss::sparse_categorical_crossentropy) return scoring.classes[row];
+  const float* targets = scoring.targets.row(row);
+  if (scoring.targets.columns == 1) return targets[0] > 0.5F ? 1 : 0;
+  return std::max_element(targets, targets + scoring.targets.columns) - targets;
+}
+
 }  // namespace
 
 LossTotals score(const Scoring& scoring, float weight, const Matrix& gradient, const Matrix& spare, Team& team) {
@@ -113,7 +121,12 @@ LossTotals score(const Scoring& scoring, float weight, const Matrix& gradient, c
         std::fill_n(gradient.row(row), gradient.columns, 0.0F);
         continue;
       }
-      const RowScore result = score_row(row);
+      RowScore result = score_row(row);
+      if (scoring.class_weights != nullptr) {
+        const float factor = scoring.class_weights[class_of(scoring, row)];
+        result.loss *= factor;
+        for (Index column = 0; column < gradient.columns; ++column) gradient.row(row)[column] *= factor;
+      }
       spare.row(row)[0] = result.loss;
       spare.row(row)[1] = result.correct;
     }

@@ -31,6 +31,8 @@ struct Scoring {
   Matrix targets;
   /// The rows that count. Null means all.
   const bool* present;
+  /// For each class, the factor on the loss of a row that has it as its label. Null means 1.
+  const float* class_weights = nullptr;
 };
 
 /// Writes the gradient of `weight` times the summed loss. `spare` has two columns, and a row for each row.

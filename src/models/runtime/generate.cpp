@@ -5,7 +5,6 @@
 
 #include "engine/core/fail.h"
 #include "engine/layer/random.h"
-#include "models/runtime/inference.h"
 #include "models/runtime/text.h"
 
 namespace headwise::runtime {
@@ -59,6 +58,16 @@ bool can_cache(const State& state) {
   });
 }
 
+/// The ids that may be generated.
+Range candidates_of(const State& state) {
+  if (const std::optional<Vocabulary>& vocabulary = state.language.target) {
+    const bool decodes = text_task(state) == TextTask::encoder_decoder;
+    return {decodes ? Vocabulary::end : vocabulary->reserved(), std::ssize(vocabulary->tokens())};
+  }
+  const Node& output = state.graph.nodes[state.graph.output];
+  return {output.padding ? 1 : 0, smaller(output.shape.back(), state.analysis.inputs.back().vocabulary)};
+}
+
 /// Calls `visit(id, the id before)`. Once the window slides, every position in it has changed, so from then on each
 /// token runs all of it again.
 template <class Visit>
@@ -77,10 +86,7 @@ void generate_ids(const State& state, std::string_view text, const GenerateOptio
   Pass pass(workload, Mode::generate, {});
   Team team(context);
 
-  const Index classes =
-      smaller(state.graph.nodes[state.graph.output].shape.back(), state.analysis.inputs.back().vocabulary);
-  Range candidates{state.graph.nodes[state.graph.output].padding ? 1 : 0, classes};
-  if (vocabulary) candidates = {decodes ? Vocabulary::end : vocabulary->reserved(), std::ssize(vocabulary->tokens())};
+  const Range candidates = candidates_of(state);
   Random random(options.seed);
   const Index only_sample = 0;
   const bool caches = can_cache(state);
@@ -97,7 +103,102 @@ void generate_ids(const State& state, std::string_view text, const GenerateOptio
   }
 }
 
+bool has_ended(const Ids& ids) { return !ids.empty() && ids.back() == Vocabulary::end; }
+
+/// Generates up to `window` ids for each chosen source, with the one that ends it. `progress` counts those that ended.
+std::vector<Ids> translate_within(const State& state, const Column& sources, std::span<const Index> chosen,
+                                  Index window, const GenerateOptions& options, const Context& context,
+                                  const Progress& progress) {
+  Samples samples;
+  samples.count = std::ssize(chosen);
+  samples.inputs = {{.length = sources.length, .size = sources.length, .starts = {0}},
+                    {.length = window, .size = window, .ids = Ids(samples.count * window)}};
+  Ids& read = samples.inputs[1].ids;
+  for (Index sample = 0; sample < samples.count; ++sample) {
+    Column& own = samples.inputs[0];
+    const std::span<const std::int32_t> ids = sources.ids_of(chosen[sample]);
+    own.ids.insert(own.ids.end(), ids.begin(), ids.end());
+    own.starts.push_back(std::ssize(own.ids));
+    read[sample * window] = Vocabulary::start;
+  }
+  const Range candidates = candidates_of(state);
+  const bool caches = can_cache(state);
+  std::vector<Ids> results(samples.count);
+  const auto generate_micro_batch = [&](Pass& pass, MicroBatch batch, Team& team) {
+    const Index count = std::ssize(batch.samples);
+    std::vector<Random> randoms(count, Random(options.seed));
+    Index ended = 0;
+    for (Index step = 0; step < window && ended < count; ++step) {
+      batch.output_length = step + 1;
+      batch.cached = caches ? step : 0;
+      pass.forward(batch, team);
+      for (Index index = 0; index < count; ++index) {
+        Ids& ids = results[batch.samples[index]];
+        if (has_ended(ids)) continue;
+        const float* scores = pass.output().row((index + 1) * (step + 1 - batch.cached) - 1);
+        ids.push_back(choose(scores, candidates, gives_logits(state), options.temperature, randoms[index]));
+        if (has_ended(ids)) ++ended;
+        if (step + 1 < window) read[batch.samples[index] * window + step + 1] = ids.back();
+      }
+    }
+    return ended;
+  };
+  const Workload workload(state, samples, context);
+  Index ended = 0;
+  SampleLoop(workload, Mode::generate, first_indices(samples.count), 0, context)
+      .run<Index>(generate_micro_batch, [&](Index more) { progress(ended += more, samples.count); });
+  return results;
+}
+
+/// A batch runs until its longest translation ends, and holds room for its window. So all begin in large batches with a
+/// short window, and those that outgrow it begin again in smaller batches with a longer one.
+std::vector<Ids> translate_rows(const State& state, const Column& sources, Range rows, const GenerateOptions& options,
+                                const Context& context, const Progress& progress) {
+  constexpr Index first_window = 32;
+  const Index limit = std::min({longest(state, 1), most_context, options.max_tokens});
+  std::vector<Ids> results(rows.size());
+  std::vector<Index> pending;
+  for (Index row = rows.begin; row < rows.end; ++row) pending.push_back(row);
+  for (Index window = 0; window < limit && !pending.empty();) {
+    window = smaller(larger(4 * window, first_window), limit);
+    const auto report = [&](Index ended, Index count) {
+      if (progress) progress(rows.end - count + ended, sources.count());
+    };
+    std::vector<Ids> found = translate_within(state, sources, pending, window, options, context, report);
+    for (std::size_t index = 0; index < found.size(); ++index)
+      results[pending[index] - rows.begin] = std::move(found[index]);
+    std::erase_if(pending, [&](Index row) { return has_ended(results[row - rows.begin]); });
+  }
+  return results;
+}
+
 }  // namespace
+
+Translations translate(const State& state, const Column& sources, const std::vector<std::string>& targets,
+                       const GenerateOptions& options, const Context& context, const Progress& progress) {
+  constexpr Index rows_at_once = 8192;
+  check_can_generate(state, options);
+  if (text_task(state) != TextTask::encoder_decoder || !state.language.target)
+    fail("the network ", state.graph.name, " is no encoder-decoder");
+  const Vocabulary& vocabulary = *state.language.target;
+  Translations result;
+  Watch watch(context);
+  for (Index first = 0; first < sources.count(); first += rows_at_once) {
+    const Range rows{first, smaller(first + rows_at_once, sources.count())};
+    for (Ids& ids : translate_rows(state, sources, rows, options, context, progress)) {
+      Ids expected;
+      if (!targets.empty()) vocabulary.encode(targets.at(result.texts.size()), expected, watch);
+      if (has_ended(ids)) {
+        ids.pop_back();
+      } else {
+        ++result.unfinished;
+      }
+      if (!ids.empty() && ids == expected) ++result.matches;
+      result.texts.push_back(vocabulary.decode(ids));
+    }
+  }
+  return result;
+}
 
 Array predict_text(const State& state, std::string_view text, const Context& context) {
   if (text_task(state) == TextTask::encoder_decoder)

@@ -189,6 +189,10 @@ Json graph_json(const Graph& graph, bool with_blocks) {
   Json::Object training = written(graph.training);
   const auto& decay = graph.training.optimizer.decay;
   training["decay"] = decay ? Json(written(*decay)) : Json();
+  // Format 3 added these. A graph that does not use them stays one of an earlier format.
+  if (graph.training.restore_best_weights) training["restore_best_weights"] = true;
+  if (const auto& weights = graph.training.class_weight; !weights.empty())
+    training["class_weight"] = Json::Object(weights.begin(), weights.end());
   return Json::Object{
       {"name", graph.name}, {"batch_first", graph.batch_first}, {"nodes", nodes}, {"training", training}};
 }
@@ -206,6 +210,11 @@ Graph graph_from_json(const Json& json) {
   outline.training = read_fields<Training>(json["training"]);
   if (const Json& decay = json["training"]["decay"]; !decay.is_null())
     outline.training.optimizer.decay = read_fields<Optimizer::Decay>(decay);
+  outline.training.restore_best_weights = json["training"].object().contains("restore_best_weights");
+  if (json["training"].object().contains("class_weight")) {
+    for (const auto& [name, weight] : json["training"]["class_weight"].object())
+      outline.training.class_weight[name] = weight.number(0, max_class_weight);
+  }
   std::map<std::string, std::size_t> weights;
   std::map<std::pair<std::string, std::string>, std::size_t> layers;
   for (const Json& item : json["nodes"].list()) {

@@ -8,6 +8,7 @@ namespace headwise::runtime {
 // Each micro-batch reads all the weights and writes all their gradients, which takes many rows to pay for.
 MicroBatches::MicroBatches(const Workload& workload, Mode mode)
     : lengths_(workload.samples.count, 1), least_rows_(has_few_weights(workload.state) ? 160 : 384) {
+  if (mode == Mode::generate) least_rows_ *= 4;  // A step computes only one row of each sample.
   const GraphAnalysis& analysis = workload.state.analysis;
   for (std::size_t input = 0; input < analysis.inputs.size(); ++input) {
     const Column& column = workload.samples.inputs[input];

@@ -21,7 +21,7 @@ constexpr Index most_count = Index{1} << 56;
 Json vocabulary_json(const std::optional<Vocabulary>& vocabulary) {
   if (!vocabulary) return {};
   const Vocabulary::Rules& rules = vocabulary->rules();
-  Json::Object json{{"unit", rules.unit == Vocabulary::Unit::words ? "words" : "characters"},
+  Json::Object json{{"unit", Vocabulary::unit_names.at(static_cast<std::size_t>(rules.unit))},
                     {"folds", rules.folding != Folding::none},
                     {"has_markers", rules.has_markers},
                     {"tokens", vocabulary->tokens()}};
@@ -32,7 +32,7 @@ Json vocabulary_json(const std::optional<Vocabulary>& vocabulary) {
 std::optional<Vocabulary> read_vocabulary(const Json& json, Index most_tokens) {
   if (json.is_null()) return std::nullopt;
   if (std::ssize(json["tokens"].list()) > most_tokens) fail("its vocabulary is larger than its network's");
-  const auto unit = json["unit"].text() == "words" ? Vocabulary::Unit::words : Vocabulary::Unit::characters;
+  const Vocabulary::Unit unit = Vocabulary::unit_named(json["unit"].text());
   Folding folding = json["folds"].flag() ? Folding::basic : Folding::none;
   if (json.object().contains("case")) {
     if (json["case"].text() != unicode_case) fail("its letter case follows unknown rules");
@@ -66,6 +66,8 @@ History read_history(const Json& json) {
 
 Index oldest_version_for(const State& state) {
   const Language& language = state.language;
+  const language::Training& training = state.graph.training;
+  if (training.restore_best_weights || !training.class_weight.empty() || has_spaced_words(language)) return 3;
   const bool has_unicode_case = language.source && language.source->rules().folding == Folding::unicode;
   return has_unicode_case || !language.columns.empty() || state.history.run_data ? 2 : 1;
 }
@@ -77,6 +79,7 @@ store::Tensors tensors_of(const State& state) {
       if (!all.empty()) tensors[prefix + state.graph.weights[index].name] = state.layout.view(all.data(), index);
     };
     add("", state.weights);
+    add(state.is_restored ? "last." : "best.", state.set_aside);
     if (state.moments.steps == 0) continue;
     add("optimizer.first.", state.moments.first);
     add("optimizer.second.", state.moments.second);
@@ -100,6 +103,10 @@ State read_saved(store::SafetensorsReader& file, Watch& watch) {
   state.moments.steps = Json::parse(field("optimizer_steps")).integer(0, most_count);
   std::from_chars(field("seed").data(), field("seed").data() + field("seed").size(), state.seed);
   if (state.moments.steps > 0) state.moments.prepare(state.graph.training.optimizer, state.layout.size());
+  if (metadata.contains("set_aside")) {
+    state.set_aside = Buffer<float>::zeros(state.layout.size());
+    state.is_restored = field("set_aside") == "last";
+  }
   const store::Tensors tensors = tensors_of(state);
   file.read(tensors, watch);
   metadata.erase("checksum");
@@ -144,7 +151,7 @@ Language read_language(const Json& json, const State& state) {
   if (json.object().contains("columns")) {
     for (const auto& [array, names] : json["columns"].object()) language.columns[array] = names.texts();
   }
-  const TextTask task = text_task(state);
+  const TextTask task = text_task(state, has_spaced_words(language));
   const bool needs_target = language.source && task >= TextTask::causal;
   const bool lacks_markers =
       language.target && task == TextTask::encoder_decoder && !language.target->rules().has_markers;
@@ -191,6 +198,7 @@ void save_model(const State& state, const std::filesystem::path& path, const Con
                            {"history", to_json(state.history).dump()},
                            {"seed", std::to_string(state.seed)},
                            {"optimizer_steps", std::to_string(state.moments.steps)}};
+  if (!state.set_aside.empty()) metadata.emplace("set_aside", state.is_restored ? "last" : "best");
   const store::Tensors tensors = tensors_of(state);
   Watch watch(context);
   metadata.emplace("checksum", store::checksum(metadata, tensors, watch));

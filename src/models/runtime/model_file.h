@@ -10,7 +10,7 @@ namespace headwise::runtime {
 
 /// Every later release must read this version: raise it with any change, and keep the old reader. A file
 /// states the oldest version that can hold it.
-inline constexpr Index format_version = 2;
+inline constexpr Index format_version = 3;
 
 [[nodiscard]] store::Json to_json(const Language& language);
 /// Throws InvalidArgument unless it fits the network.

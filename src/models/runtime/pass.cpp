@@ -30,7 +30,7 @@ Pass::Pass(const Workload& workload, Mode mode, Capacity capacity)
       saved_(graph_.nodes.size()) {
   for (const Column& column : workload.samples.inputs) {
     const Index size = column.numbers == nullptr ? most_positions(streams_.size()) : 0;
-    streams_.push_back({column.length, std::vector<std::int32_t>(size), std::make_unique<bool[]>(size)});
+    streams_.push_back({column.length, std::vector<std::int32_t>(size), std::make_unique<bool[]>(size), column.length});
   }
   if (mode >= Mode::score && workload.samples.labels.numbers == nullptr) classes_.resize(most_rows(analysis_.scored));
   // A run on no samples acquires every matrix that a real one will.
@@ -52,9 +52,12 @@ void Pass::load_tokens(std::size_t input) {
     for (const Index sample : micro_batch_.samples)
       stream.length = larger(stream.length, std::ssize(column.ids_of(sample)));
   }
-  std::int32_t* ids = stream.ids.data();
-  for (const Index sample : micro_batch_.samples) ids = column.copy_ids(sample, {first, first + stream.length}, ids);
-  std::transform(stream.ids.data(), ids, stream.present.get() + first, [](std::int32_t id) { return id != 0; });
+  stream.spacing = mode_ == Mode::generate && is_output ? column.length : stream.length;
+  for (Index index = 0; index < count(); ++index) {
+    std::int32_t* ids = stream.ids.data() + index * stream.length;
+    std::transform(ids, column.copy_ids(micro_batch_.samples[index], {first, first + stream.length}, ids),
+                   stream.present.get() + index * stream.spacing + first, [](std::int32_t id) { return id != 0; });
+  }
 }
 
 void Pass::load_numbers(const Column& column, const Matrix& destination) {
@@ -97,7 +100,7 @@ void Pass::forward(const MicroBatch& micro_batch, Team& team) {
   }
 }
 
-layers::LossTotals Pass::score(float weight, Team& team) {
+layers::LossTotals Pass::score(float weight, Team& team, const float* class_weights) {
   team_ = &team;
   const NodeId id = analysis_.scored;
   const Column& labels = workload_.samples.labels;
@@ -111,8 +114,8 @@ layers::LossTotals Pass::score(float weight, Team& team) {
   }
   gradients_[id] = acquire(id);
   return layers::score(
-      {graph_.training.loss, analysis_.from_logits, values_[id], classes_.data(), targets, present(id)}, weight,
-      gradients_[id], acquire(id, 2), team);
+      {graph_.training.loss, analysis_.from_logits, values_[id], classes_.data(), targets, present(id), class_weights},
+      weight, gradients_[id], acquire(id, 2), team);
 }
 
 void Pass::backward(const GradientSink* sink, Team& team) {
@@ -153,8 +156,10 @@ Dropout Pass::dropout_of(NodeId id, double rate) const {
 Options Pass::attention_options(NodeId id, const op::Attention& layer) const {
   Options options{.causal = layer.causal, .offset = micro_batch_.cached};
   const NodeId keys = graph_.nodes[id].inputs.back();
-  if (present(keys) != nullptr)
+  if (present(keys) != nullptr) {
     options.mask = TensorView(present(keys), {count(), 1, 1, first_position(keys) + length_of(keys)});
+    options.mask->strides[0] = spacing_of(keys);
+  }
   if (layer.window) options.window = {*layer.window - 1, *layer.window - 1};
   if (micro_batch_.dropout_seed) {
     options.dropout = layer.dropout;

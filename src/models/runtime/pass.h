@@ -72,8 +72,7 @@ struct GradientSink {
   Index first_position;
 };
 
-/// Only the first two compute the output's trailing padding. To generate is to predict one sample, and keep its keys
-/// and values.
+/// Only the first two compute the output's trailing padding. To generate is to predict, and keep the keys and values.
 enum class Mode : std::uint8_t { generate, predict, observe, score, differentiate };
 
 /// Whether a pass leaves out the padding at the end of an input.
@@ -100,7 +99,7 @@ class Pass {
   /// For Mode::predict and Mode::generate.
   [[nodiscard]] const Matrix& output() const { return values_[graph_.output]; }
   /// Also prepares the gradient of `weight` times the summed loss.
-  layers::LossTotals score(float weight, Team& team);
+  layers::LossTotals score(float weight, Team& team, const float* class_weights = nullptr);
   /// With no sink, only the hook sees the gradients.
   void backward(const GradientSink* sink, Team& team);
 
@@ -110,6 +109,8 @@ class Pass {
     Index length = 1;
     std::vector<std::int32_t> ids;
     std::unique_ptr<bool[]> present;
+    /// The positions from one sample to the next in `present`, and in the keys and values.
+    Index spacing = 1;
   };
 
   /// What a node keeps for its backward pass, beside its value.
@@ -118,6 +119,8 @@ class Pass {
   };
 
   void replace_heads(NodeId id, const MutableTensorView& heads) const;
+  /// Puts the keys or values of the new positions after each sample's earlier ones.
+  void append_to_cache(NodeId keys, const Matrix& added, PooledMatrix& cache);
   void load_tokens(std::size_t input);
   void load_numbers(const Column& column, const Matrix& destination);
 
@@ -174,6 +177,7 @@ class Pass {
   [[nodiscard]] bool is_on_output_stream(NodeId id) const {
     return analysis_.nodes[id].stream == analysis_.nodes[graph_.output].stream;
   }
+  [[nodiscard]] Index spacing_of(NodeId id) const { return analysis_.nodes[id].stream ? stream_of(id).spacing : 1; }
   [[nodiscard]] Index first_position(NodeId id) const { return is_on_output_stream(id) ? micro_batch_.cached : 0; }
   [[nodiscard]] const bool* present(NodeId id) const;
   [[nodiscard]] NodeId input_of(NodeId id) const { return graph_.nodes[id].inputs[0]; }

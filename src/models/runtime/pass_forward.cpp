@@ -39,12 +39,18 @@ void Pass::compute(NodeId id, const op::Attention& layer) {
   };
   Saved& saved = saved_[id];
   project(0, input_of(id), saved.q = acquire(input_of(id), layer.heads * layer.key_dim));
-  if (micro_batch_.cached == 0) {
-    project(1, keys, saved.k = acquire(keys, layer.kv_heads * layer.key_dim));
-    project(2, keys, saved.v = acquire(keys, layer.kv_heads * layer.value_dim));
-  } else if (is_on_output_stream(keys)) {
-    project(1, keys, from_row(saved.k, micro_batch_.cached, length_of(keys)));
-    project(2, keys, from_row(saved.v, micro_batch_.cached, length_of(keys)));
+  const auto project_keys = [&](std::size_t index, Index size, PooledMatrix& kept) {
+    const PooledMatrix added = acquire(keys, layer.kv_heads * size);
+    project(index, keys, added);
+    if (mode_ == Mode::generate && is_on_output_stream(keys)) {
+      append_to_cache(keys, added, kept);
+    } else {
+      kept = added;
+    }
+  };
+  if (micro_batch_.cached == 0 || is_on_output_stream(keys)) {
+    project_keys(1, layer.key_dim, saved.k);
+    project_keys(2, layer.value_dim, saved.v);
   }
   saved.heads = acquire(id, layer.heads * layer.value_dim);
   Outputs outputs{by_heads(saved.heads, id, layer.heads)};
@@ -55,6 +61,8 @@ void Pass::compute(NodeId id, const op::Attention& layer) {
   TensorView k = by_heads(saved.k, keys, layer.kv_heads);
   TensorView v = by_heads(saved.v, keys, layer.kv_heads);
   k.shape[-2] = v.shape[-2] = first_position(keys) + length_of(keys);
+  k.strides[0] = spacing_of(keys) * saved.k.stride();
+  v.strides[0] = spacing_of(keys) * saved.v.stride();
   attention(q, k, v, outputs, attention_options(id, layer), team_->context());
   replace_heads(id, outputs.output);
   if (micro_batch_.hook != nullptr) {
@@ -62,6 +70,14 @@ void Pass::compute(NodeId id, const op::Attention& layer) {
         id, {by_heads(values_[input_of(id)], id, 1), by_heads(values_[keys], keys, 1), q, k, v, outputs.output});
   }
   layers::multiply(projection(id, 3, layer.use_bias, saved.heads, values_[id] = acquire(id)), *team_);
+}
+
+void Pass::append_to_cache(NodeId keys, const Matrix& added, PooledMatrix& cache) {
+  if (micro_batch_.cached == 0) cache = acquire(keys, added.columns);
+  for (Index sample = 0; sample < count(); ++sample) {
+    std::copy_n(added.row(sample * length_of(keys)), length_of(keys) * added.stride(),
+                cache.row(sample * spacing_of(keys) + micro_batch_.cached));
+  }
 }
 
 void Pass::replace_heads(NodeId id, const MutableTensorView& heads) const {

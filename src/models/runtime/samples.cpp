@@ -221,7 +221,7 @@ Samples::Samples(const State& state, const Dataset& data, Labels wanted, const C
   if (count == 0) fail("the data has no samples");
   if (const auto text = data.texts.find("y"); text != data.texts.end()) {
     if (graph.training.loss != layers::Loss::sparse_categorical_crossentropy)
-      fail("predicting text needs the loss sparse_categorical_crossentropy");
+      fail("predicting text or tags needs the loss sparse_categorical_crossentropy");
     check_count("y", text->second->count());
     labels = *text->second;
     return;

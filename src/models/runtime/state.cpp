@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <unordered_map>
+#include <utility>
 
 #include "engine/core/fail.h"
 #include "engine/core/views.h"
@@ -96,6 +97,8 @@ void write_weights(State& state, const Data& weights, const Context& context) {
     }
   }
   for (const auto& [weight, array] : checked) copy(weight, {array.values.data(), array.shape}, {});
+  // Otherwise resuming would replace the new weights with the last epoch's.
+  if (std::exchange(state.is_restored, false)) state.set_aside = {};
 }
 
 }  // namespace headwise::runtime

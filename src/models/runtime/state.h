@@ -45,6 +45,10 @@ struct State {
   GraphAnalysis analysis;
   Layout layout;
   Buffer<float> weights;
+  /// For restore_best_weights. During a run these are the best epoch's weights. When it ends they change places with
+  /// `weights`, and `is_restored` is set, so that a run that is extended goes on from its last epoch.
+  Buffer<float> set_aside;
+  bool is_restored = false;
   layers::Moments moments;
   std::uint64_t seed = 0;
   std::string source;

@@ -61,13 +61,6 @@ Column encode_all(const Vocabulary& vocabulary, std::span<const std::string> tex
   return column;
 }
 
-/// Without mask_zero, padding changes the result, so the length of the training data stays.
-Index padded_length(const State& state, Index wanted) {
-  if (!has_free_length(state, 0)) return longest(state, 0);
-  const bool keeps_length = !embedding_of(state, 0).padding && state.language.length > 0;
-  return clamped(keeps_length ? state.language.length : wanted, 1, longest(state, 0));
-}
-
 /// Puts each text between `before` and `after`, and cuts it to `length`. Adds those that were longer to `truncated`.
 Column cut_to(const Column& texts, Index length, Index& truncated, Watch& watch, const Ids& before = {},
               const Ids& after = {}) {
@@ -109,14 +102,14 @@ void encode_windows(const State& state, const std::vector<std::string>& texts, E
 
 }  // namespace
 
-TextTask text_task(const State& state) {
+TextTask text_task(const State& state, bool tags) {
   const std::vector<InputRole>& inputs = state.analysis.inputs;
   if (inputs.size() > 2 || inputs[0].vocabulary == 0 || inputs.back().vocabulary == 0) return TextTask::none;
   const std::optional<std::size_t> stream = state.analysis.nodes[state.graph.output].stream;
   const bool is_causal = state.analysis.is_causal && predicts_classes(state.graph);
   if (inputs.size() == 2) return is_causal && stream == 1U ? TextTask::encoder_decoder : TextTask::none;
   if (!stream) return TextTask::whole;
-  return is_causal ? TextTask::causal : TextTask::each_token;
+  return is_causal && !tags ? TextTask::causal : TextTask::each_token;
 }
 
 bool generates(const State& state) {
@@ -129,11 +122,19 @@ Index longest(const State& state, std::size_t input) {
   return has_free_length(state, input) ? state.analysis.inputs[input].max_length : input_node(state, input).shape[0];
 }
 
+// Without mask_zero, padding changes the result, so the length of the training data stays.
+Index padded_length(const State& state, Index wanted) {
+  if (!has_free_length(state, 0)) return longest(state, 0);
+  const bool keeps_length = !embedding_of(state, 0).padding && state.language.length > 0;
+  return clamped(keeps_length ? state.language.length : wanted, 1, longest(state, 0));
+}
+
 void learn_vocabulary(State& state, const std::vector<std::string>& texts, const std::vector<std::string>& targets,
                       std::optional<Unit> unit, const Context& context) {
   if (state.language.source) return;
   if (state.moments.steps > 0) fail("the model was trained on token ids, so it has no vocabulary for text");
-  const TextTask task = text_task(state);
+  const bool tags = unit == Unit::spaced_words;
+  const TextTask task = text_task(state, tags);
   if (task == TextTask::none)
     fail("the network ", state.graph.name,
          " does not read text: its inputs are not one sequence of token ids, or a source and a target");
@@ -142,7 +143,7 @@ void learn_vocabulary(State& state, const std::vector<std::string>& texts, const
   Language language = state.language;
   Watch watch(context);
   const auto learn = [&](Unit usual, bool has_markers, const std::vector<std::string>& from, Index ids) {
-    const Folding folding = task < TextTask::causal ? Folding::unicode : Folding::none;
+    const Folding folding = task < TextTask::causal && !tags ? Folding::unicode : Folding::none;
     return Vocabulary::learn({unit.value_or(usual), folding, has_markers}, from, ids, watch);
   };
   if (task == TextTask::causal) {
@@ -174,7 +175,7 @@ EncodedTexts encode_texts(const State& state, const std::vector<std::string>& te
   const Column sources = encode_all(required(state.language.source), texts, result, watch);
   result.arrays[input_node(state, 0).name] =
       cut_to(sources, padded_length(state, sources.length), result.truncated, watch);
-  if (text_task(state) != TextTask::encoder_decoder) return result;
+  if (text_task(state) != TextTask::encoder_decoder || targets.empty()) return result;
 
   const Column decoded = encode_all(required(state.language.target), targets, result, watch);
   const Index length = has_free_length(state, 1) ? smaller(decoded.length + 1, longest(state, 1)) : longest(state, 1);

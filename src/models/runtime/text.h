@@ -19,7 +19,15 @@ enum class TextTask : std::uint8_t {
   encoder_decoder,
 };
 
-[[nodiscard]] TextTask text_task(const State& state);
+[[nodiscard]] inline bool has_spaced_words(const Language& language) {
+  return language.source && language.source->rules().unit == Vocabulary::Unit::spaced_words;
+}
+
+/// A network that cannot look ahead is a language model, unless it `tags` words.
+[[nodiscard]] TextTask text_task(const State& state, bool tags);
+[[nodiscard]] inline TextTask text_task(const State& state) {
+  return text_task(state, has_spaced_words(state.language));
+}
 
 /// Whether generate() makes sense: a causal model must predict tokens of its own vocabulary.
 [[nodiscard]] bool generates(const State& state);
@@ -38,7 +46,7 @@ void learn_vocabulary(State& state, const std::vector<std::string>& texts, const
                       std::optional<Vocabulary::Unit> unit, const Context& context);
 
 /// Each text is a sample. With `in_windows`, a causal model's texts are instead joined by line breaks and cut into
-/// windows, with the next tokens as labels.
+/// windows, with the next tokens as labels. Without `targets`, an encoder-decoder gets only its first input.
 [[nodiscard]] EncodedTexts encode_texts(const State& state, const std::vector<std::string>& texts,
                                         const std::vector<std::string>& targets, bool in_windows,
                                         const Context& context);
@@ -48,6 +56,9 @@ void learn_vocabulary(State& state, const std::vector<std::string>& texts, const
 
 /// The longest sequence that an input takes.
 [[nodiscard]] Index longest(const State& state, std::size_t input);
+
+/// The length that the first input gets, if its longest text has `wanted` tokens.
+[[nodiscard]] Index padded_length(const State& state, Index wanted);
 
 /// Cuts or pads the first input's tokens to the length that the model needs.
 [[nodiscard]] Ids fitted(const State& state, Ids ids);

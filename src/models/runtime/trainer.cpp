@@ -6,11 +6,13 @@
 #include <bit>
 #include <cmath>
 #include <tuple>
+#include <utility>
 
 #include "engine/core/fail.h"
 #include "engine/core/scratch.h"
 #include "engine/layer/random.h"
 #include "models/language/limits.h"
+#include "models/runtime/class_weights.h"
 #include "models/runtime/inference.h"
 #include "models/runtime/model_file.h"
 
@@ -40,27 +42,54 @@ std::vector<Index> hold_out(std::vector<Index>& samples, double share) {
   return held;
 }
 
-/// Follows a run's epochs for early stopping.
+/// Follows a run's epochs, to find the best one and to stop early.
 class Patience {
  public:
   explicit Patience(const State& state) : state_(state), seen_(state.history.run_start) {}
 
   bool has_run_out() {
+    catch_up();
+    const std::optional<Index> limit = state_.graph.training.early_stopping;
+    return limit && waited_ >= *limit;
+  }
+
+  /// From 1. It is the run's first until another has a lower loss.
+  Index best_epoch() {
+    catch_up();
+    return larger(seen_ - waited_, state_.history.run_start + 1);
+  }
+
+ private:
+  void catch_up() {
     for (; seen_ < std::ssize(state_.history.epochs); ++seen_) {
       const Epoch& epoch = state_.history.epochs[seen_];
       const double loss = epoch.validation.value_or(epoch.training).loss;
       waited_ = loss < best_ ? 0 : waited_ + 1;
       best_ = std::min(best_, loss);
     }
-    const std::optional<Index> limit = state_.graph.training.early_stopping;
-    return limit && waited_ >= *limit;
   }
 
- private:
   const State& state_;
   Index seen_, waited_ = 0;
   double best_ = INFINITY;
 };
+
+void swap_with_set_aside(State& state) {
+  std::swap_ranges(state.weights.data(), state.weights.data() + state.layout.size(), state.set_aside.data());
+}
+
+void set_weights_aside(State& state) {
+  if (state.set_aside.empty()) state.set_aside = Buffer<float>::zeros(state.layout.size());
+  std::copy_n(state.weights.data(), state.layout.size(), state.set_aside.data());
+}
+
+/// As in Keras, the optimizer keeps the state of the last epoch. Returns whether there was anything to restore.
+bool restore_best_weights(State& state) {
+  if (state.is_restored || state.set_aside.empty()) return false;
+  swap_with_set_aside(state);
+  state.is_restored = true;
+  return true;
+}
 
 /// Takes steps. After the first it allocates only for a batch with many more positions than any before.
 class Trainer {
@@ -69,12 +98,14 @@ class Trainer {
       : state_(state),
         workload_(workload),
         batch_size_(batch_size),
+        class_weights_(class_weights(state)),
         micro_batches_(workload, Mode::differentiate),
         accumulators_(choose_accumulators(micro_batches_.usual_count_in_a_batch(batch_size))),
-        parallel_(
-            workload, Mode::differentiate, micro_batches_.capacity_for_batches(batch_size), accumulators_,
-            static_cast<double>(4 * state.layout.size() + accumulators_ * state.layout.dense_size()) * sizeof(float),
-            context),
+        parallel_(workload, Mode::differentiate, micro_batches_.capacity_for_batches(batch_size), accumulators_,
+                  static_cast<double>((state.graph.training.restore_best_weights ? 5 : 4) * state.layout.size() +
+                                      accumulators_ * state.layout.dense_size()) *
+                      sizeof(float),
+                  context),
         gradients_(state, accumulators_),
         totals_(accumulators_),
         // An update that stopped half way would leave weights that belong to no step.
@@ -94,7 +125,7 @@ class Trainer {
       layers::LossTotals totals;
       for (Index micro_batch = accumulator; micro_batch < micro_batches; micro_batch += accumulators) {
         pass.forward({samples_between(batch, &boundaries_[micro_batch]), mix_bits(seed + micro_batch)}, team);
-        totals += pass.score(weight, team);
+        totals += pass.score(weight, team, class_weights_.empty() ? nullptr : class_weights_.data());
         const GradientSink sink{gradients_, accumulator, micro_batch != accumulator, boundaries_[micro_batch].position};
         pass.backward(&sink, team);
       }
@@ -140,6 +171,7 @@ class Trainer {
   State& state_;
   const Workload& workload_;
   Index batch_size_;
+  std::vector<float> class_weights_;
   MicroBatches micro_batches_;
   std::vector<Boundary> boundaries_;
   Index accumulators_;
@@ -190,7 +222,13 @@ void run_epochs(State& state, const TrainingData& data, const TrainOptions& opti
 
   Patience patience(state);
   History& history = state.history;
-  while (std::ssize(history.epochs) < history.run_end && !patience.has_run_out()) {
+  const auto goes_on = [&] { return std::ssize(history.epochs) < history.run_end && !patience.has_run_out(); };
+  if (goes_on()) {
+    if (std::exchange(state.is_restored, false) && options.resume) swap_with_set_aside(state);
+  } else if (restore_best_weights(state) && options.checkpoint) {  // It was resumed with fewer epochs.
+    save_model(state, *options.checkpoint, context);
+  }
+  while (goes_on()) {
     const Index number = std::ssize(history.epochs) + 1;
     std::vector<Index> order = chosen;
     if (options.shuffle) shuffle(order, mix_bits(state.seed) + number);
@@ -205,12 +243,18 @@ void run_epochs(State& state, const TrainingData& data, const TrainOptions& opti
     const Epoch epoch{metrics_of(state.graph, total),
                       validation ? std::optional(metrics_of(state.graph, score(*validation))) : std::nullopt};
     history.epochs.push_back(epoch);
+    if (state.graph.training.restore_best_weights && patience.best_epoch() == number) set_weights_aside(state);
+    if (!goes_on()) restore_best_weights(state);
     if (options.checkpoint) save_model(state, *options.checkpoint, context);
     if (options.on_epoch) options.on_epoch(epoch);
   }
 }
 
 }  // namespace
+
+std::optional<Index> restored_epoch(const State& state) {
+  return state.is_restored ? std::optional(Patience(state).best_epoch()) : std::nullopt;
+}
 
 bool has_unfinished_run(const State& state) {
   return std::ssize(state.history.epochs) < state.history.run_end && !Patience(state).has_run_out();
@@ -228,10 +272,14 @@ void train(State& state, const TrainingData& data, const TrainOptions& options, 
   History& history = state.history;
   const auto plan = std::tuple(history.run_start, history.run_end, history.run_data);
   const Index steps = state.moments.steps;
+  const bool was_restored = state.is_restored;
   try {
     run_epochs(state, data, options, context);
   } catch (const std::exception&) {
-    if (state.moments.steps == steps) std::tie(history.run_start, history.run_end, history.run_data) = plan;
+    if (state.moments.steps != steps) throw;
+    std::tie(history.run_start, history.run_end, history.run_data) = plan;
+    if (was_restored && options.resume) restore_best_weights(state);
+    state.is_restored = state.is_restored || was_restored;
     throw;
   }
 }

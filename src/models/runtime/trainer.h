@@ -15,6 +15,9 @@ struct TrainingData {
 /// If it fails before its first step, the model is as it was.
 void train(State& state, const TrainingData& data, const TrainOptions& options, const Context& context);
 
+/// The epoch, from 1, whose weights restore_best_weights has given the model.
+[[nodiscard]] std::optional<Index> restored_epoch(const State& state);
+
 /// Whether the last run has epochs left, and did not stop early.
 [[nodiscard]] bool has_unfinished_run(const State& state);
 

@@ -33,7 +33,8 @@ char32_t straightened(char32_t c) {
 
 template <class Visit>
 void for_each_token(const Vocabulary::Rules& rules, std::string_view text, Watch& watch, const Visit& visit) {
-  const bool by_words = rules.unit == Vocabulary::Unit::words;
+  const bool by_words = rules.unit != Vocabulary::Unit::characters;
+  const bool only_at_spaces = rules.unit == Vocabulary::Unit::spaced_words;
   std::string token;
   const auto end_token = [&] {
     if (!token.empty()) visit(token);
@@ -42,9 +43,9 @@ void for_each_token(const Vocabulary::Rules& rules, std::string_view text, Watch
   const auto add = [&](char32_t c) {
     const bool inside_word =
         c == '\'' && !token.empty() && !text.empty() && !stands_alone(static_cast<unsigned char>(text[0]));
-    const bool alone = !by_words || is_space(c) || (stands_alone(c) && !inside_word);
+    const bool alone = !by_words || is_space(c) || (!only_at_spaces && stands_alone(c) && !inside_word);
     if (alone) end_token();
-    if (!by_words || !is_space(c) || c == '\n') append_character(token, c);
+    if (!by_words || !is_space(c) || (c == '\n' && !only_at_spaces)) append_character(token, c);
     if (alone) end_token();
   };
   while (!text.empty()) {
@@ -120,6 +121,12 @@ Vocabulary::Vocabulary(const Rules& rules, std::vector<std::string> tokens)
     : rules_(rules), tokens_(std::move(tokens)) {
   if (std::ssize(tokens_) <= reserved()) fail("the vocabulary has no tokens: the text is empty");
   for (std::int32_t id = reserved(); id < std::ssize(tokens_); ++id) ids_.emplace(tokens_[id], id);
+}
+
+Vocabulary::Unit Vocabulary::unit_named(std::string_view name) {
+  const auto index = std::ranges::find(unit_names, name) - unit_names.begin();
+  if (index == std::ssize(unit_names)) fail("its text is cut by unknown rules");
+  return static_cast<Unit>(index);
 }
 
 Vocabulary Vocabulary::learn(const Rules& rules, std::span<const std::string> texts, Index size, Watch& watch) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -15,10 +16,15 @@ namespace headwise::runtime {
 using Ids = std::vector<std::int32_t>;
 
 /// Text to token ids and back. Saved models depend on how it cuts text, so a change needs a new Unit.
+/// python/headwise/_models/export/tokenizer.py states the same rules as regular expressions.
 class Vocabulary {
  public:
   /// A word is a run of letters and digits. Each mark of punctuation, ideograph and emoji is a word of its own.
-  enum class Unit : std::uint8_t { words, characters };
+  /// A tagger's text is cut already, so its spaced words are whatever stands between spaces.
+  enum class Unit : std::uint8_t { words, characters, spaced_words };
+  /// As model files have them.
+  static constexpr std::array<std::string_view, 3> unit_names{"words", "characters", "spaced_words"};
+  [[nodiscard]] static Unit unit_named(std::string_view name);
 
   struct Rules {
     Unit unit;

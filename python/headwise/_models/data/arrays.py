@@ -32,7 +32,7 @@ def numeric(name: str, value: Any) -> NDArray[Any]:
     except ValueError:
         raise ValueError(f"{name} has rows of different lengths; pad them with zeros") from None
     if array.dtype.kind not in "biuf":
-        raise ValueError(f"{name} has the type {array.dtype}; expected numbers. Text goes in a CSV or xlsx file")
+        raise ValueError(f"{name} has the type {array.dtype}; expected numbers, or a list of strings")
     return as_array(name, array.astype(np.float64) if array.itemsize > 8 else array, None)
 
 

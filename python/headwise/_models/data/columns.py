@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ..._io.numbers import is_number
 from ..._io.tables import Table
 from . import number_columns, text_columns
-from .header import LABEL_NAMES, holds_numbers, take_header
+from .header import LABEL_NAMES, TEXT_NAMES, WORD_NAMES, first_named, holds_numbers, take_header
 from .layout import Layout
 from .spec import DataSpec
 
@@ -25,10 +25,21 @@ def _holds_text(table: Table, columns: Sequence[int]) -> bool:
     return not (has_id_lists or is_wide or 2 * digits > characters)
 
 
-def _remembered_inputs(layout: Layout, spec: DataSpec) -> dict[str, list[int]] | None:
-    if not layout.names or not all(slot.name in spec.columns for slot in spec.inputs):
+def _holds_words(layout: Layout, columns: Sequence[int]) -> bool:
+    """For a tagger, whose tags may be lists of numbers beside its words."""
+    named = first_named([*WORD_NAMES, *sorted(TEXT_NAMES)], layout.names, columns) if layout.names else []
+    if not named and len(columns) > 2:
+        return _holds_text(layout.table, columns)
+    return _holds_text(layout.table, named or columns[:1])
+
+
+def _remembered_inputs(layout: Layout, spec: DataSpec, training: bool) -> dict[str, list[int]] | None:
+    slots = spec.inputs
+    if not layout.names or not all(slot.name in spec.columns for slot in slots):
         return None
-    found = {name: layout.find(name) for slot in spec.inputs for name in spec.columns[slot.name]}
+    if spec.translates and not training and layout.find(spec.columns[slots[1].name][0]) is None:
+        slots = slots[:1]
+    found = {name: layout.find(name) for slot in slots for name in spec.columns[slot.name]}
     missing = [name for name, column in found.items() if column is None]
     if missing:
         some = ", ".join(missing[:12]) + ", …" * (len(missing) > 12)
@@ -39,7 +50,7 @@ def _remembered_inputs(layout: Layout, spec: DataSpec) -> dict[str, list[int]] |
             f"{layout.table.path} has {lack}; it has {layout.listing(range(layout.table.width))}. "
             "Rename them, or name the inputs in order with --columns"
         )
-    return {slot.name: [found[name] or 0 for name in spec.columns[slot.name]] for slot in spec.inputs}
+    return {slot.name: [found[name] or 0 for name in spec.columns[slot.name]] for slot in slots}
 
 
 def _remembered_label(layout: Layout, spec: DataSpec) -> list[int]:
@@ -76,7 +87,7 @@ def choose_columns(
     expected = expected_names(spec, columns, label)
     layout = Layout(take_header(table, spec, expected, runs_on_text=spec.has_vocabulary and not training))
     labels = layout.require(label, "--label") if label else []
-    inputs = None if columns else _remembered_inputs(layout, spec)
+    inputs = None if columns else _remembered_inputs(layout, spec, training)
     if columns:
         usable = [column for name in columns for column in layout.require(name, "--columns")]
     else:
@@ -88,8 +99,17 @@ def choose_columns(
     if not usable or (not (columns or inputs) and layout.names in (["label"], ["y"])):
         raise ValueError(f"{table.path} has no column but the label")
 
-    layout.is_text = spec.has_vocabulary or (spec.task != "none" and (says_text or _holds_text(layout.table, usable)))
-    if not layout.is_text and len(table.rows) == 1 and not any(map(holds_numbers, table.rows[0].filled())):
+    if spec.has_vocabulary or spec.task == "none" or says_text:
+        layout.is_text = spec.task != "none"
+    else:
+        layout.is_text = (
+            _holds_words(layout, usable) if spec.task == "each_token" else _holds_text(layout.table, usable)
+        )
+    if (
+        not (layout.is_text or table.header)
+        and len(table.rows) == 1
+        and not any(map(holds_numbers, table.rows[0].filled()))
+    ):
         raise ValueError(f"{table.path} has a header, but no rows")
     layout.is_packed = not layout.is_text and layout.has_lists([*usable, *labels])
     if inputs:
@@ -97,7 +117,8 @@ def choose_columns(
         labels = labels or (
             others if len(others) == 1 and (training or "y" not in spec.columns or layout.is_text) else []
         )
-        layout.roles = inputs | ({"y": labels} if labels else {})
+        label_array = spec.inputs[1].name if len(inputs) < len(spec.inputs) else "y"
+        layout.roles = inputs | ({label_array: labels} if labels else {})
     else:
         chooser = text_columns if layout.is_text else number_columns
         layout.roles = (chooser.as_named if columns else chooser.guessed)(layout, spec, usable, labels, training)
@@ -105,7 +126,7 @@ def choose_columns(
         raise ValueError(
             f"{table.path} has {layout.listing(range(layout.table.width))}, and no label; --label names it"
         )
-    if training or not (columns or inputs):
+    if (training or not (columns or inputs)) and not table.usual_columns:
         _say_what_was_taken(layout)
     return layout
 
@@ -117,7 +138,7 @@ def _needs_no_label(layout: Layout, spec: DataSpec) -> bool:
 def names_to_remember(layout: Layout, spec: DataSpec) -> dict[str, list[str]]:
     """Where other files may have more columns for an array, or the names could be data, they are no guide."""
     header, sizes = layout.table.header, {slot.name: slot.size for slot in spec.inputs}
-    if header is None or layout.label_ends_row:
+    if header is None or layout.label_ends_row or layout.table.usual_columns:
         return {}
     names, counts = {}, Counter(layout.names)
     for array, columns in layout.roles.items():

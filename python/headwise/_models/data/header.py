@@ -61,6 +61,9 @@ LABEL_NAMES = frozenset(
         "score",
     ]
 )
+#: For a tagger. Of several in one table, the first counts.
+WORD_NAMES = ("words", "word", "tokens", "token", "form")
+TAG_NAMES = ("tags", "tag", "ner_tags", "ner", "labels", "label", "pos_tags", "upos", "pos")
 _LANGUAGES = frozenset(
     [
         "english",
@@ -89,6 +92,11 @@ def column_name(cell: str) -> str:
     return re.sub(r"[\s-]+", "_", normalized(cell).strip().casefold())
 
 
+def first_named(wanted: Sequence[str], names: Sequence[str], columns: Sequence[int]) -> list[int]:
+    """The column that has the earliest of the wanted names, if any has one."""
+    return [column for name in wanted for column in columns if names[column] == name][:1]
+
+
 def stem(name: str) -> str:
     """x0, x_1 and x.2 are all columns of x."""
     return re.sub(r"[_.]?\d+$", "", name)
@@ -109,10 +117,12 @@ def _repeats(row: Row, names: list[str]) -> bool:
     return all(len(cell) < 200 and column_name(cell) == name for cell, name in zip(row.cells, names, strict=True))
 
 
-def has_names(row: Row, array_names: Sequence[str], expected: Sequence[str], several_columns: bool) -> bool:
+def has_names(row: Row, spec: DataSpec, expected: Sequence[str], several_columns: bool) -> bool:
     """Whether it has a name that is expected, or common ones. Among several columns, one cell alone is a title."""
     sure = {"text", *(column_name(name) for name in expected if not is_number(name))}
-    known = TEXT_NAMES | LABEL_NAMES | _LANGUAGES | set(map(column_name, array_names))
+    known = TEXT_NAMES | LABEL_NAMES | _LANGUAGES | set(map(column_name, spec.names))
+    if spec.task == "each_token":
+        known |= {*WORD_NAMES, *TAG_NAMES}
     names = [column_name(cell) for cell in row.filled() if len(cell) < 200]
     if len(names) > several_columns and not sure.isdisjoint(names):
         return True
@@ -157,9 +167,7 @@ def _find_header(table: Table, spec: DataSpec, expected: Sequence[str]) -> tuple
         return is_comment or (several_columns and not others and not holds_numbers(first))
 
     first = next((index for index, row in enumerate(top) if not is_title(row)), 0)
-    named = next(
-        (index for index, row in enumerate(top) if has_names(row, spec.names, expected, several_columns)), None
-    )
+    named = next((index for index, row in enumerate(top) if has_names(row, spec, expected, several_columns)), None)
     if named is not None and (
         named <= first or (all(len(row.filled()) <= 2 for row in top[:named]) and named - first <= 3)
     ):
@@ -183,6 +191,8 @@ def _first_text(table: Table, first: int) -> int:
 
 def take_header(table: Table, spec: DataSpec, expected: Sequence[str], runs_on_text: bool) -> Table:
     """Without its title, and with its header apart. `expected` are names that the user gave or the model knows."""
+    if table.header is not None:
+        return table
     first, has_header = _find_header(table, spec, expected)
     if runs_on_text and not has_header:
         first = _first_text(table, first)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from ..._io.numbers import Numbers, is_number
 from ..._io.tables import Table, quoted
 from .spec import DataSpec
+from .words import split_tags
 
 
 def _key(label: str) -> str:
@@ -35,6 +36,8 @@ def are_labels(cells: set[str], spec: DataSpec) -> bool:
     """Whether the model could be scored on them."""
     if spec.loss == "mean_squared_error":
         return all(map(is_number, cells))
+    if spec.task == "each_token":
+        cells = {tag for cell in cells for tag in split_tags(cell)}
     return set(map(_key, cells)) <= set(map(_key, spec.classes or map(str, range(max(spec.units, 2)))))
 
 
@@ -52,6 +55,13 @@ def read_labels(
             raise table.error(row, "the label is missing")
     if spec.loss == "mean_squared_error":
         return np.array([[numbers.real(row, cell)] for row, cell in zip(table.rows, cells, strict=True)]), []
+    return read_classes(table, cells, numbers, spec, may_learn)
+
+
+def read_classes(
+    table: Table, cells: list[str], numbers: Numbers, spec: DataSpec, may_learn: bool
+) -> tuple[NDArray[Any], list[str]]:
+    """A class or a one-hot row for each of the table's rows, and the classes' names if they have any."""
     is_binary = spec.loss == "binary_crossentropy" and spec.units == 1
     count = 2 if is_binary else spec.units
     classes = spec.classes

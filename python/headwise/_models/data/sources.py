@@ -21,8 +21,10 @@ _log = logging.getLogger("headwise")
 
 class Source(Protocol):
     has_labels: bool
-    #: The table whose `rows` the `inputs` stand for, one for one. Its `blanks` have no sample.
-    rows: Table | None
+
+    @property
+    def rows(self) -> Table | None:
+        """The table whose `rows` the `inputs` stand for, one for one. Its `blanks` have no sample."""
 
     def inputs(self) -> Arrays:
         """Of every sample."""
@@ -45,6 +47,12 @@ class ArraySource:
 
 def remember(model: _core.Model, **fields: Any) -> None:
     model.set_language(json.dumps(json.loads(model.language()) | fields))
+
+
+def remember_classes(model: _core.Model, spec: DataSpec, classes: list[str]) -> None:
+    if classes and not spec.classes:
+        remember(model, classes=classes)
+        _log.info("the classes are %s", ", ".join(classes[:20]) + ", …" * (len(classes) > 20))
 
 
 def with_next_tokens(arrays: Arrays, spec: DataSpec, training: bool) -> Arrays:
@@ -73,11 +81,12 @@ def encode(
     in_windows: bool = True,
 ) -> Arrays:
     """With `in_windows`, a causal model's texts are joined and cut anew, which gives them labels."""
-    by_words = None if tokens is None else tokens == "words"
-    arrays, truncated, count, unknown = model.encode_texts(texts, targets, training, by_words, in_windows)
+    arrays, truncated, count, unknown = model.encode_texts(texts, targets, training, tokens, in_windows)
     if not spec.has_vocabulary:
         vocabulary = json.loads(model.language())["source"]
-        _log.info("the vocabulary has %d ids, for %s", len(vocabulary["tokens"]), vocabulary["unit"])
+        _log.info(
+            "the vocabulary has %d ids, for %s", len(vocabulary["tokens"]), vocabulary["unit"].removeprefix("spaced_")
+        )
     if truncated:
         _log.warning("%d texts are longer than the network's input, and were cut", truncated)
     if unknown:
@@ -124,9 +133,7 @@ class TableSource:
             y, classes = read_labels(table, table.column(columns[0]), Numbers(table, columns), spec, may_learn)
         else:
             y, classes = number_tables.read_targets(layout, table, inputs, spec, may_learn)
-        if classes and not spec.classes:
-            remember(self._model, classes=classes)
-            _log.info("the classes are %s", ", ".join(classes[:20]) + ", …" * (len(classes) > 20))
+        remember_classes(self._model, spec, classes)
         return self._in_layout(inputs | {"y": y})
 
     def _read_inputs(self, table: Table) -> Arrays:
@@ -136,13 +143,8 @@ class TableSource:
             if "y" in layout.roles:
                 return arrays
             return self._in_layout(with_next_tokens(self._in_layout(arrays), spec, self._training))
-        texts, *targets = (table.column(layout.roles[slot.name][0]) for slot in spec.inputs)
-        for row, *pair in zip(table.rows, texts, *targets, strict=True) if targets else ():
-            if not all(pair):
-                raise table.error(row, "the source or the target is missing")
-        return encode(
-            self._model, spec, texts, targets[0] if targets else [], self._training, self._tokens, self._training
-        )
+        texts = table.column(layout.roles[spec.names[0]][0])
+        return encode(self._model, spec, texts, [], self._training, self._tokens, self._training)
 
     def _in_layout(self, arrays: Arrays) -> Arrays:
         """Swaps the batch and the length where the network has the length first. Texts need no such thing."""

@@ -36,6 +36,8 @@ class DataSpec:
         #: none, whole, each_token, causal or encoder_decoder
         self.task: str = state["text_task"]
         self.is_language_model: bool = self.task == "causal" and state["generates"]
+        #: For each input of text, the least and the most positions that a batch gets.
+        self.text_lengths: list[list[int]] = state["text_lengths"]
         self.is_trained: bool = state["steps"] > 0
         self.has_vocabulary: bool = language["source"] is not None
         self.classes: list[str] = language["classes"]
@@ -46,6 +48,15 @@ class DataSpec:
         self.gives_logits: bool = state["gives_logits"]
         #: The inputs whose zeros are padding.
         self.masked: set[str] = {nodes[node["padding"]]["name"] for node in nodes if node["padding"] is not None}
+
+    @property
+    def translates(self) -> bool:
+        return self.task == "encoder_decoder" and self.has_vocabulary
+
+    @property
+    def may_tag(self) -> bool:
+        """A network that cannot look ahead may learn either tags or the next token."""
+        return self.task == "each_token" or (self.task == "causal" and not self.is_language_model)
 
     @property
     def names(self) -> list[str]:

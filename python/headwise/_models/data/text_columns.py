@@ -1,7 +1,7 @@
 """The columns of a table of text: with a label, with a target text, or alone."""
 
 from ..._io.tables import Table
-from .header import LABEL_NAMES, TEXT_NAMES, column_name
+from .header import LABEL_NAMES, TAG_NAMES, TEXT_NAMES, WORD_NAMES, column_name, first_named
 from .labels import are_labels
 from .layout import Layout, Roles
 from .spec import DataSpec
@@ -19,7 +19,7 @@ def as_named(layout: Layout, spec: DataSpec, columns: list[int], labels: list[in
     """The text, and then its label or target."""
     columns = columns + labels
     arrays = [slot.name for slot in spec.inputs] + (["y"] if spec.task in ("whole", "each_token") else [])
-    if not len(spec.inputs) <= len(columns) <= len(arrays):
+    if not (len(spec.inputs) if training else 1) <= len(columns) <= len(arrays):
         wanted = {"causal": "one of text", "encoder_decoder": "a text and its target"}.get(
             spec.task, "a text and its label"
         )
@@ -38,6 +38,9 @@ def guessed(layout: Layout, spec: DataSpec, columns: list[int], labels: list[int
     texts = [column for column in columns if names[column] in TEXT_NAMES or names[column] == own[0]]
     if spec.task == "causal":
         return as_named(layout, spec, texts or columns, [], training)
+    if spec.task == "each_token":
+        texts = first_named(WORD_NAMES, names, columns) or texts
+        labels = labels or first_named(TAG_NAMES, names, columns)
     if not labels and len(columns) > 1:
         labels = [column for column in columns if names[column] in LABEL_NAMES or names[column] in own[1:]]
         labels = labels if len(labels) == 1 else []
@@ -49,7 +52,7 @@ def guessed(layout: Layout, spec: DataSpec, columns: list[int], labels: list[int
             raise ValueError(
                 f"{table.path} has {found}; name the ones to use with --columns, or call them text and label"
             )
-        texts = [others[0] if spec.task == "encoder_decoder" else max(others, key=lambda x: _variety(table, x))]
+        texts = [others[0] if spec.task != "whole" else max(others, key=lambda x: _variety(table, x))]
     others.remove(texts[0])
     if not labels and len(others) == 1:
         is_needed = training or spec.task == "encoder_decoder"

@@ -27,18 +27,18 @@ def _ambiguous(table: Table, row: Row) -> ValueError:
 
 def with_whole_texts(table: Table, spec: DataSpec, expected: Sequence[str], encoding: str | None) -> Table:
     """For a model that needs only a text: `table` if it really has columns, and else its file's rows, not split."""
-    rows = [row for row in table.rows if not _is_comment(row)]
+    rows = [row for row in table.rows if not _is_comment(row)] if table.delimiter else []
     split = [row for row in rows if any(row.cells[1:])][:_SAMPLE_ROWS]
-    if not table.delimiter or not split:
+    if not split:
         return table
     above = [row for row in rows if row.number < split[0].number]
-    is_headed = any(has_names(row, spec.names, expected, several_columns=False) for row in above[:20])
+    is_headed = any(has_names(row, spec, expected, several_columns=False) for row in above[:20])
     headers = split[: 1 if is_headed else _MOST_SPLIT_TITLES + 1]
-    if any(has_names(row, spec.names, expected, several_columns=True) for row in headers):
+    if any(has_names(row, spec, expected, several_columns=True) for row in headers):
         return table
 
     columns = [[row.cells[column] for row in split if row.cells[column]] for column in range(table.width)]
-    if spec.task != "causal" and any(
+    if spec.task in ("whole", "each_token") and any(
         cells and 2 * sum(are_labels({cell}, spec) for cell in cells) >= len(cells) for cells in columns
     ):
         if is_headed and any(row.number > split[0].number and not any(row.cells[1:]) for row in rows):
@@ -54,10 +54,13 @@ def with_whole_texts(table: Table, spec: DataSpec, expected: Sequence[str], enco
         return read_one_column(table.path, encoding)
     if has_numbers or table.delimiter == "\t":
         return table
-    return _without_a_header(table, split[0], columns, encoding)
+    # A source and its target are both phrases, and a text and its label are not.
+    return _without_a_header(table, split[0], columns, 2 if spec.task == "encoder_decoder" else 1, encoding)
 
 
-def _without_a_header(table: Table, first_split: Row, columns: list[list[str]], encoding: str | None) -> Table:
+def _without_a_header(
+    table: Table, first_split: Row, columns: list[list[str]], most_phrases: int, encoding: str | None
+) -> Table:
     """Prose has a space after its punctuation, and not as much of it in every row."""
     is_even = not table.short_rows() - {row.number for row in table.rows if _is_comment(row)}
     try:
@@ -69,10 +72,12 @@ def _without_a_header(table: Table, first_split: Row, columns: list[list[str]], 
     if whole.delimiter:
         return table
     texts = [text for text in whole.column(0) if table.delimiter in text]
-    is_prose = 2 * sum(f"{table.delimiter} " in text for text in texts) > len(texts)
+    is_prose = 2 * sum(f"{table.delimiter} " in text and f'{table.delimiter}"' not in text for text in texts) > len(
+        texts
+    )
     if is_prose and not is_even:
         return whole
     phrases = sum(2 * sum(" " in cell for cell in cells) > len(cells) for cells in columns)
-    if is_prose or not is_even or phrases > 1:
+    if is_prose or not is_even or phrases > most_phrases:
         raise _ambiguous(table, first_split)
     return table

@@ -11,6 +11,7 @@ from ... import _core
 from ..._io.files import atomic_path, check_unnamed, check_writable
 from .graph import Graph
 from .keras_source import keras_source
+from .tokenizer import tokenizers
 from .torch_source import torch_source
 
 _TARGETS = {"torch": "torch", "pytorch": "torch", "keras": "keras", "tensorflow": "keras", "onnx": "onnx"}
@@ -32,8 +33,11 @@ def export(model: _core.Model, path: Path, to: str, inputs: Sequence[Path | None
     if target is None:
         raise ValueError(f"cannot export to {to!r}; expected torch, keras or onnx")
     main, language = _main_file(path, target), json.loads(model.language())
-    weights, vocabulary = main.with_suffix(".weights.npz"), main.with_suffix(".vocabulary.json")
-    written = [main, *[weights] * (target != "onnx"), *[vocabulary] * bool(language["source"] or language["classes"])]
+    weights = main.with_suffix(".weights.npz")
+    described = ({".vocabulary.json": language} if language["source"] or language["classes"] else {}) | tokenizers(
+        model
+    )
+    written = [main, *[weights] * (target != "onnx"), *map(main.with_suffix, described)]
     for file in written:
         if file == path:
             check_writable(file, *inputs)
@@ -51,6 +55,8 @@ def export(model: _core.Model, path: Path, to: str, inputs: Sequence[Path | None
             source, arrays = (torch_source if target == "torch" else keras_source)(graph, weights.name)
             drafts[main].write_text(source, encoding="utf-8")
             np.savez(drafts[weights], **arrays)  # type: ignore[arg-type]
-        if vocabulary in drafts:
-            drafts[vocabulary].write_text(json.dumps(language, ensure_ascii=False, indent=1), encoding="utf-8")
+        for suffix, content in described.items():
+            drafts[main.with_suffix(suffix)].write_text(
+                json.dumps(content, ensure_ascii=False, indent=1), encoding="utf-8"
+            )
     return written

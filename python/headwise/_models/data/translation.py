@@ -1,0 +1,69 @@
+"""An encoder-decoder's texts: sources, with or without their targets."""
+
+import logging
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ... import _core
+from ..._io.tables import Row
+from .arrays import Arrays
+from .layout import Layout
+from .sources import encode
+from .spec import DataSpec
+
+_log = logging.getLogger("headwise")
+
+
+class Translations(NamedTuple):
+    texts: list[str]
+    #: How many have the same tokens as their targets, and how many have a target.
+    matches: int
+    targets: int
+
+
+class TranslationSource:
+    def __init__(self, model: _core.Model, spec: DataSpec, layout: Layout, training: bool, tokens: str | None) -> None:
+        self._model, self._spec, self._training, self._tokens = model, spec, training, tokens
+        self.rows = table = layout.table
+        source, target = (layout.roles.get(slot.name) for slot in spec.inputs)
+        self._sources = table.column(source[0]) if source else []
+        self._targets = table.column(target[0]) if target else [""] * len(table.rows)
+        self.has_labels = any(self._targets) or training
+        self._require(self._sources, "the source is missing")
+
+    def _require(self, texts: list[str], complaint: str) -> None:
+        missing: Row | None = next((row for row, text in zip(self.rows.rows, texts, strict=True) if not text), None)
+        if missing is not None:
+            raise self.rows.error(missing, complaint)
+
+    def _encoded(self, sources: list[str], targets: list[str]) -> Arrays:
+        return encode(self._model, self._spec, sources, targets, self._training, self._tokens)
+
+    def inputs(self) -> Arrays:
+        """The decoder reads each target, as in training."""
+        self._require(self._targets, "the target is missing")
+        return self._encoded(self._sources, self._targets)
+
+    def scored(self) -> Arrays:
+        if self._training or not self.has_labels:
+            return self.inputs()
+        if missing := self._targets.count(""):
+            _log.info("%s: rows with no target are not scored, and it has %d", self.rows.path, missing)
+        sources = [source for source, target in zip(self._sources, self._targets, strict=True) if target]
+        return self._encoded(sources, list(filter(None, self._targets)))
+
+    def translate(
+        self,
+        max_tokens: int = _core.MAX_GENERATED_TOKENS,
+        temperature: float = 0.0,
+        seed: int = 0,
+        progress: Callable[[int, int], object] | None = None,
+    ) -> Translations:
+        """The decoder reads its own output."""
+        sources = self._encoded(self._sources, [])[self._spec.names[0]]
+        texts, matches, unfinished = self._model.translate(
+            sources, self._targets, max_tokens, temperature, seed, progress
+        )
+        if unfinished:
+            _log.warning("%d translations reached the most tokens that they may have, and were cut", unfinished)
+        return Translations(texts, matches, len(texts) - self._targets.count(""))
