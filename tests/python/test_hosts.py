@@ -155,7 +155,7 @@ def test_a_misspelt_argument_is_an_error():
 def test_a_replaced_kernel_leaves_a_new_keyword_to_the_stock_one():
     original, ours = torch.library.Library("later", "DEF"), torch.library.Library("later", "IMPL")
     original.define("fused(Tensor x, *, float? softcap=None) -> Tensor")
-    original.impl("fused", lambda x, softcap=None: x + softcap, "CPU")
+    original.impl("fused", lambda x, softcap=None: x + softcap, "CompositeExplicitAutograd")
     _choice.replace_kernel(ours, "later::fused", "CPU", lambda stock, x: -x)
     with headwise.torch.enabled():
         assert torch.ops.later.fused(torch.ones(())) == -1
