@@ -67,6 +67,7 @@ def test_strings_in_memory_and_json_lines_give_what_a_csv_gives():
         assert model.history == expected.history
         assert model.evaluate(*data) == expected.evaluate("d.csv")
         assert (model.predict(data[0]) == expected.predict(TEXTS)).all()
+    assert expected.evaluate({"y": LABELS, "x": TEXTS}) == expected.evaluate("d.csv")
     assert (expected.predict(("so so", "bad day")) == expected.predict("d.csv")[:0:-1]).all()
     assert [len(expected.predict(texts)) for texts in (["", "text", None, "# a", ""], [""])] == [5, 1]
     one_hot = trained(CLASSIFIER[:-1] + 'loss: "categorical_crossentropy" }', TEXTS, np.eye(2)[[1, 0, 1]])
@@ -107,6 +108,7 @@ def test_bad_records_are_named(data, message):
         ("d.jsonl", "\n".join(json.dumps({"tokens": x, "ner_tags": y}) for x, y in zip(WORDS, TAGS, strict=True))),
         ("d.txt", "-DOCSTART- -X- O\n\n" + lines("{word} NN  {tag} ", "\n \n")),
         ("d.tsv", "word\ttag\n" + lines("{word}\t{tag}")),
+        ("d.tsv", lines('"{word}"\t"{tag}"').replace('"""', '""""')),
         ("d.iob2", "# text = a b\n" + lines("{at}\t{word}\t{tag}", "\n# next\n")),
         ("d.conllu", lines("{at}\t{word}\t_\t{tag}" + "\t_" * 6, "\n# sent_id = 2\n1-2\tx" + "\t_" * 8 + "\n")),
     ],
@@ -151,6 +153,8 @@ def test_a_tagger_tags_every_word(cli, source):
     ("source", "name", "content", "message"),
     [
         (TAGGER, "d.csv", "words,tags\na b,O O\na b c,O O\n", r"d\.csv, row 3: it has 3 words and 2 tags"),
+        (TAGGER, "d.csv", "tags\nO O\n", "no column but the tags"),
+        (TAGGER, "d.csv", "words,tags\n,O O\n,O\n", "row 2: it has 0 words and 2 tags"),
         (TAGGER, "d.csv", "word,tag\na,O\nb,O\n", "nothing shows where a sentence ends"),
         (TAGGER, "d.conll", "a O\nb O\n\nc\n", r"d\.conll, line 4: it has 1 field and the other lines have 2"),
         (TAGGER, "d.conll", "a O\nb P\nc Q\n\nd R\ne S\n", "line 6: 'S' is the rarest of 5 labels"),
@@ -174,7 +178,7 @@ def test_a_translator_translates_a_file(cli):
     for content in (
         "english\ngood day\nwell, good night\n",
         "good day\nwell, good night\n",
-        'id,english\n1,good day\n2,"well, good night"\n',
+        'topic,english\nday,good day\nnight,"well, good night"\n',
     ):
         assert "match" not in cli("run", "m", "--data", write("new.csv", content), "-o", "out.csv").out
         assert predictions() == written

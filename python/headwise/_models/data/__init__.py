@@ -17,7 +17,7 @@ from ..._io.text import check_encoding, read_text
 from ..._io.workbooks import SheetChoice, is_workbook
 from .arrays import Arrays, is_numpy_file, numeric, read_numpy_file, select
 from .columns import choose_columns, expected_names, names_to_remember
-from .conll import is_named_conll, read_conll
+from .conll import is_named_conll, read_conll, what_is_taken
 from .frames import as_table, holds_objects, table_of_columns
 from .header import TAG_NAMES, column_name
 from .sources import ArraySource, Source, TableSource, encode, remember, with_next_tokens
@@ -117,6 +117,8 @@ class Reader:
         may_be_conll = expects_conll and may_be_text and not is_never_conll
         if may_be_conll and (table := read_conll(path, spec, self.training, self.encoding)):
             columns = self.columns or table.usual_columns[: 1 if self.label else None]
+            if not (self.columns or self.label):
+                _log.info("%s is read as CoNLL: %s", path, what_is_taken(table))
             return replace(self, columns=columns)._open_table(table, spec)
         is_table = suffix in (".csv", ".tsv", ".tab", *json_lines.SUFFIXES) or is_workbook(path)
         if spec.task == "causal" and not is_table and may_be_text:

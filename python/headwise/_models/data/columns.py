@@ -13,6 +13,7 @@ from .spec import DataSpec
 
 _log = logging.getLogger("headwise")
 _SAMPLE_ROWS = 200
+_TARGET_NAMES = frozenset(("target", "targets", "tgt", "translation"))
 
 
 def _holds_text(table: Table, columns: Sequence[int]) -> bool:
@@ -33,11 +34,13 @@ def _holds_words(layout: Layout, columns: Sequence[int]) -> bool:
     return _holds_text(layout.table, named or columns[:1])
 
 
-def _remembered_inputs(layout: Layout, spec: DataSpec, training: bool) -> dict[str, list[int]] | None:
+def _remembered_inputs(
+    layout: Layout, spec: DataSpec, training: bool, label: str | None
+) -> dict[str, list[int]] | None:
     slots = spec.inputs
     if not layout.names or not all(slot.name in spec.columns for slot in slots):
         return None
-    if spec.translates and not training and layout.find(spec.columns[slots[1].name][0]) is None:
+    if spec.translates and (label or (not training and layout.find(spec.columns[slots[1].name][0]) is None)):
         slots = slots[:1]
     found = {name: layout.find(name) for slot in slots for name in spec.columns[slot.name]}
     missing = [name for name, column in found.items() if column is None]
@@ -87,7 +90,7 @@ def choose_columns(
     expected = expected_names(spec, columns, label)
     layout = Layout(take_header(table, spec, expected, runs_on_text=spec.has_vocabulary and not training))
     labels = layout.require(label, "--label") if label else []
-    inputs = None if columns else _remembered_inputs(layout, spec, training)
+    inputs = None if columns else _remembered_inputs(layout, spec, training, label)
     if columns:
         usable = [column for name in columns for column in layout.require(name, "--columns")]
     else:
@@ -113,7 +116,8 @@ def choose_columns(
         raise ValueError(f"{table.path} has a header, but no rows")
     layout.is_packed = not layout.is_text and layout.has_lists([*usable, *labels])
     if inputs:
-        others = [column for column, name in enumerate(layout.names) if name in LABEL_NAMES and column not in usable]
+        known = _TARGET_NAMES if spec.translates else LABEL_NAMES
+        others = [column for column, name in enumerate(layout.names) if name in known and column not in usable]
         labels = labels or (
             others if len(others) == 1 and (training or "y" not in spec.columns or layout.is_text) else []
         )

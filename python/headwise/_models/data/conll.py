@@ -15,6 +15,7 @@ _SUFFIXES = (".conll", ".conllu", ".conll03", ".conllx", ".iob", ".iob2", ".bio"
 _CONLL_U = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 #: CoNLL-U's lines for a contraction, whose words follow, and for a word that is only implied.
 _NO_WORD = re.compile(r"\d+[-.]\d+")
+_QUOTED = re.compile(r'"(?:[^"]|"")+"')
 _SAMPLE_LINES = 1000
 
 
@@ -22,9 +23,14 @@ def is_named_conll(path: Path) -> bool:
     return path.suffix.lower() in _SUFFIXES
 
 
+def _unquoted(field: str) -> str:
+    """A spreadsheet quotes some cells. A quotation mark alone is a word."""
+    return field[1:-1].replace('""', '"') if field.startswith('"') and _QUOTED.fullmatch(field) else field
+
+
 def _fields(line: str, has_tabs: bool) -> list[str]:
     if has_tabs and "\t" in line:
-        return [tidy(field) for field in line.strip(" \t").split("\t")]
+        return [_unquoted(tidy(field)) for field in line.strip(" \t").split("\t")]
     return [field for field in map(tidy, line.replace("\t", " ").split(" ")) if field]
 
 
@@ -77,6 +83,11 @@ def _names(rows: list[Row], width: int) -> list[str]:
     names = [f"column_{number}" for number in range(1, width + 1)]
     names[-1], names[is_numbered] = "tag", "word"
     return names
+
+
+def what_is_taken(table: Table) -> str:
+    word, *tags = ((table.header or []).index(name) + 1 for name in table.usual_columns)
+    return f"the word is field {word}, and " + (f"the tag is field {tags[0]}" if tags else "there are no tags to score")
 
 
 def read_conll(path: Path, spec: DataSpec, training: bool, encoding: str | None) -> Table | None:

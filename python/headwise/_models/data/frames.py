@@ -75,10 +75,13 @@ def as_table(x: Any, y: Any, spec: DataSpec, are_columns_named: bool) -> Table |
             raise ValueError("the frame has several columns of one name; rename all but one")
         columns = {name: x[name] for name in x.columns}
     elif isinstance(x, Mapping):
-        columns, arrays = dict(x), select(x, spec.names)[0]
-        wanted = [x[key] for key in arrays.values()] if spec.names[0] in arrays else x.values()
-        if not any(map(holds_objects, wanted)):
+        keys = select(x, spec.names)[0]
+        columns = {key: x[key] for key in keys.values()} if spec.names[0] in keys else dict(x)
+        if not any(map(holds_objects, columns.values())):
             return None
+        if len(columns) == len(x) and spec.names[0] in keys and y is None and not are_columns_named:
+            return replace(table_of_columns(columns), usual_columns=list(columns))
+        columns = dict(x)
     elif holds_objects(x) or holds_objects(y):
         columns = {"x": x} if y is None else {"x": x, "y": y}
         return replace(table_of_columns(columns), usual_columns=list(columns))

@@ -39,7 +39,7 @@ def _sentence_starts(layout: Layout, entries: list[_Entry], training: bool) -> l
     table = layout.table
     others = [column for column in range(len(layout.names)) if [column] not in layout.roles.values()]
     numbered = first_named(_SENTENCE_NAMES, layout.names, others)
-    if any(len(entry.words) > 1 for entry in entries) or (table.usual_columns and not numbered):
+    if max(len(entry.words) for entry in entries) != 1 or (table.usual_columns and not numbered):
         return None
     if numbered:
         # Some files number only a sentence's first word.

@@ -41,6 +41,8 @@ def guessed(layout: Layout, spec: DataSpec, columns: list[int], labels: list[int
     if spec.task == "each_token":
         texts = first_named(WORD_NAMES, names, columns) or texts
         labels = labels or first_named(TAG_NAMES, names, columns)
+        if columns == labels:
+            raise ValueError(f"{table.path} has no column but the tags")
     if not labels and len(columns) > 1:
         labels = [column for column in columns if names[column] in LABEL_NAMES or names[column] in own[1:]]
         labels = labels if len(labels) == 1 else []
