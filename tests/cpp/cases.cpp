@@ -3,8 +3,8 @@
 #include <cstdlib>
 
 #include "engine/attention/run.h"
-#include "engine/core/element.h"
 #include "engine/core/fail.h"
+#include "engine/core/formats.h"
 #include "engine/core/views.h"
 #include "engine/cpu/plans.h"
 #include "engine/reference/reference.h"
@@ -24,7 +24,7 @@ class Generator {
     choose_sizes(largest_size);
     const DType dtype = narrow_ && !mixed_ ? pick({DType::bfloat16, DType::float16}) : any_floating();
     const auto stored = [&] {
-      if (has_blocks_ && !one_in(4)) return pick({DType::q8_0, DType::q4_0});
+      if (has_blocks_ && !one_in(4)) return formats[random_.below(std::ssize(formats))].type;
       return mixed_ ? any_floating() : dtype;
     };
     const Index value_heads = one_in(8) ? pick({Index{1}, sizes_.heads}) : sizes_.kv_heads;
@@ -274,12 +274,10 @@ std::uint64_t case_count(std::uint64_t usual) {
 }
 
 double tolerance(DType dtype, bool gradient) {
-  switch (dtype) {
+  switch (is_quantized(dtype) ? DType::float16 : dtype) {
     case DType::float64:
       return gradient ? 1e-12 : 1e-13;
     case DType::float16:
-    case DType::q8_0:
-    case DType::q4_0:
       return gradient ? 3e-3 : 1e-3;
     case DType::bfloat16:
       return gradient ? 2e-2 : 8e-3;
