@@ -125,8 +125,13 @@ class Model:
         self, texts: Sequence[str], targets: Sequence[str], learn: bool, unit: str | None, in_windows: bool = True
     ) -> tuple[dict[str, Texts], int, int, int]: ...
     def translate(
-        self, sources: Texts, targets: Sequence[str], max_tokens: int, temperature: float, seed: int,
-        progress: Callable[[int, int], object] | None
+        self,
+        sources: Texts,
+        targets: Sequence[str],
+        max_tokens: int,
+        temperature: float,
+        seed: int,
+        progress: Callable[[int, int], object] | None,
     ) -> tuple[list[str], int, int]: ...
     def case_folding(self) -> list[tuple[str, str]]: ...
     def observe_data(self, data: dict[str, Any], sample: int, /) -> tuple[list[Any], list[list[int]], int]: ...

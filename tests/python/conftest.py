@@ -50,6 +50,12 @@ def fresh_warnings(monkeypatch):
     monkeypatch.setattr("headwise._engine.fallback._reported", set())
 
 
+@pytest.fixture
+def free_calls(monkeypatch):
+    """`unpad` then makes a group for each length. It would not split the batch of a tiny model."""
+    monkeypatch.setattr("headwise.transformers._unpad.split.call_cost", lambda _: 0)
+
+
 @pytest.fixture(params=["kernels", "composite"])
 def path(request, monkeypatch):
     """Runs a test on the kernels, and again on the path for other devices, in blocks of a few queries."""

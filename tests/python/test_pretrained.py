@@ -114,9 +114,12 @@ def test_an_unpadded_model_gives_the_same_answers():
 
 
 @pytest.mark.pretrained
-def test_unpad_refuses_mpnet():
-    with pytest.raises(ValueError, match="attention of its own"):
-        headwise.transformers.unpad(hf.AutoModel.from_pretrained("sentence-transformers/all-mpnet-base-v2"))
+@torch.no_grad()
+def test_unpad_takes_mpnet():
+    name = "sentence-transformers/all-mpnet-base-v2"
+    model, inputs = hf.AutoModel.from_pretrained(name), tokenized(name)
+    expected = model(**inputs)[0] * inputs["attention_mask"][..., None]
+    torch.testing.assert_close(headwise.transformers.unpad(model)(**inputs)[0], expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from transformers.cache_utils import DynamicLayer
 
 import headwise
 from headwise.transformers import Cache
-from headwise.transformers._lazy import Blocks, LazyTensor
+from headwise.transformers._lazy_tensor import Blocks, LazyTensor
 
 SIZES = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 32}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
@@ -341,7 +341,7 @@ def test_continuous_batching_reads_the_pages_where_they_lie(name, monkeypatch):
     prompts = [torch.randint(5, 90, (length,)).tolist() for length in (25, 1, 9, 4)]
     prompts.append([*prompts[0][:17], 7])
     expected = [eager.generate(torch.tensor([x]), max_new_tokens=10, eos_token_id=-1)[0, len(x) :] for x in prompts]
-    monkeypatch.setattr("headwise.transformers._lazy.LazyTensor.dense", None)
+    monkeypatch.setattr("headwise.transformers._lazy_tensor.LazyTensor.dense", None)
     before = headwise.call_counts()["forward"]
     assert generate_batch(ours, prompts) == [x.tolist() for x in expected]
     assert headwise.call_counts()["forward"] - before >= 20

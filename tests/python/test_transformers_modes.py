@@ -14,7 +14,6 @@ from sweep.configs import small_settings
 from torch.utils.flop_counter import FlopCounterMode
 
 import headwise
-from headwise._engine.hosts import too_old_reason
 
 pytestmark = pytest.mark.usefixtures("fresh_warnings")
 TWO_LAYERS = hf.BertConfig(num_hidden_layers=2)
@@ -55,6 +54,9 @@ def test_a_sample_of_the_sweep(name, verdict):
     [
         ("RobertaForTokenClassification", "unpadded"),
         ("Gemma3ForCausalLM", "unpadded"),
+        ("BartForSequenceClassification", "unpadded"),
+        ("Lfm2ForCausalLM", "unpadded"),
+        ("MobileBertForMaskedLM", "unpadded"),
         ("ConvBertModel", "refused"),
         ("FNetModel", "refused"),
     ],
@@ -280,18 +282,3 @@ def test_a_padding_mask_may_be_refilled_before_the_backward_pass():
         mask.fill_(True)
         gradients.append(torch.autograd.grad(loss, model.embed_tokens.weight)[0])
     assert_close(*gradients)
-
-
-def test_a_transformers_that_is_too_old_keeps_its_models_and_caches(monkeypatch, calls):
-    model = small("LlamaModel", ["headwise"])[0]
-    for module in ("_attention", "_cache", "_loading"):
-        monkeypatch.setattr(f"headwise.transformers.{module}.TOO_OLD", too_old_reason("transformers", "5.18.2"))
-    tokens = torch.randint(5, 90, (1, 5))
-    with pytest.warns(headwise.FallbackWarning, match="needs transformers 5.19 or later, and this is 5.18.2"):
-        ours, eager = small("LlamaModel")
-    with pytest.warns(headwise.FallbackWarning, match="cache stays transformers' own"):
-        cache = headwise.transformers.Cache(ours.config, "q8_0")
-    assert torch.equal(ours(tokens, past_key_values=cache)[0], eager(tokens)[0])
-    assert calls()[0] == 0
-    with pytest.raises(RuntimeError, match="needs transformers"):
-        model(tokens)

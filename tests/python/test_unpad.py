@@ -1,24 +1,40 @@
 import copy
 import inspect
+import itertools
 import pickle
 import warnings
 
 import pytest
 import torch
 import transformers as hf
+from hypothesis import given
+from hypothesis import strategies as st
 from model_checks import assert_close
 from test_transformers import DECODERS, ENCODERS, SMALL, T5, TOKENS
 
 import headwise
+import headwise.torch
 from headwise.transformers import unpad
+from headwise.transformers._unpad.groups import plan_groups
 
+pytestmark = pytest.mark.usefixtures("free_calls")
 NARROW = SMALL | {"intermediate_size": 48}
 CONFIGS = ENCODERS | DECODERS
 CONFIGS |= {
     "roberta": hf.RobertaConfig(**NARROW),
     "distilbert": hf.DistilBertConfig(vocab_size=100, dim=32, n_layers=2, n_heads=4, hidden_dim=48),
     "albert": hf.AlbertConfig(**NARROW, embedding_size=16),
+    "t5": T5,
 }
+#: Their attention is their own.
+UNSERVED = {
+    "mpnet": hf.MPNetConfig(**NARROW),
+    "deberta": hf.DebertaV2Config(
+        **NARROW, relative_attention=True, pos_att_type=["c2p", "p2c"], pooler_hidden_size=32
+    ),
+    "bloom": hf.BloomConfig(**SMALL, **TOKENS),
+}
+CONFIGS |= UNSERVED
 MASKS = {
     "right": ["1111111111111111", "1111100000000000", "1000000000000000"],
     "left": ["0000111111111111", "0000000000011111", "0111111111111111"],
@@ -35,18 +51,24 @@ def batch(padding="right"):
 def twins(auto_class=hf.AutoModel, name="bert", **settings):
     config = copy.deepcopy(CONFIGS[name])
     config.update({"use_cache": False} | settings)
+    if name == "t5" and auto_class is hf.AutoModel:
+        auto_class = hf.AutoModelForTextEncoding
     stock = auto_class.from_config(config, attn_implementation="eager").eval()
     return unpad(copy.deepcopy(stock)), stock
 
 
 def tokens_seen(model):
-    """Fills, as the model runs, with the tokens that each projection inside a layer is given."""
-    seen = set()
-    for stack in (x for x in model.modules() if isinstance(x, torch.nn.ModuleList)):
-        for part in stack.modules():
-            if isinstance(part, (torch.nn.Linear, hf.Conv1D)):
-                part.register_forward_pre_hook(lambda _, given: seen.add(given[0].shape[:-1].numel()))
+    """Fills, as the model runs, with the tokens that the first projection inside a layer is given in each call."""
+    seen, stack = [], next(x for x in model.modules() if isinstance(x, torch.nn.ModuleList))
+    part = next(x for x in stack.modules() if isinstance(x, (torch.nn.Linear, hf.Conv1D)))
+    part.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[:-1].numel()))
     return seen
+
+
+def span(mask, from_first=True):
+    """The tokens from each row's first real one, or from its start, to its last real one. No row is cut below two."""
+    rows = ["".join(map(str, row)).rstrip("0") for row in mask.long().tolist()]
+    return sum(max(len(row.lstrip("0") if from_first else row), 2) for row in rows)
 
 
 def assert_same_gradients(ours, stock):
@@ -61,17 +83,21 @@ def assert_same_gradients(ours, stock):
 
 @pytest.mark.parametrize("name", CONFIGS)
 @torch.no_grad()
-def test_layers_see_only_real_tokens_and_give_the_padded_outputs(name, calls):
+def test_layers_see_no_padding_around_a_text_and_give_the_padded_outputs(name, calls):
     ours, stock = twins(name=name)
+    assert calls() == (0, 0, 0)
     seen = tokens_seen(ours)
     for padding in MASKS:
         inputs = batch(padding)
         real = inputs["attention_mask"].bool()
-        seen.clear(), calls()
+        seen.clear()
         actual, expected = (model(**inputs, output_hidden_states=True) for model in (ours, stock))
-        pooled = int((~real[:, 0]).sum()) if "pooler_output" in actual else 0
-        assert seen == {int(real.sum()) + pooled}
-        assert calls() == (2, 0, 0)
+        # A pooler reads the first position, and the others' attention counts positions.
+        cuts_left = "pooler_output" not in actual and name not in ("t5", "deberta")
+        assert sum(seen) == span(real, cuts_left) * (2 if name == "albert" else 1)
+        assert (calls()[0] > 0) == (name not in UNSERVED)
+        if "pooler_output" in actual:
+            assert_close(actual.pooler_output[real.any(1)], expected.pooler_output[real.any(1)])
         for x, y in zip(*([z.last_hidden_state, *z.hidden_states] for z in (actual, expected)), strict=True):
             assert_close(x[real], y[real])
             assert not x[~real].any()
@@ -86,6 +112,8 @@ def test_layers_see_only_real_tokens_and_give_the_padded_outputs(name, calls):
         (hf.AutoModelForTokenClassification, "distilbert"),
         (hf.AutoModelForMaskedLM, "roberta"),
         (hf.AutoModelForMaskedLM, "modernbert"),
+        (hf.AutoModelForSequenceClassification, "deberta"),
+        (hf.AutoModelForMaskedLM, "mpnet"),
         (hf.AutoModelForCausalLM, "gpt2"),
         (hf.AutoModelForCausalLM, "gemma2"),
     ],
@@ -97,7 +125,9 @@ def test_tasks_have_the_same_loss_and_gradients(auto_class, name):
     labels = (
         torch.tensor([0, 1, 1]) if is_pooled else (inputs["input_ids"] % 2).where(inputs["attention_mask"] == 1, -100)
     )
+    seen = tokens_seen(models[0])
     outputs = [model(**inputs, labels=labels) for model in models]
+    assert sum(seen) == span(inputs["attention_mask"])
     assert_close(outputs[0].loss, outputs[1].loss)
     real = slice(None) if is_pooled else inputs["attention_mask"].bool()
     assert_close(outputs[0].logits[real], outputs[1].logits[real])
@@ -107,11 +137,12 @@ def test_tasks_have_the_same_loss_and_gradients(auto_class, name):
     assert_same_gradients(*models)
 
 
-@pytest.mark.parametrize("name", ["bert", "roberta", "distilbert", "modernbert", "llama", "gpt2"])
+@pytest.mark.parametrize("name", ["bert", "roberta", "distilbert", "modernbert", "deberta", "llama", "gpt2"])
 @torch.no_grad()
 def test_a_head_that_pools_a_padding_token_gets_its_state(name):
     ours, stock = twins(hf.AutoModelForSequenceClassification, name)
-    stock.set_attn_implementation("sdpa")  # Under eager, a token that sees no key reads them all.
+    if name not in UNSERVED:
+        stock.set_attn_implementation("sdpa")  # Under eager, a token that sees no key reads them all.
     inputs = batch("right" if name in DECODERS else "left")
     actual = ours(**inputs, output_hidden_states=True)
     assert_close(actual.logits, stock(**inputs).logits)
@@ -127,19 +158,22 @@ def test_clip_pools_its_end_token_even_in_the_padding(end):
     tokens = torch.tensor([[5, 6, 7, 98, 98], [5, 6, 98, 98, 98]])
     for real in ([[1, 1, 1, 1, 0], [1, 1, 1, 0, 0]], [[1, 1, 0, 0, 0], [1, 1, 0, 0, 0]]):
         assert_close(*(model(tokens, torch.tensor(real)).pooler_output for model in (ours, stock)))
+    seen = tokens_seen(ours)
+    ours(tokens, torch.tensor([[1, 1, 1, 1, 0], [1, 1, 1, 0, 0]]))
+    assert sum(seen) == 7
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])
 @pytest.mark.parametrize("name", ["bert", "llama"])
-def test_checkpointing_repeats_the_packed_run_and_its_dropout(name, is_reentrant):
+def test_checkpointing_repeats_the_groups_and_its_dropout(name, is_reentrant):
     plain = twins(name=name, attention_dropout=0.2)[0].train()
     saving = copy.deepcopy(plain)
     saving.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
-    inputs, seen = batch("scattered"), tokens_seen(saving)
+    inputs, seen = batch(), tokens_seen(saving)
     for model in (saving, plain):
         torch.manual_seed(1)
         model(**inputs).last_hidden_state.sin().sum().backward()
-    assert seen == {int(inputs["attention_mask"].sum())}
+    assert sum(seen) == 2 * span(inputs["attention_mask"])
     assert_same_gradients(saving, plain)
 
 
@@ -147,11 +181,11 @@ def test_checkpointing_repeats_the_packed_run_and_its_dropout(name, is_reentrant
 def test_other_forms_of_a_call():
     (ours, stock), inputs = twins(), batch("left")
     mask, real = inputs["attention_mask"], inputs["attention_mask"].bool()
-    given = {"token_type_ids": inputs["input_ids"] % 2, "position_ids": torch.randint(40, mask.shape)}
+    extra = {"token_type_ids": inputs["input_ids"] % 2, "position_ids": torch.randint(40, mask.shape)}
     embedded = torch.randn(3, 16, 32)
     for call in (
         lambda model: model(inputs["input_ids"], mask, return_dict=False)[0],
-        lambda model: model(inputs["input_ids"], mask.float(), **given)[0],
+        lambda model: model(inputs["input_ids"], mask.float(), **extra)[0],
         lambda model: model(inputs_embeds=embedded, attention_mask=real)[0],
     ):
         assert_close(call(ours)[real], call(stock)[real])
@@ -161,7 +195,7 @@ def test_other_forms_of_a_call():
 
 @torch.no_grad()
 def test_autocast_rounds_no_more_than_in_the_stock_model():
-    (ours, stock), inputs = twins(initializer_range=0.2), batch("left")
+    (ours, stock), inputs = twins(initializer_range=0.2), batch()
     real, seen = inputs["attention_mask"].bool(), tokens_seen(ours)
     exact = stock(**inputs)[0][real]
     with torch.autocast("cpu"):
@@ -190,9 +224,11 @@ def test_saving_copying_and_hooks_are_unaffected(tmp_path):
     assert unpad(unpad(model)) is model
     assert torch.equal(generator, torch.get_rng_state())
     inputs = batch()
-    logits = model(**inputs).logits
+    with pytest.warns(UserWarning, match="hook on encoder.layer.0 expects the whole batch"):
+        hooked = model(**inputs).logits
     assert shapes == [((3, 16, 32), (3, 16, 32))]
     hook.remove()
+    assert_close(logits := model(**inputs).logits, hooked)
 
     assert type(model) is type(stock)
     assert inspect.signature(model.forward) == inspect.signature(stock.forward)
@@ -208,10 +244,10 @@ def test_saving_copying_and_hooks_are_unaffected(tmp_path):
 @pytest.mark.parametrize(
     ("auto_class", "name", "extra", "reason"),
     [
-        (hf.AutoModelForCausalLM, "llama", {"use_cache": True}, "fills a cache"),
+        (hf.AutoModel, "bert", {"cu_seq_lens_q": torch.tensor([0, 48])}, "given cu_seq_lens_q"),
         (hf.AutoModelForTokenClassification, "bert", {"labels": torch.ones(3, 16).long()}, "set those labels to -100"),
         (hf.AutoModelForCausalLM, "gpt_oss", {"output_router_logits": True}, "router_logits"),
-        (hf.AutoModel, "bert", {"attention_mask": torch.randn(3, 1, 16, 16)}, "not plain padding"),
+        (hf.AutoModel, "bert", {"attention_mask": torch.randn(3, 1, 16, 16)}, "not a plain one"),
         (
             hf.AutoModelForQuestionAnswering,
             "bert",
@@ -220,11 +256,32 @@ def test_saving_copying_and_hooks_are_unaffected(tmp_path):
         ),
     ],
 )
-def test_a_call_that_packing_would_change_runs_padded_and_says_so(auto_class, name, extra, reason):
+def test_a_call_that_groups_would_change_runs_padded_and_says_so(auto_class, name, extra, reason):
     (ours, stock), inputs = twins(auto_class, name), batch() | extra
     with pytest.warns(UserWarning, match=reason):
         actual = ours(**inputs)
     assert_close(actual[0], stock(**inputs)[0])
+
+
+def test_hidden_states_of_a_model_in_eval_mode_lie_on_the_path_to_the_loss():
+    models, inputs, gradients = twins(), batch(), []
+    with pytest.warns(UserWarning, match="hidden states may need gradients"):
+        outputs = [model(**inputs, output_hidden_states=True) for model in models]
+    for output in outputs:
+        gradients += torch.autograd.grad(output.pooler_output.sum(), output.hidden_states[1])
+    assert_close(*gradients)
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+@torch.no_grad()
+def test_rotary_frequencies_that_follow_the_padded_length_are_kept(kind):
+    rope = {"rope_type": kind, "rope_theta": 100.0, "factor": 4.0}
+    if kind == "longrope":
+        rope |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "original_max_position_embeddings": 12}
+    longest = 12 if kind == "dynamic" else 48
+    (ours, stock), inputs = twins(name="llama", rope_parameters=rope, max_position_embeddings=longest), batch()
+    with pytest.warns(UserWarning, match="past 12 positions"):
+        assert_close(ours(**inputs)[0], stock(**inputs)[0])
 
 
 @pytest.mark.filterwarnings("ignore:Headwise runs this call on its padding")
@@ -247,19 +304,26 @@ class MixesInItsLayers(hf.BertModel):
         self.encoder.layer[1].intermediate.intermediate_act_fn = torch.nn.Softmax(1)
 
 
+class AveragesItsPadding(hf.BertForMaskedLM):
+    def forward(self, input_ids, attention_mask):
+        return self.bert(input_ids, attention_mask)[0].mean(1)
+
+
 @pytest.mark.parametrize(
     ("build", "cause"),
     [
-        (lambda: hf.ConvBertModel(hf.ConvBertConfig(**NARROW, embedding_size=32)), "attention of its own|convolution"),
-        (lambda: hf.MPNetModel(hf.MPNetConfig(**NARROW)), "MPNetSelfAttention is attention of its own"),
-        (lambda: hf.FNetModel(hf.FNetConfig(**NARROW)), "does not call registered attention"),
-        (lambda: hf.Lfm2Model(hf.Lfm2Config(**NARROW, **TOKENS, num_key_value_heads=2, full_attn_idxs=[1])), "convol"),
-        (lambda: hf.T5Model(copy.deepcopy(T5)), "another sequence"),
-        (lambda: hf.T5EncoderModel(copy.deepcopy(T5)), "positions|position bias"),
-        (lambda: MixesInItsLayers(copy.deepcopy(CONFIGS["bert"])), "tokens mix outside attention"),
+        (
+            lambda: hf.ConvBertModel(hf.ConvBertConfig(**NARROW, embedding_size=32)),
+            "depend on the padding.*convolution",
+        ),
+        (lambda: hf.ConvBertModel(hf.ConvBertConfig(**NARROW, embedding_size=32)).bfloat16(), "float32 first"),
+        (lambda: hf.FNetModel(hf.FNetConfig(**NARROW)), "takes no attention_mask"),
+        (lambda: hf.BigBirdModel(hf.BigBirdConfig(**NARROW, **TOKENS, sep_token_id=3)), "original_full"),
+        (lambda: MixesInItsLayers(copy.deepcopy(CONFIGS["bert"])), "depend on the padding: last_hidden_state"),
+        (lambda: AveragesItsPadding(copy.deepcopy(CONFIGS["bert"])), "Its head reads the outputs at the padding"),
     ],
 )
-def test_a_model_whose_tokens_mix_elsewhere_is_refused_unchanged(build, cause):
+def test_a_model_that_reads_its_padding_is_refused_unchanged(build, cause):
     fine = hf.BertModel(copy.deepcopy(CONFIGS["bert"]))
     both = torch.nn.ModuleList([fine, build()])
     before = [(dict(vars(x)), getattr(getattr(x, "config", None), "_attn_implementation", 0)) for x in both.modules()]
@@ -276,3 +340,34 @@ def test_what_is_no_model_is_refused():
         unpad("bert-base-uncased")
     with pytest.raises(ValueError, match="holds no transformers model"):
         unpad(torch.nn.Linear(2, 2))
+
+
+@pytest.mark.parametrize("name", ["bert", "mpnet"])
+def test_the_status_says_what_is_served_and_unpadded(name):
+    ours, stock = map(headwise.status, twins(name=name))
+    assert (stock.served, stock.unpadded, set(stock.with_host)) == (False, False, {"attention", "padding"})
+    assert (ours.served, ours.unpadded) == (name == "bert", True)
+    assert ours.with_host == ({} if name == "bert" else {"attention": stock.with_host["attention"]})
+    assert ("does not call registered attention" in str(stock)) == (name == "mpnet")
+
+
+def test_the_trial_is_not_counted_even_under_the_switch(calls):
+    with headwise.torch.enabled():
+        for name in ("bert", "mpnet"):
+            twins(name=name)
+    assert calls() == (0, 0, 0)
+
+
+@given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 20)), min_size=1, max_size=7), st.integers(0, 40))
+def test_the_groups_cover_each_text_with_the_least_work(texts, cost):
+    starts, ends = torch.tensor([sorted(x) for x in texts]).T
+    needed = (torch.arange(20) >= starts[:, None]) & (torch.arange(20) < ends[:, None])
+    groups = plan_groups(needed, needed.int().argmax(1), torch.zeros_like(starts), cost)
+    covered = torch.zeros_like(needed)
+    for group in groups:
+        covered[group.rows[:, None], group.columns] = True
+    assert sorted(torch.cat([x.rows for x in groups]).tolist()) == list(range(len(texts))) and covered[needed].all()
+    lengths = sorted((ends - starts).clamp(min=2).tolist())
+    cuts = (x for count in range(len(texts)) for x in itertools.combinations(range(1, len(texts)), count))
+    works = (sum(cost + (b - a) * lengths[b - 1] for a, b in itertools.pairwise((0, *x, len(texts)))) for x in cuts)
+    assert sum(cost + x.columns.numel() for x in groups) == min(works)

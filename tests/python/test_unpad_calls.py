@@ -3,7 +3,6 @@
 import contextvars
 import copy
 import functools
-import pickle
 import threading
 from collections import namedtuple
 
@@ -11,14 +10,14 @@ import pytest
 import torch
 import transformers as hf
 from model_checks import assert_close
-from test_unpad import CONFIGS, assert_same_gradients, batch, tokens_seen, twins
+from test_unpad import CONFIGS, assert_same_gradients, batch, span, tokens_seen, twins
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
 import headwise
-from headwise.torch import _dispatch
-from headwise.transformers import _unpadded, unpad
+from headwise.transformers import unpad
 
+pytestmark = pytest.mark.usefixtures("free_calls")
 Pair = namedtuple("Pair", ["query", "document"])
 
 
@@ -58,7 +57,7 @@ def test_two_texts_in_one_call_keep_their_own_tokens():
         document = {"input_ids": ids.flip(1)[: len(masks[1])], "attention_mask": masks[1]}
         seen.clear()
         actual, expected = (model(ids, masks[0], document) for model in (ours, stock))
-        assert type(actual) is Pair and seen == {int(mask.sum()) for mask in masks}
+        assert type(actual) is Pair and sum(seen) == sum(map(span, masks))
         for x, y, mask in zip(actual, expected, masks, strict=True):
             assert_close(x[mask == 1], y[mask == 1])
     encoded = torch.randn(3, 16, 32)
@@ -94,7 +93,7 @@ def test_calls_do_not_meet(callee, caller):
         else:
             later.append(contextvars.copy_context())
 
-    hook = ours.bert.encoder.layer[1].register_forward_hook(interrupt)
+    hook = ours.bert.encoder.layer[1].output.register_forward_hook(interrupt)
     logits, real = ours(**inputs).logits, inputs["attention_mask"].bool()
     for context in later:
         context.run(run)
@@ -104,12 +103,12 @@ def test_calls_do_not_meet(callee, caller):
 
 
 @torch.no_grad()
-def test_a_capture_of_another_model_leaves_attention_on_the_real_tokens(monkeypatch):
-    model, shapes, attend = twins()[0], set(), _dispatch.attend
-    monkeypatch.setattr(_dispatch, "attend", lambda q, *rest: shapes.add(q.shape) or attend(q, *rest))
+def test_a_capture_of_another_model_leaves_this_one_in_groups():
+    model = twins()[0]
     with headwise.capture(copy.deepcopy(model)):
+        seen = tokens_seen(model)
         model(batch()["input_ids"], mask_of(16, 5, 2))
-    assert shapes == {(23, 4, 8)}
+    assert seen == [16, 5, 2]
 
 
 @pytest.mark.parametrize("return_dict", [True, False])
@@ -182,7 +181,7 @@ def test_the_loss_is_the_stock_one_and_runs_padded_only_if_it_must(kind, padding
             loss = ours(**inputs)[0]
     else:
         loss = ours(**inputs)[0]
-    assert seen == {48 if reads_padding else int(inputs["attention_mask"].sum())}
+    assert sum(seen) == (48 if reads_padding else span(inputs["attention_mask"], kind != "unshifted"))
     assert_close(loss, stock(**inputs)[0], 1e-6)
 
 
@@ -205,7 +204,7 @@ def test_a_dynamically_quantized_model_is_unpadded(dtype):
     errors = [(x(**inputs)[0] - stock(**inputs)[0])[real].norm() for x in (ours, quantized(stock))]
     assert errors[0] < 1.5 * errors[1] and not ours(**inputs)[0][~real].any()
     stock.encoder.layer[1].intermediate.intermediate_act_fn = nn.Softmax(1)
-    with pytest.raises(ValueError, match="tokens mix outside attention"):
+    with pytest.raises(ValueError, match="depend on the padding"):
         unpad(quantized(stock))
 
 
@@ -226,7 +225,7 @@ def test_checkpointing_under_a_hook_that_offloads(way, storing):
     for module in stock.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
-    ours, inputs = copy.deepcopy(stock), batch("scattered")
+    ours, inputs = copy.deepcopy(stock), batch("left")
     if way != "wrapped before":
         unpad(ours)
     if way.startswith("wrapped"):
@@ -240,7 +239,7 @@ def test_checkpointing_under_a_hook_that_offloads(way, storing):
         with torch.autograd.graph.saved_tensors_hooks(storing, lambda x: x):
             states = model(**inputs)[0]
         states[real][:, 0].sin().sum().backward()
-    assert seen == {int(real.sum())}
+    assert sum(seen) == 2 * span(real)
     assert_same_gradients(ours, stock)
     assert_close(copy.deepcopy(ours)(**inputs)[0][real], states[real])
 
@@ -255,39 +254,8 @@ def test_the_caller_may_fill_its_mask_again_before_the_backward_pass():
     assert_same_gradients(*models)
 
 
-@pytest.mark.parametrize(
-    "change",
-    [lambda x: x + torch.arange(3.0)[:, None, None] * x.sin(), lambda x: torch.stack([x[0], -x[1], x[2]])],
-    ids=["by broadcasting", "by index"],
-)
-@torch.no_grad()
-def test_a_hook_that_needs_the_rows_gets_them(change):
-    models, inputs = twins(), batch()
-    for model in models:
-        model.encoder.layer[1].output.dense.register_forward_hook(lambda _, given, x: change(x))
-    with pytest.warns(UserWarning, match="needs the batch's rows"):
-        actual = models[0](**inputs, output_hidden_states=True)
-    assert len(actual.hidden_states) == 3
-    assert_close(actual[0], models[1](**inputs)[0])
-
-
 def test_a_hooks_own_error_reaches_the_caller():
     model = twins()[0]
     model.encoder.layer[1].output.register_forward_hook(lambda *_: int("nothing"))
     with pytest.raises(ValueError, match="nothing"):
         model(**batch())
-
-
-@torch.no_grad()
-def test_a_released_pickle_still_runs_unpadded():
-    """It names these classes, and has only these members."""
-    (ours, stock), inputs = twins(hf.AutoModelForCausalLM, "llama"), batch()
-    released = {_unpadded.ModelForward: {"pooling": None}, _unpadded.LayerForward: {}, _unpadded.HeadForward: {}}
-    assert {kind.__module__ for kind in released} == {"headwise.transformers._unpadded"}
-    for module in ours.modules():
-        if "forward" in vars(module):
-            module.forward.__dict__ = {"module": module, "replaced": None} | released[type(module.forward)]
-    ours = pickle.loads(pickle.dumps(ours))
-    seen, labels = tokens_seen(ours), inputs["input_ids"].where(inputs["attention_mask"] == 1, -100)
-    assert_close(ours(**inputs, labels=labels).loss, stock(**inputs, labels=labels).loss)
-    assert seen == {int(inputs["attention_mask"].sum())}

@@ -6,10 +6,12 @@ import pytest
 import torch
 import transformers as hf
 from model_checks import assert_close
-from test_unpad import CONFIGS, NARROW, assert_same_gradients, batch, tokens_seen, twins
+from test_unpad import CONFIGS, NARROW, assert_same_gradients, batch, span, tokens_seen, twins
 from torch import nn
 
 from headwise.transformers import unpad
+
+pytestmark = pytest.mark.usefixtures("free_calls")
 
 
 def last_of(x):
@@ -48,7 +50,7 @@ def test_a_module_around_the_model_reads_the_stock_ends_and_pays_for_no_others(r
         sum(x.sum() for x in outputs).backward()
         shown = inputs["attention_mask"].bool()
         shown[:, ends] = True
-        assert seen == {int(shown.sum() + (~shown[:, 0]).sum())}  # BERT's pooler reads the first.
+        assert sum(seen) == span(shown, from_first=False)  # BERT's pooler reads the first.
         assert torch.equal(ours.bert(**inputs)[0].any(-1), shown)
     assert_same_gradients(ours, stock)
 
@@ -95,7 +97,7 @@ def test_a_subclass_needs_no_further_keywords(kind):
     seen = tokens_seen(ours)
     for inputs in (batch("left"), batch("right")):
         assert_close(ours(*inputs.values()), stock(*inputs.values()))
-    assert max(seen) < 48
+    assert sum(seen) == (32 + 48 if kind is Last else 48 + 23)
 
 
 @pytest.mark.parametrize(("kind", "config"), [(hf.CLIPModel, hf.CLIPConfig), (hf.SiglipModel, hf.SiglipConfig)])
@@ -103,7 +105,7 @@ def test_a_subclass_needs_no_further_keywords(kind):
 def test_a_refusal_names_the_text_tower_that_works(kind, config):
     stock = kind(config(text_config=NARROW, vision_config=NARROW | {"image_size": 8, "patch_size": 4})).eval()
     ours, inputs = copy.deepcopy(stock), batch() | {"pixel_values": torch.randn(2, 3, 8, 8)}
-    with pytest.raises(ValueError, match=r"convolution.*unpad its text tower, model\.text_model, instead"):
+    with pytest.raises(ValueError, match=r"unpad its text tower, model\.text_model, instead"):
         unpad(ours)
     unpad(ours.text_model)
     assert_close(ours(**inputs).text_embeds, stock(**inputs).text_embeds)
@@ -115,3 +117,16 @@ def test_the_warning_for_left_padded_labels_names_the_first_real_token():
     inputs["labels"] = inputs["input_ids"].where(inputs["attention_mask"] == 1, -100)
     with pytest.warns(UserWarning, match="first real token"):
         assert_close(ours(**inputs).loss, stock(**inputs).loss)
+
+
+class PassesOn(hf.BertModel):
+    def forward(self, *args, **kwargs):
+        return super().forward(*args, **kwargs)[0] * 2
+
+
+def test_a_subclass_that_passes_its_arguments_on():
+    stock, inputs = PassesOn(copy.deepcopy(CONFIGS["bert"])).eval(), batch()
+    ours = unpad(copy.deepcopy(stock))
+    seen = tokens_seen(ours)
+    assert_close(ours(*inputs.values()), stock(**inputs) * inputs["attention_mask"][..., None])
+    assert seen == [16, 5, 2]

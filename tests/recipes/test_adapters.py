@@ -14,7 +14,9 @@ SIZES = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 48, "num_hidd
 
 
 @pytest.fixture(autouse=True)
-def _seeded_and_without_gradients():
+def _seeded_and_without_gradients(monkeypatch):
+    # The batch of so small a model would not be worth splitting.
+    monkeypatch.setattr("headwise.transformers._unpad.split.call_cost", lambda _: 0)
     torch.manual_seed(0)
     with torch.no_grad():
         yield
@@ -39,22 +41,21 @@ def test_an_adapter_for_each_row(is_unpadded_first):
         models[-1].add_adapter("two", peft.LoraConfig(**settings))
         models[-1].eval()
     ours, stock = models[0] if is_unpadded_first else unpad(models[0]), models[1]
-    inputs, names = batch(12, 5, 8), ["one", "two", "__base__"]
-    with pytest.warns(UserWarning, match="PEFT adapts each row"):
-        actual = ours(**inputs, adapter_names=names)[0]
-    torch.testing.assert_close(actual, stock(**inputs, adapter_names=names)[0], atol=1e-5, rtol=0)
+    inputs, names, lengths = batch(5, 12, 8, 5), ["one", "two", "__base__", "two"], []
+    ours.encoder.layer[0].output.register_forward_pre_hook(lambda _, given: lengths.append(given[0].shape[1]))
+    assert_unpadded(*(model(**inputs, adapter_names=names)[0] for model in (ours, stock)), inputs)
+    assert lengths == [12, 8, 5]
     assert_unpadded(ours(**inputs)[0], stock(**inputs)[0], inputs)
 
 
 def test_an_adapter_that_starts_at_a_token():
-    """Its place counts from the padded end, and one packed row would raise no error."""
+    """Its place counts from the padded end, so it must move when the padding is cut off."""
     settings = {"task_type": "CAUSAL_LM", "init_lora_weights": False, "alora_invocation_tokens": [5]}
     config = hf.LlamaConfig(**SIZES, use_cache=False)
     stock = peft.get_peft_model(hf.LlamaForCausalLM(config), peft.LoraConfig(**settings)).eval()
-    ours, inputs = unpad(copy.deepcopy(stock)), batch(8)
-    inputs["input_ids"][0, 5] = 5
-    with pytest.warns(UserWarning, match="PEFT adapts each row"):
-        torch.testing.assert_close(ours(**inputs).logits, stock(**inputs).logits, atol=1e-5, rtol=0)
+    ours, inputs = unpad(copy.deepcopy(stock)), batch(8, 12, 4)
+    inputs["input_ids"][:2, 5] = 5
+    assert_unpadded(ours(**inputs).logits, stock(**inputs).logits, inputs)
 
 
 @pytest.mark.parametrize("order", [["unpad", "offload"], ["offload", "unpad"], ["unpad", "offload", "unpad"]])

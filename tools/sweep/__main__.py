@@ -33,7 +33,8 @@ a class of its own.
 UNPAD_HEADING = f"""# `unpad` on the models of transformers {transformers.__version__}
 
 `make test-sweep` writes this page. It builds each model class with small random weights, and compares the unpadded
-model with `eager` on right, left and scattered padding. A family counts as unpadded if any of its classes is.
+model with `eager` on right, left and scattered padding, on longer rows, and in `generate`. A family counts as unpadded
+if any of its classes is.
 
 """
 
@@ -77,7 +78,7 @@ def _verdict_of_family(outcomes: dict[str, Outcome]) -> str:
     found = {x.verdict for x in outcomes.values()} - {"not built"}
     if len(found) < 2:
         return next(iter(found), "not built")
-    return next((x for x in ("wrong", "unpadded") if x in found), "served in part")
+    return next((x for x in ("wrong", "unpadded", "padded") if x in found), "served in part")
 
 
 def table(families: dict[str, dict[str, Outcome]], meanings: dict[str, str]) -> str:

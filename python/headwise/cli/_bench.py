@@ -13,7 +13,7 @@ _OWN = "Your own shape"
 def bench(
     tables: Annotated[
         list[str] | None,
-        typer.Argument(help="Tables to run, such as prefill or decode. All but models, llama and onnx by default."),
+        typer.Argument(help="Tables to run, such as prefill or decode. By default, all that fetch no model."),
     ] = None,
     shape: Annotated[
         list[str] | None,
@@ -51,7 +51,7 @@ def bench(
         raise ValueError(f"--dtype is {dtype!r}; expected one of {', '.join(_TYPES)}")
     if not shape and (causal or window or backward or dropout or dtype != "fp32"):
         raise ValueError("--causal, --window, --dtype, --backward and --dropout describe a --shape, and none was given")
-    if "models" in (tables or []):
+    if {"models", "models-memory"} & set(tables or []):
         require("transformers", "torch", "transformers")
     if "onnx" in (tables or []):
         require("bench", "onnxruntime", "onnx_ir", "torch", "transformers")

@@ -1,30 +1,27 @@
-"""Importing this enables `attn_implementation="headwise"` in transformers."""
+"""Importing this enables `attn_implementation="headwise"` in transformers. docs/hosts.md says what that changes."""
 
-from ._version import TOO_OLD as _TOO_OLD
+import sys as _sys
+
+from . import _compat
 
 try:
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    from ._attention import attention_forward as _attention_forward
-    from ._batching import patch_batching as _patch_batching
+    from . import _attention, _masks
     from ._cache import Cache
-    from ._cache import patch_cross_attention as _patch_cross_attention
-    from ._generation import patch_generation as _patch_generation
-    from ._loading import patch_loading as _patch_loading
-    from ._masks import make_mask as _make_mask
-    from ._unpad import unpad
+    from ._cache import buffer as _buffer
+    from ._unpad import forward as _forward
+    from ._unpad.install import unpad
 except (ImportError, AttributeError) as _error:
-    if _TOO_OLD:
-        raise ImportError(_TOO_OLD) from _error
+    if _compat.TOO_OLD:
+        raise ImportError(_compat.TOO_OLD) from _error
     raise
 
 __all__ = ["Cache", "unpad"]
 
-AttentionInterface.register("headwise", _attention_forward)
+AttentionInterface.register(_compat.NAME, _attention.attention_forward)
 # Without a mask function of the same name, transformers would drop the padding.
-AttentionMaskInterface.register("headwise", _make_mask)
-_patch_loading()
-if not _TOO_OLD:
-    _patch_generation()
-    _patch_cross_attention()
-    _patch_batching()
+AttentionMaskInterface.register(_compat.NAME, _masks.make_mask)
+
+# The modules that the pickles of 0.2.0 name.
+_sys.modules.update({f"{__name__}._room": _buffer, f"{__name__}._unpadded": _forward})

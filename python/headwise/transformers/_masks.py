@@ -1,18 +1,23 @@
 """The mask function: it passes a pattern on as options, so that no queries × keys mask is built."""
 
 import functools
-import operator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import comptime
-from transformers import masking_utils
 
+from .._engine.hosts import constant_when_compiled
 from .._engine.options import Options
-from ..torch import _compat
-from ._lazy import LazyTensor
-from ._patterns import recognise
+from ..torch import _tensors
+from ..torch._compat import is_traced
+from . import _compat
+from ._compat import masking_utils
+from ._lazy_tensor import LazyTensor
+from ._model_code import unknown_keyword
+
+#: The arguments of transformers' mask functions that `_pattern` honours, or that do not change a mask's meaning.
+_KNOWN = {"batch_size", "q_length", "kv_length", "q_offset", "kv_offset", "mask_function", "attention_mask"}
+_KNOWN |= {"dtype", "device", "local_size", "use_vmap", "allow_is_causal_skip", "allow_is_bidirectional_skip"}
 
 
 def options_of(mask: Tensor) -> Options | None:
@@ -20,52 +25,16 @@ def options_of(mask: Tensor) -> Options | None:
     if isinstance(mask, LazyTensor):
         return mask.compact or Options(bias=mask.dense())
     options: Options | None = getattr(mask, "_headwise", None)
-    if options is None:
-        return None
-    if torch.compiler.is_dynamo_compiling():
-        comptime(_look_at_mask)
-        return options if _take_answer() else None
-    return options if _is_unchanged(mask) else None
+    return options if options is not None and _compat.is_unchanged(mask) else None
 
 
-def _is_unchanged(mask: Tensor) -> bool:
-    return not mask.is_inference() and mask._version == 0
-
-
-# To traced code a tensor's version is an unknown number. So the compiler is asked to look at its own stand-in.
-_answers: list[bool] = []
-
-
-def _look_at_mask(context: Any) -> None:
-    mask = context.get_local("mask")
-    node, fake = mask.as_proxy().node, mask.as_fake()
-    # PyTorch 2.10 records `x[index] = number` without running it on the stand-in.
-    assigned = (x.args[0] for x in node.graph.find_nodes(op="call_function", target=operator.setitem))
-    is_assigned = any(torch._C._is_alias_of(x.meta["example_value"], fake) for x in assigned)  # type: ignore[attr-defined]
-    _answers.append(node.op != "placeholder" and _is_unchanged(fake) and not is_assigned)
-
-
-def _take_answer() -> bool:
-    return _answers.pop()
-
-
-_take_answer._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def _padding(attention_mask: Tensor | None, kv_length: int, kv_offset: int) -> Tensor | None:
-    if attention_mask is None:
-        return None
-    padding: Tensor = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-    # A copy, since the caller may refill their mask before the backward pass.
-    return padding[:, None, None, kv_offset : kv_offset + kv_length].to(torch.bool, copy=True)
-
-
-def _eager_has_none(arguments: dict[str, Any]) -> bool:
-    """Asked of a single query, which gets the same answer without the work."""
-    return (
-        bool(arguments.get("allow_is_bidirectional_skip"))
-        and masking_utils.eager_mask(**arguments | {"q_length": 1}) is None
-    )
+@constant_when_compiled
+def _unsupported_reason(given: tuple[str, ...]) -> str | None:
+    if reason := _compat.MASKS.unsupported_reason():
+        return reason
+    name = unknown_keyword(masking_utils.eager_mask, given, _KNOWN)
+    name = name or unknown_keyword(masking_utils.sdpa_mask, given, _KNOWN)
+    return name and f"transformers' mask takes {name}, which Headwise does not know, so attention gets a dense mask"
 
 
 def _pattern(arguments: dict[str, Any], can_read: bool) -> Options:
@@ -74,7 +43,7 @@ def _pattern(arguments: dict[str, Any], can_read: bool) -> Options:
     q_offset, kv_offset, keys = arguments.get("q_offset", 0), arguments.get("kv_offset", 0), arguments["kv_length"]
     options: Options | None = None
     if can_read:
-        options = recognise(function)
+        options = _compat.recognise(function)
     elif function is masking_utils.causal_mask_function and not isinstance(q_offset, Tensor):
         options = Options(causal=True)
     elif function is masking_utils.bidirectional_mask_function:
@@ -83,27 +52,31 @@ def _pattern(arguments: dict[str, Any], can_read: bool) -> Options:
         options.segments is not None and (q_offset, kv_offset, options.segments.shape[-1]) != (0, 0, keys)
     ):
         return Options(mask=masking_utils.sdpa_mask(**arguments))
-    padding = _padding(arguments.get("attention_mask"), keys, kv_offset)
-    # On a GPU, the fastest kernels take no mask.
-    if can_read and padding is not None and padding.all():
-        padding = None
+    if (padding := arguments.get("attention_mask")) is not None:
+        padding = _compat.padding_of(padding, keys, kv_offset)
+        # On a GPU, the fastest kernels take no mask.
+        padding = None if can_read and padding.all() else padding
     return options._replace(mask=padding, offset=q_offset - kv_offset)
 
 
-def make_mask(**arguments: Any) -> Tensor | None:
+def make_mask(**arguments: Any) -> Any:
     """Takes the keyword arguments of transformers' own mask functions.
 
     The mask belongs to the model, which may read it or do its own attention with it. So it is always eager's.
     """
-    if _eager_has_none(arguments):
+    if reason := _unsupported_reason(tuple(name for name, x in arguments.items() if x is not None)):
+        _tensors.fall_back(reason)
+        return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS["eager"](**arguments)
+    # Whether eager would have no mask is asked of a single query, which gets the same answer without the work.
+    if arguments.get("allow_is_bidirectional_skip") and masking_utils.eager_mask(**arguments | {"q_length": 1}) is None:
         return None
     arguments |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     device = torch.device(arguments.get("device", "cpu"))
     # A tracer cannot carry a LazyTensor. A static cache, whose offset is a tensor, is made to be compiled.
     static = isinstance(arguments.get("q_offset"), Tensor) and arguments["q_length"] == 1
-    if static or _compat.is_traced() or device.type not in ("cpu", "cuda", "mps", "xpu"):
-        mask: Tensor = masking_utils.eager_mask(**arguments)
-        mask._headwise = _pattern(arguments, False)  # type: ignore[attr-defined]
+    if static or is_traced() or device.type not in ("cpu", "cuda", "mps", "xpu"):
+        mask = masking_utils.eager_mask(**arguments)
+        mask._headwise = _pattern(arguments, False)
         return mask
     arguments |= {name: int(arguments.get(name, 0)) for name in ("q_offset", "kv_offset")}
     return LazyTensor(

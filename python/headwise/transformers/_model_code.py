@@ -1,6 +1,75 @@
-"""Tells a model's own code from the user's, where the two must be answered differently."""
+"""What can be learned of a model's code without running it."""
 
-from types import FrameType
+import functools
+import inspect
+from collections.abc import Container, Iterable, Iterator
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+
+def _words(code: CodeType) -> Iterator[Any]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _words(constant)
+        else:
+            yield from constant if isinstance(constant, tuple) else [constant]
+
+
+def _functions(members: Iterable[Any]) -> list[FunctionType]:
+    unwrapped = (inspect.unwrap(member) for member in members if isinstance(member, FunctionType))
+    return [function for function in unwrapped if isinstance(function, FunctionType)]
+
+
+@functools.cache
+def _named_functions(layer: type) -> list[FunctionType]:
+    """A layer's methods, overridden ones aside, and the functions that those name."""
+    bases = [base for base in layer.__mro__ if base not in (*torch.nn.Module.__mro__, *PreTrainedModel.__mro__)]
+    methods = _functions({name: member for base in reversed(bases) for name, member in vars(base).items()}.values())
+    return methods + _functions(x.__globals__.get(name) for x in methods for name in x.__code__.co_names)
+
+
+@functools.cache
+def vocabulary(layer: type) -> frozenset[Any]:
+    """The names and constants in those."""
+    return frozenset(word for function in _named_functions(layer) for word in _words(function.__code__))
+
+
+def is_caller(layer: type) -> bool:
+    """Whether it calls the attention function that is registered under its config's name."""
+    return bool({"ALL_ATTENTION_FUNCTIONS", "AttentionInterface"} & vocabulary(layer))
+
+
+def has_own_attention(layer: type) -> bool:
+    signs = {"softmax", "Softmax", "scaled_dot_product_attention", "eager_attention_forward"}
+    return "Attention" in layer.__name__ and not is_caller(layer) and bool(signs & vocabulary(layer))
+
+
+@functools.cache
+def eager_attention(layer: type) -> Any:
+    """The function that a layer calls under "eager", or None. It may be an overridden method that names it."""
+    functions = (x for base in layer.__mro__ for x in _named_functions(base))
+    return next((x for x in functions if "eager_attention" in x.__name__ and x.__qualname__ == x.__name__), None)
+
+
+@functools.cache
+def _keywords(function: Any, positional: int) -> dict[str, bool]:
+    """Those that `function` may read after its first parameters, and whether each has an effect even if not given.
+
+    The ones that it looks up in its `**kwargs` are among its constants.
+    """
+    named = list(inspect.signature(function).parameters.values())[positional:]
+    found = dict.fromkeys((x for x in inspect.unwrap(function).__code__.co_consts if isinstance(x, str)), False)
+    return found | {x.name: all(x.default is not y for y in (None, False, x.empty)) for x in named}
+
+
+def unknown_keyword(function: Any, given: Container[str], known: Container[str], positional: int = 0) -> str | None:
+    """A keyword of a host's `function` that would be dropped if Headwise took the place of this call."""
+    keywords = _keywords(function, positional).items()
+    return next((name for name, has_default in keywords if (has_default or name in given) and name not in known), None)
 
 
 def is_model_code(frame: FrameType) -> bool:
@@ -8,7 +77,7 @@ def is_model_code(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith(("transformers.models.", "transformers_modules."))
 
 
-def caller_of(frame: FrameType, through: str) -> FrameType:
+def caller_of(frame: FrameType, through: str | tuple[str, ...]) -> FrameType:
     """The frame that called `frame`, past any functions whose names end in `through`."""
     frame = frame.f_back or frame
     while frame.f_code.co_name.endswith(through) and frame.f_back is not None:

@@ -1,14 +1,33 @@
 """`headwise.status` for a module that holds transformers models."""
 
 from torch import nn
-from transformers import PreTrainedModel
 
 from .._engine.status import Status
-from . import _loading
-from ._unpadded import installed_forward
+from ..torch._switch._state import is_on
+from . import _attention, _loading
+from ._compat import NAME, implementation
+from ._model_code import is_caller
+from ._unpad.forward import installed_forward
+from ._unpad.install import outermost_models
 
 
-def status_of(model: nn.Module) -> Status:
-    models = [x for x in model.modules() if isinstance(x, PreTrainedModel)]
-    served = any(x.config._attn_implementation == _loading.NAME for x in models)
-    return Status(served, any(map(installed_forward, models)))
+def status_of(module: nn.Module) -> Status:
+    served = unpadded = False
+    with_host: dict[str, str] = {}
+    for model in outermost_models(module):
+        names = {implementation(x.config) for x in _loading.models_in(model)}
+        if NAME in names:
+            callers = {type(x) for x in model.modules() if is_caller(type(x))}
+            reasons = {x.__name__: _attention.unsupported_reason(x, ()) for x in callers}
+            served |= not all(reasons.values())
+            with_host |= {name: reason for name, reason in reasons.items() if reason}
+            with_host |= dict.fromkeys(_loading.own_attention(model), "it computes attention itself")
+        elif is_on() and "sdpa" in names:
+            served = True
+        else:
+            with_host["attention"] = _loading.unsupported_reason(model) or f'it is not switched to "{NAME}"'
+        if installed_forward(model) is None:
+            with_host["padding"] = "the model has not been given to unpad"
+        else:
+            unpadded = True
+    return Status(served, unpadded, with_host)

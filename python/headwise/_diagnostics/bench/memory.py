@@ -2,8 +2,10 @@
 
 import multiprocessing
 import re
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,20 +26,30 @@ def _megabytes(field: str) -> float:
     return int(re.findall(rf"{field}:\s*(\d+)", _STATUS.read_text())[0]) / 1024
 
 
-def _extra_megabytes(shape: Shape, contender: str) -> float:
-    contenders(replace(shape, queries=256, keys=256))[0][contender]()  # Loads code and starts threads.
-    step = contenders(shape)[0][contender]
+def peak_and_result(step: Callable[[], Any]) -> tuple[float, Any]:
+    """The megabytes that `step` adds to the process at its peak."""
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = _megabytes("VmRSS")
-    gradients = step()
+    result = step()
+    return _megabytes("VmHWM") - before, result
+
+
+def for_each_contender(measure: Callable[[str], float]) -> dict[str, float]:
+    megabytes = {}
+    for contender in (OURS, "PyTorch"):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            megabytes[contender] = pool.submit(measure, contender).result()
+    return megabytes
+
+
+def _extra_megabytes(shape: Shape, contender: str) -> float:
+    contenders(replace(shape, queries=256, keys=256))[0][contender]()  # Loads code and starts threads.
+    peak, gradients = peak_and_result(contenders(shape)[0][contender])
     results = gradients[0].nbytes + sum(gradient.nbytes for gradient in gradients)
-    return max(float(_megabytes("VmHWM") - before - results / 2**20), 0.0)
+    return max(float(peak - results / 2**20), 0.0)
 
 
 def peak_memory(shape: Shape) -> dict[str, Any]:
     """Megabytes beyond the inputs, the output and the gradients."""
-    megabytes = {}
-    for contender in (OURS, "PyTorch"):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            megabytes[contender] = pool.submit(_extra_megabytes, shape, contender).result()
+    megabytes = for_each_contender(partial(_extra_megabytes, shape))
     return {"name": shape.name, "shape": str(shape), "extra_megabytes": megabytes}

@@ -1,17 +1,23 @@
-"""Real MiniLM on texts of mixed lengths: with `unpad`, against `sdpa`."""
+"""Real models on texts of mixed lengths: with `unpad`, against the stock model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from pydoc_data.topics import topics
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor
 
 from ...transformers import unpad
+from . import memory
 from .workload import OURS, Workload, is_installed, relative_difference
 
-_NAME = "sentence-transformers/all-MiniLM-L6-v2"
+_NAMES = {
+    "MiniLM": "sentence-transformers/all-MiniLM-L6-v2",
+    "MPNet": "sentence-transformers/all-mpnet-base-v2",
+    "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
 _SHORTEST, _LONGEST = 8, 256
 
 
@@ -39,39 +45,78 @@ def _train(model: Any, tokens: Tensor, mask: Tensor) -> list[Tensor]:
     return [model.embeddings.word_embeddings.weight.grad]
 
 
-def _batch_workloads() -> Iterator[Workload]:
-    load = partial(transformers.AutoModel.from_pretrained, _NAME, attn_implementation="sdpa")
-    models = {OURS: unpad(load()), "sdpa": load()}
-    batches = [_lengths(32, share) for share in (0.29, 0.5, 0.87)] + [torch.full([32], 128), torch.tensor([12])]
-    for job, run in (("inference", _infer), ("training", _train)):
-        for lengths in batches:
-            mask = (torch.arange(int(lengths.max())) < lengths[:, None]).long()
-            tokens = torch.randint(1000, 30000, mask.shape) * mask
-            name = f"MiniLM {job}, {float(mask.float().mean()):.0%} real"
-            contenders: dict[str, Any] = {peer: partial(run, model, tokens, mask) for peer, model in models.items()}
-            yield Workload(name, f"{len(mask)},12,{mask.shape[1]},32", contenders)
+def _first_token(model: Any, tokens: Tensor, mask: Tensor) -> Any:
+    """With the padding on the left."""
+    settings = {"max_new_tokens": 1, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    return model.generate(tokens.flip(1), attention_mask=mask.flip(1), **settings).logits[0]
 
 
-def _encode_workload() -> Workload:
+class _Job(NamedTuple):
+    model: str
+    name: str
+    run: Callable[..., Any]
+    texts: int
+    #: Either the share of real tokens among texts of mixed lengths, or the one length of them all.
+    filling: float | int
+
+    def load(self, contender: str) -> Any:
+        kind = transformers.AutoModelForCausalLM if self.run is _first_token else transformers.AutoModel
+        model = kind.from_pretrained(_NAMES[self.model], dtype=torch.float32)
+        return unpad(model) if contender == OURS else model
+
+    def batch(self) -> tuple[Tensor, Tensor]:
+        torch.manual_seed(0)
+        lengths = _lengths(self.texts, self.filling) if self.filling < 1 else torch.full([self.texts], self.filling)
+        mask = (torch.arange(int(lengths.max())) < lengths[:, None]).long()
+        return torch.randint(1000, 30000, mask.shape) * mask, mask
+
+    def label(self) -> tuple[str, str]:
+        mask = self.batch()[1]
+        return f"{self.model} {self.name}, {float(mask.float().mean()):.0%} real", f"{len(mask)} × {mask.shape[1]}"
+
+
+_BATCHES = [(32, 0.29), (32, 0.5), (32, 0.87), (32, 128), (1, 12)]
+_JOBS = [_Job("MiniLM", *job, *batch) for job in (("inference", _infer), ("training", _train)) for batch in _BATCHES]
+_JOBS += [_Job("MPNet", "inference", _infer, *batch) for batch in ((32, 0.23), (8, 128), (1, 12))]
+_JOBS += [_Job("SmolLM2", "first token", _first_token, *batch) for batch in ((16, 0.3), (8, 128))]
+
+
+def _encode_workload(model: str, count: int) -> Workload:
+    """On paragraphs of Python's manual, which comes with Python."""
     from sentence_transformers import SentenceTransformer
 
-    load = partial(SentenceTransformer, _NAME, device="cpu")
+    load = partial(SentenceTransformer, _NAMES[model], device="cpu")
     ours, stock = unpad(load()), load()
-    words = sorted(word for word in stock.tokenizer.get_vocab() if word.isascii() and word.isalpha())
-    lengths = torch.randint(_SHORTEST, _LONGEST + 1, [500]).tolist()
-    # The tokenizer adds two tokens of its own.
-    texts = [" ".join(words[x] for x in torch.randint(len(words), [length - 2]).tolist()) for length in lengths]
-    contenders: dict[str, Any] = {OURS: partial(ours.encode, texts), "sdpa": partial(stock.encode, texts)}
-    shape = f"500 texts of {_SHORTEST} to {_LONGEST}"
+    paragraphs = (x for topic in topics.values() for x in topic.split("\n\n") if x[:1].isalpha() and x.endswith("."))
+    texts = list(dict.fromkeys(" ".join(x.split()) for x in paragraphs))[:count]
+    contenders: dict[str, Any] = {OURS: partial(ours.encode, texts), "stock": partial(stock.encode, texts)}
 
     def check() -> float:
         return relative_difference(ours.encode(texts[:64]), stock.encode(texts[:64]))
 
-    return Workload("SentenceTransformer.encode", shape, contenders, check=check)
+    return Workload(f"{model} SentenceTransformer.encode", f"{len(texts)} paragraphs", contenders, check=check)
 
 
 def padded_workloads() -> Iterator[Workload]:
-    torch.manual_seed(0)
-    yield from _batch_workloads()
+    for job in _JOBS:
+        yield Workload(*job.label(), {x: partial(job.run, job.load(x), *job.batch()) for x in (OURS, "stock")})
     if is_installed("sentence_transformers"):
-        yield _encode_workload()
+        yield from (_encode_workload(model, count) for model, count in (("MiniLM", 500), ("MPNet", 128)))
+
+
+def _peak_megabytes(job: _Job, contender: str) -> float:
+    model, (tokens, mask) = job.load(contender), job.batch()
+    sum(x.sum().item() for x in model.parameters())  # The weights are mapped, and count only once they are read.
+    _infer(model.base_model, tokens[:1, :2], mask[:1, :2])
+    return memory.peak_and_result(partial(job.run, model, tokens, mask))[0]
+
+
+def padded_memory(on_row: Callable[[str], None]) -> Iterator[dict[str, Any]]:
+    for job in (x for x in _JOBS if x.filling <= 0.3):
+        name, shape = job.label()
+        on_row(f"models-memory: {name}")
+        yield {
+            "name": name,
+            "shape": shape,
+            "extra_megabytes": memory.for_each_contender(partial(_peak_megabytes, job)),
+        }

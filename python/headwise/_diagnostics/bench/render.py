@@ -61,8 +61,8 @@ def as_table(name: str, table: dict[str, Any]) -> Table | str:
         return f"{name}: skipped, since it {table['skipped']}"
     if table["error"]:
         return f"{name}: void, since the results differ"
-    if name == "memory":
-        title = "memory: peak MB beyond inputs, output and gradients"
+    if name.endswith("memory"):
+        title = f"{name}: peak MB beyond {'inputs, output and gradients' if name == 'memory' else 'the loaded model'}"
         result = Table(
             "", "Shape", OURS, "PyTorch", title=title, title_justify="left", box=box.SIMPLE_HEAD, min_width=len(title)
         )

@@ -18,7 +18,7 @@ from .workload import Limits, Workload, is_installed, measure, report_table
 
 TABLE_NAMES = (*TABLES, "cache", "layer", "model", "epoch", "stats", "memory", "distributed", "scaling")
 #: They fetch models, and take many minutes, so they run only when named.
-HOST_TABLES = ("models", "llama", "onnx")
+HOST_TABLES = ("models", "models-memory", "llama", "onnx")
 #: By module, the distribution's name.
 _PEERS = {name: name for name in ("torch", "onnxruntime", "openvino", "transformers")} | {
     "llama_cpp": "llama-cpp-python"
@@ -60,7 +60,7 @@ def _obstacle(table: str, shapes: Sequence[Shape]) -> str | None:
         return "needs PyTorch"
     if table == "model" and not is_installed("transformers"):
         return "needs transformers"
-    return "needs Linux" if table == "memory" and not memory.is_measurable() else None
+    return "needs Linux" if table.endswith("memory") and not memory.is_measurable() else None
 
 
 def _rows(
@@ -74,6 +74,10 @@ def _rows(
     if table == "memory":
         on_row(table)
         return [memory.peak_memory(shape) for shape in memory.SHAPES]
+    if table == "models-memory":
+        from .padded_batches import padded_memory
+
+        return list(padded_memory(on_row))
     if table == "distributed":
         from .distributed import measure_ranks
 

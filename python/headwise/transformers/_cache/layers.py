@@ -9,21 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
-from transformers.cache_utils import (
-    CacheLayerMixin,
-    DynamicCache,
-    DynamicLayer,
-    DynamicSlidingWindowLayer,
-    EncoderDecoderCache,
-)
+from transformers.cache_utils import CacheLayerMixin, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from .._engine.blocks import BLOCK_SIZE, Kind, check_kind, shape_of_numbers
-from ..torch import _compat, _tensors
-from ..torch._quantized import dequantize
-from ._growth import Growth, compact
-from ._lazy import Blocks, LazyTensor
-from ._model_code import caller_of, is_model_code
-from ._version import TOO_OLD
+from ..._engine.blocks import BLOCK_SIZE, Kind, check_kind, shape_of_numbers
+from ...torch import _tensors
+from ...torch._compat import is_traced
+from ...torch._quantized import dequantize
+from .. import _compat
+from .._lazy_tensor import Blocks, LazyTensor
+from .._model_code import caller_of, is_model_code
+from .growth import Growth, compact
 
 
 def _dequantized(blocks: Blocks, dtype: torch.dtype) -> Tensor:
@@ -108,7 +103,7 @@ class GrowingLayer(DynamicLayer):  # type: ignore[misc]
         if self.kind is None:
             return stored
         blocks = Blocks(stored, self.kind)
-        if _compat.is_traced():
+        if is_traced():
             return _dequantized(blocks, like.dtype)
         build = functools.partial(_dequantized, blocks, like.dtype)
         return LazyTensor(blocks, build, (*stored.shape[:-1], like.shape[-1]), like.dtype, like.device)
@@ -125,8 +120,8 @@ class GrowingLayer(DynamicLayer):  # type: ignore[misc]
         self._growth = Growth(self.kind)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Only the tokens are saved, and not the memory around them."""
-        state = {name: x for name, x in vars(self).items() if name not in ("_keys", "_values", "_growth")}
+        """Only the tokens are saved, and not the memory around them, which 0.2.0 called `_rooms`."""
+        state = {name: x for name, x in vars(self).items() if name not in ("_keys", "_values", "_growth", "_rooms")}
         return state | {"keys": compact(self._keys), "values": compact(self._values)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -169,9 +164,7 @@ class Cache(DynamicCache):  # type: ignore[misc]
             check_kind(kind)
         super().__init__(config=config)
         self.kind = kind
-        if TOO_OLD:
-            _tensors.fall_back(f"{TOO_OLD}, so a cache stays transformers' own, and is not quantized")
-        else:
+        if _compat.CACHE_LAYERS.holds():
             self._replace_layers(_layers_read_directly(config.get_text_config(decoder=True)))
 
     def _replace_layers(self, left: Container[int]) -> None:
@@ -189,16 +182,10 @@ class Cache(DynamicCache):  # type: ignore[misc]
             self.layer_class_to_replicate = functools.partial(GrowingLayer, self.kind)
 
 
-def patch_cross_attention() -> None:
+@_compat.JOIN_CACHES
+def _join_unquantized(initialize: Any, cache: Any, /, *args: Any, **kwargs: Any) -> None:
     """Every encoder-decoder reads its cross-attention's layers directly, so they are never quantized."""
-    initialize = EncoderDecoderCache.__init__
-
-    @functools.wraps(initialize)
-    def initialize_unquantized(self: Any, *args: Any, **kwargs: Any) -> None:
-        initialize(self, *args, **kwargs)
-        if isinstance(self.cross_attention_cache, Cache):
-            for layer in self.cross_attention_cache.layers:
-                if isinstance(layer, GrowingLayer):
-                    layer.unquantize()
-
-    EncoderDecoderCache.__init__ = initialize_unquantized
+    initialize(cache, *args, **kwargs)
+    for layer in getattr(getattr(cache, "cross_attention_cache", None), "layers", ()):
+        if isinstance(layer, GrowingLayer):
+            layer.unquantize()

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from . import _loading
+from .._model_code import vocabulary
 
 IGNORED_LABEL = -100
 #: A span's score at the padding. It loses to every real token's, and the sum of two is finite in float16.
@@ -17,7 +17,7 @@ _OF_ONE_TEXT = {"input_ids", "inputs_embeds", "attention_mask", "token_type_ids"
 
 #: The token from which a model's head sums up a text. CLIP's is the first end token, or that of the highest number.
 #: "last" is the last token that is no filler, and "final" the batch's last position, which SigLIP reads.
-Pooling = Literal["first", "last", "end", "highest", "final", "both ends"] | None
+Pooling = Literal["first", "end", "highest", "last", "final", "both ends"] | None
 #: How many places before a label the token may stand that predicts it. Empty if a label is for a whole text, and None
 #: if that is not known.
 LabelShifts = tuple[int, ...] | None
@@ -27,6 +27,12 @@ def end_token(config: Any) -> int:
     """−1 if it has none, or several."""
     token = getattr(config, "eos_token_id", None)
     return token if isinstance(token, int) and 0 <= token < config.vocab_size else -1
+
+
+def with_positions(real: Tensor, positions: Tensor) -> Tensor:
+    """`real`, and true at `positions` too, which are `[batch or 1, count]`."""
+    length = real.shape[1]
+    return real | (torch.arange(length) == positions.cpu()[..., None] % length).any(1)
 
 
 def pooled_positions(model: Any, pooling: Pooling, tokens: Tensor | None) -> Tensor | None:
@@ -50,7 +56,7 @@ def padding_in_loss(model: Any, arguments: Mapping[str, Any], shifts: LabelShift
     if arguments.get("start_positions") is not None:
         return "the loss of an answer's span counts the padding"
     if (chosen := arguments.get("logits_to_keep")) is not None:
-        real = real[:, -chosen:] if isinstance(chosen, int) else real[:, chosen]
+        real = real[:, -chosen:] if isinstance(chosen, int) else real[:, chosen.cpu()]
     for name, labels in arguments.items():
         if "label" not in name or not isinstance(labels, Tensor):
             continue
@@ -70,8 +76,10 @@ def padding_in_loss(model: Any, arguments: Mapping[str, Any], shifts: LabelShift
     return None
 
 
-def takes_another_text(model: nn.Module, arguments: Mapping[str, Any], shape: torch.Size) -> bool:
-    """Whether a user's own model is given more of this `[batch, length]` than one text, and so may return that."""
+def takes_another_text(model: Any, arguments: Mapping[str, Any], shape: torch.Size) -> bool:
+    """Whether a model is given more of this `[batch, length]` than one text, and so may return that."""
+    if model.config.is_encoder_decoder:
+        return True
     return not type(model).forward.__module__.startswith("transformers.") and any(
         isinstance(x, Tensor) and x.shape[:2] == shape and name not in _OF_ONE_TEXT and "label" not in name
         for name, x in arguments.items()
@@ -79,9 +87,7 @@ def takes_another_text(model: nn.Module, arguments: Mapping[str, Any], shape: to
 
 
 def _finds_spans(kind: Any) -> bool:
-    return (
-        "start_logits" in _loading.vocabulary(kind) or "start_positions" in inspect.signature(kind.forward).parameters
-    )
+    return "start_logits" in vocabulary(kind) or "start_positions" in inspect.signature(kind.forward).parameters
 
 
 def without_answers_in_padding(model: nn.Module, output: Any, real: Tensor) -> Any:
@@ -95,7 +101,7 @@ def without_answers_in_padding(model: nn.Module, output: Any, real: Tensor) -> A
         for name in {"start_logits", "end_logits"} & output.keys():
             output[name] = lowered(output[name])
     elif isinstance(output, tuple) and _finds_spans(type(model)):
-        return _like(output, [lowered(x) for x in output])
+        return tuple_like(output, [lowered(x) for x in output])
     return output
 
 
@@ -113,13 +119,19 @@ def with_zeros_at_padding(output: Any, kept: Tensor, done: list[Tensor]) -> Any:
             copies[id(x)] = x.where(kept[..., None].to(x.device), 0)
         return copies.get(id(x), x)
 
+    def without_queries(x: Any) -> Any:
+        """Maps that need a gradient stay the very tensors too."""
+        is_plain = isinstance(x, Tensor) and x.dim() == 4 and x.shape[::2] == kept.shape and not x.requires_grad
+        return x.where(kept[:, None, :, None].to(x.device), 0) if is_plain else x
+
     if isinstance(output, dict):
         for name, value in list(output.items()):
-            output[name] = zeroed(value)
+            is_map = name == "attentions" and type(value) is tuple
+            output[name] = tuple(map(without_queries, value)) if is_map else zeroed(value)
         return output
-    return _like(output, [zeroed(x) for x in output]) if isinstance(output, tuple) else zeroed(output)
+    return tuple_like(output, [zeroed(x) for x in output]) if isinstance(output, tuple) else zeroed(output)
 
 
-def _like(output: tuple[Any, ...], parts: list[Any]) -> Any:
+def tuple_like(output: Any, parts: list[Any]) -> Any:
     """A named tuple stays one."""
-    return getattr(output, "_make", tuple)(parts)
+    return getattr(output, "_make", type(output))(parts)

@@ -1,21 +1,21 @@
-"""What transformers' dynamic cache layers do, in memory with room to spare."""
+"""What transformers' dynamic cache layers do, in memory with spare capacity."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._room import Room
+from .buffer import TokenBuffer
 
 
 class Growth:
     """The memory behind one layer's `keys` and `values`. The layer is a `DynamicLayer`, and may be a sliding one."""
 
     def __init__(self, kind: str | None = None) -> None:
-        self._keys, self._values = Room(kind), Room(kind)
+        self._keys, self._values = TokenBuffer(kind), TokenBuffer(kind)
 
-    def update(self, layer: Any, key_states: Tensor, value_states: Tensor) -> tuple[Tensor, Tensor]:
-        """Appends the tokens, and returns what their queries attend to, as it is stored."""
+    def update(self, layer: Any, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        """Appends the tokens, and returns what their queries attend to, as it is stored. The host reads no more."""
         if not layer.is_initialized:
             layer.lazy_initialization(key_states, value_states)
         keys, values = self._keys.appended(layer.keys, key_states), self._values.appended(layer.values, value_states)
@@ -31,10 +31,10 @@ class Growth:
             )
         return _last(keys, reach + count), _last(values, reach + count)
 
-    def reorder(self, layer: Any, entries: Tensor) -> None:
+    def reorder(self, layer: Any, beam_idx: Tensor) -> None:
         if layer.get_seq_length() > 0:
-            layer.keys = self._keys.reordered(layer.keys, entries.to(layer.keys.device))
-            layer.values = self._values.reordered(layer.values, entries.to(layer.values.device))
+            layer.keys = self._keys.reordered(layer.keys, beam_idx.to(layer.keys.device))
+            layer.values = self._values.reordered(layer.values, beam_idx.to(layer.values.device))
 
 
 def _last(x: Tensor, count: int) -> Tensor:

@@ -15,8 +15,6 @@ class LazyTensor(Tensor):
     _build: Callable[[], Tensor]
     _dense: Tensor | None
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
     def __new__(
         cls, compact: Any, build: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device
     ) -> "LazyTensor":

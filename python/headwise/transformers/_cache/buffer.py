@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _core
-from .._engine.blocks import shape_of_bytes
-from ..torch import _compat
-from ..torch._quantized import quantize
+from ... import _core
+from ..._engine.blocks import shape_of_bytes
+from ...torch import _compat
+from ...torch._quantized import quantize
+from .._compat import USE_COUNT, count_views
 
 
-class Room:
+class TokenBuffer:
     """Memory for `[batch, heads, tokens, size]`, with space to spare. With a kind, it holds quantized bytes.
 
     Its owner keeps a view, which it may slice or replace. No view that anyone holds ever changes, as with `torch.cat`.
@@ -68,7 +69,7 @@ class Room:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts afresh from its owner's view."""
-        return Room, (self._kind,)
+        return TokenBuffer, (self._kind,)
 
     def _continues(self, held: Tensor, new: Tensor) -> bool:
         shape = new.shape if self._kind is None else shape_of_bytes(new.shape, self._kind)
@@ -91,8 +92,8 @@ class Room:
         first, memory = self._place_of(held), self._memory
         if first is not None and (torch.is_inference_mode_enabled() or not memory.is_inference()):
             end = first + held.shape[-2]
-            # After a crop, only if nothing else can see what was cut off: the memory, `held` and this storage remain.
-            is_free = end == self._end or torch._C._storage_Use_Count(memory.untyped_storage()._cdata) <= 3
+            # After a crop, only if nothing else can see what was cut off, so that the memory and `held` remain.
+            is_free = end == self._end or (USE_COUNT.holds() and count_views(memory) <= 2)
             if is_free and end + count <= memory.shape[-2]:
                 self._end = end
                 return first
@@ -111,3 +112,7 @@ class Room:
 def _capacity(tokens: int) -> int:
     """A token is copied about eight times in all, however many follow it."""
     return tokens + tokens // 8 + 64
+
+
+#: Its name in the pickles of 0.2.0.
+Room = TokenBuffer

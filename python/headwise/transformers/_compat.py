@@ -1,0 +1,376 @@
+"""Every private name and every patch of transformers that Headwise uses, and what it assumes of each.
+
+A missing name is never an error here. It fails the check of the assumption that needs it, and callers ask that first.
+"""
+
+import functools
+import inspect
+import operator
+import pickle
+import pkgutil
+from collections.abc import Callable, Collection, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from .._engine.hosts import Assumption, constant_when_compiled, too_old_reason
+from .._engine.options import Options
+from ._lazy_tensor import LazyTensor
+
+NAME = "headwise"
+#: What older releases pass to attention has not been checked, so no assumption holds for them.
+TOO_OLD = too_old_reason("transformers", transformers.__version__) or too_old_reason("torch", torch.__version__)
+_RUNS_EAGER = "models run their eager attention"
+
+
+def _find(path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return None
+
+
+def _assume(name: str, purpose: str, otherwise: str, host: str = "transformers") -> Callable[[Any], Assumption]:
+    return functools.partial(Assumption, host, name, purpose, otherwise, mismatch=TOO_OLD)
+
+
+def _parameters(function: Any) -> list[str]:
+    return list(inspect.signature(function).parameters)
+
+
+#: The ids of the patches that transformers has called. That shows that it still uses those methods.
+_called: set[int] = set()
+
+
+def _were_called(*patches: "Patch") -> bool:
+    return _called.issuperset(map(id, patches))
+
+
+class Patch:
+    """A method for which transformers has no hook. As a decorator, it wraps that method if it exists.
+
+    The decorated function gets the host's method and then its arguments. It must do as before for other models.
+    """
+
+    def __init__(self, owner: str, name: str) -> None:
+        self.owner, self.name = _find(f"transformers{owner}"), name
+
+    def __call__(self, replacement: Callable[..., Any]) -> Callable[..., Any]:
+        member, key = getattr(self.owner, self.name, None), id(self)  # A compiler cannot trace a closure over `self`.
+        original: Any = member.fset if isinstance(member, property) else member
+
+        @functools.wraps(original)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                _called.add(key)
+            return replacement(original, *args, **kwargs)
+
+        if original is not None:
+            setattr(self.owner, self.name, member.setter(patched) if isinstance(member, property) else patched)
+        return replacement
+
+
+# Loading. transformers accepts any registered name for any model, so Headwise must look at each as it is built.
+
+CHOOSE_ATTENTION = Patch(":PreTrainedModel", "get_correct_attn_implementation")
+POST_INIT = Patch(":PreTrainedModel", "post_init")
+SWITCH_ATTENTION = Patch(":PreTrainedModel", "set_attn_implementation")
+SET_IMPLEMENTATION = Patch(":PreTrainedConfig", "_attn_implementation")
+CONFIG_STATE = Patch(":PreTrainedConfig", "__getstate__")
+_STORED_NAME = "_attn_implementation_internal"
+
+
+def implementation(config: Any) -> str | None:
+    return getattr(config, "_attn_implementation", None)
+
+
+def set_implementation(config: Any, name: str) -> None:
+    """Unlike `set_attn_implementation`, it needs no source file of the model's class."""
+    config._attn_implementation = name
+
+
+def with_stored_name(state: Any, name: str) -> Any:
+    """The pickled state of a config, with `name` in place of ours."""
+    return state | {_STORED_NAME: name} if state and state.get(_STORED_NAME) == NAME else state
+
+
+@_assume("how it builds and switches a model", "finds the models that Headwise cannot serve", _RUNS_EAGER)
+def LOADING() -> bool:
+    model = transformers.PreTrainedModel(transformers.PreTrainedConfig(attn_implementation="eager"))
+    model.post_init()
+    model.set_attn_implementation("eager")
+    patches = CHOOSE_ATTENTION, POST_INIT, SWITCH_ATTENTION, SET_IMPLEMENTATION
+    return implementation(model.config) == "eager" and _were_called(*patches)
+
+
+@_assume("how it pickles a config", "lets a pickled model import Headwise", "import Headwise before you unpickle one")
+def PICKLING() -> bool:
+    return b"headwise.transformers" in pickle.dumps(transformers.PreTrainedConfig(attn_implementation=NAME))
+
+
+# The outputs that a call collects from its layers.
+
+_collector = _find("transformers.utils.output_capturing:_active_collector")
+#: Marks a model whose layers have the hooks that collect.
+COLLECTING_MARK = "_output_capturing_hooks_installed"
+
+
+def recorded_outputs() -> Collection[str]:
+    """What transformers is collecting from the layers in this call, such as "attentions"."""
+    if torch.compiler.is_compiling() and not getattr(_collector, "compiling", False):
+        return ()
+    return _collector.get() or ()
+
+
+@_assume("how it collects outputs", "tells when a call asks for attention maps", _RUNS_EAGER)
+def COLLECTING() -> bool:
+    seen: list[str] = []
+
+    class Probe(transformers.PreTrainedModel):  # type: ignore[misc]
+        _can_record_outputs = {"attentions": nn.Identity}  # noqa: RUF012
+
+        @_find("transformers.utils.output_capturing:capture_outputs")  # type: ignore[untyped-decorator]
+        def forward(self, **_: Any) -> Any:
+            seen.extend(recorded_outputs())
+            return {}
+
+    Probe(transformers.PreTrainedConfig(attn_implementation="eager"))(output_attentions=True)
+    return seen == ["attentions"]
+
+
+# Masks. transformers composes a mask from small functions, which are known by their code and their closures.
+
+masking_utils = _find("transformers.masking_utils")
+#: The factories, with arguments that make each return a sample of its inner function.
+_FACTORIES = {
+    "and_masks": (),
+    "sliding_window_overlay": (0,),
+    "sliding_window_bidirectional_overlay": (0,),
+    "packed_sequence_mask_function": (None,),
+    "remap_positions_for_packed_sequence": (None, None),
+}
+#: By its code, the name of a function or of its factory. `MASKS` fills it.
+_mask_kinds: dict[Any, str] = {}
+
+
+def _conjuncts(function: Callable[..., Any], remapped: bool = False) -> Iterator[tuple[str | None, dict[str, Any]]]:
+    """The kinds and closures of the functions whose AND is `function`. The kind is None for an unknown one."""
+    kind = _mask_kinds.get(getattr(function, "__code__", None))
+    if kind is None or (remapped and kind == "packed_sequence_mask_function"):
+        yield None, {}
+        return
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    closure = {name: cell.cell_contents for name, cell in cells}
+    if kind == "and_masks":
+        for part in closure["mask_functions"]:
+            yield from _conjuncts(part, remapped)
+        return
+    yield kind, closure
+    if kind == "remap_positions_for_packed_sequence":
+        yield from _conjuncts(closure["mask_function"], True)
+
+
+def recognise(function: Callable[..., Any]) -> Options | None:
+    """The options that mean the same as a mask function, or None if there are none."""
+    causal, lefts, rights, segments, positions = False, [], [], None, []
+    for kind, closure in _conjuncts(function):
+        if kind == "causal_mask_function":
+            causal = True
+        elif kind == "sliding_window_overlay":
+            lefts.append(closure["sliding_window"] - 1)
+        elif kind == "sliding_window_bidirectional_overlay":
+            lefts.append(closure["sliding_window"])
+            rights.append(closure["sliding_window"])
+        elif kind == "packed_sequence_mask_function" and segments is None:
+            segments = closure["packed_sequence_mask"]
+        elif kind == "remap_positions_for_packed_sequence":
+            positions.append(closure["position_ids"])
+        elif kind != "bidirectional_mask_function":
+            return None
+    if segments is None:
+        is_exact = not positions
+    else:  # Positions that count up by one within each segment leave every distance in it as it was.
+        steps = segments.diff()
+        is_exact = bool((steps >= 0).all()) and all(((ids.diff() == 1) | (steps != 0)).all() for ids in positions)
+    options = Options(causal=causal, left=min(lefts, default=None), right=min(rights, default=None), segments=segments)
+    return options if is_exact and (options.left or 0) >= 0 else None
+
+
+def padding_of(attention_mask: Tensor, kv_length: int, kv_offset: int) -> Tensor:
+    """`[batch, 1, 1, keys]` booleans. They are a copy, since the caller may refill theirs before the backward pass."""
+    padding: Tensor = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    return padding[:, None, None, kv_offset : kv_offset + kv_length].to(torch.bool, copy=True)
+
+
+def _matches_eager(function: Callable[..., Any], q_offset: int, kv_offset: int) -> bool:
+    """Whether the options for `function` give transformers' own mask, on 8 × 8 with padding."""
+    if (options := recognise(function)) is None:
+        return False
+    real = torch.arange(8 + kv_offset)[None] != 2
+    ahead = torch.arange(8) + kv_offset - torch.arange(8)[:, None] - q_offset
+    right = 0 if options.causal else 99 if options.right is None else options.right
+    visible = padding_of(real, 8, kv_offset) & (ahead <= right) & (-ahead <= (options.left or 99))
+    if options.segments is not None:
+        visible &= options.segments == options.segments.T
+    sizes = {"batch_size": 1, "q_length": 8, "kv_length": 8, "q_offset": q_offset, "kv_offset": kv_offset}
+    build = functools.partial(masking_utils.eager_mask, **sizes, mask_function=function, attention_mask=real)
+    lazy = LazyTensor(options, build, (1, 1, 8, 8), torch.float32, real.device)
+    return torch.equal(lazy + 0, torch.where(visible, 0, torch.finfo(torch.float32).min))
+
+
+@_assume("its mask functions", "passes their patterns on without a dense mask", "attention gets eager's dense mask")
+def MASKS() -> bool:
+    host = masking_utils
+    samples = {name: getattr(host, name) for name in ("causal_mask_function", "bidirectional_mask_function")}
+    plain = [*samples.values(), host.sliding_window_causal_mask_function(3)]
+    plain.append(host.sliding_window_bidirectional_mask_function(2))
+    samples |= {name: getattr(host, name)(*sample) for name, sample in _FACTORIES.items() if hasattr(host, name)}
+    _mask_kinds.update({function.__code__: name for name, function in samples.items()})
+    texts, positions = torch.tensor([[0, 0, 0, 1, 1, 1, 1, 1]]), torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]])
+    remap = getattr(host, "remap_positions_for_packed_sequence", lambda function, _: function)
+    packed = [host.and_masks(remap(x, positions), host.packed_sequence_mask_function(texts)) for x in plain]
+    return all(_matches_eager(x, 0, 0) for x in plain + packed) and all(_matches_eager(x, 4, 1) for x in plain)
+
+
+# Whether a model has changed our mask in place. These names are PyTorch's.
+
+_comptime = _find("torch._dynamo.comptime:comptime")
+_answers: list[bool] = []
+
+
+def _was_never_written(x: Tensor) -> bool:
+    return not x.is_inference() and x._version == 0
+
+
+def _look_at_mask(context: Any) -> None:
+    try:
+        mask = context.get_local("mask")
+        node, fake = mask.as_proxy().node, mask.as_fake()
+        # PyTorch 2.10 records `x[index] = number` without running it on the stand-in.
+        assigned = (x.args[0] for x in node.graph.find_nodes(op="call_function", target=operator.setitem))
+        is_assigned = any(_find("torch._C:_is_alias_of")(x.meta["example_value"], fake) for x in assigned)
+        _answers.append(node.op != "placeholder" and _was_never_written(fake) and not is_assigned)
+    except (AttributeError, KeyError, TypeError):  # The compiler has changed, so the dense mask counts.
+        _answers.append(False)
+
+
+@constant_when_compiled
+def _take_answer() -> bool:
+    return _answers.pop()
+
+
+def is_unchanged(mask: Tensor) -> bool:
+    """To traced code a tensor's version is an unknown number, so the compiler is asked to look at its own stand-in."""
+    if not VERSIONS.holds():
+        return False
+    if not torch.compiler.is_dynamo_compiling():
+        return _was_never_written(mask)
+    _comptime(_look_at_mask)
+    return _take_answer()
+
+
+@_assume("its tensors' versions", "shows that a model left a traced mask alone", "that mask is dense", "torch")
+def VERSIONS() -> bool:
+    return _was_never_written(x := torch.zeros(2)) and not _was_never_written(x.add_(1)) and callable(_comptime)
+
+
+# Caches. `generate` must return transformers' own classes, so their methods are patched to use spare capacity.
+
+GENERATE = Patch(":GenerationMixin", "generate")
+PREPARE_CACHE = Patch(":GenerationMixin", "_prepare_cache_for_generation")
+UPDATE_LAYER = Patch(".cache_utils:DynamicLayer", "update")
+UPDATE_SLIDING_LAYER = Patch(".cache_utils:DynamicSlidingWindowLayer", "update")
+REORDER_LAYER = Patch(".cache_utils:CacheLayerMixin", "reorder_cache")
+JOIN_CACHES = Patch(":EncoderDecoderCache", "__init__")
+
+
+@_assume("its dynamic cache layers", "appends to them in place", "caches stay transformers' own, and are not quantized")
+def CACHE_LAYERS() -> bool:
+    """They must do what `Growth` does, and keep no other state."""
+    x = torch.arange(12.0).view(2, 1, 6, 1)
+    full, sliding, recording = UPDATE_LAYER.owner(), UPDATE_SLIDING_LAYER.owner(3), UPDATE_SLIDING_LAYER.owner(3)
+    recording.record_past = True
+    for layer, returned, kept in ((full, 6, 6), (sliding, 4, 2), (recording, 4, 6)):
+        layer.update(x[:, :, :4], -x[:, :, :4])
+        before = dict(vars(layer))
+        found = [*layer.update(x[:, :, 4:], -x[:, :, 4:])]
+        layer.reorder_cache(torch.tensor([1, 0]))
+        found += [layer.keys.flip(0), layer.values.flip(0)]
+        expected = [sign * x[:, :, -count:] for count in (returned, kept) for sign in (1, -1)]
+        changed = {name for name, value in vars(layer).items() if value is not before.get(name)}
+        if (
+            not all(map(torch.equal, found, expected))
+            or changed != {"keys", "values", *(["cumulative_length"] if layer.is_sliding else [])}
+            or layer.get_seq_length() != 6
+            or _parameters(layer.update) != ["key_states", "value_states", "args", "kwargs"]
+        ):
+            return False
+    return _were_called(UPDATE_LAYER, UPDATE_SLIDING_LAYER, REORDER_LAYER)
+
+
+@_assume("how generate makes its cache", "gives that cache spare capacity", "it is copied for each token")
+def GENERATION() -> bool:
+    prepare, generate = (inspect.unwrap(getattr(x.owner, x.name)) for x in (PREPARE_CACHE, GENERATE))
+    is_called = PREPARE_CACHE.name in generate.__code__.co_names
+    return is_called and _parameters(prepare)[1:3] == ["generation_config", "model_kwargs"]
+
+
+def count_views(x: Tensor) -> int:
+    """How many tensors share the memory of `x`, itself included. Ask `USE_COUNT` first."""
+    return int(torch._C._storage_Use_Count(x.untyped_storage()._cdata)) - 1
+
+
+@_assume("its count of a storage's users", "reuses a cropped cache's memory", "a crop leads to a copy", "torch")
+def USE_COUNT() -> bool:
+    memory = torch.zeros(4)
+    views = [memory[:1], memory[1:].detach()]
+    shared = count_views(memory)
+    views.clear()
+    return (shared, count_views(memory)) == (3, 1)
+
+
+# Continuous batching. It takes only a few names of attention, and gathers every request's keys at each step.
+
+CHOOSE_FOR_BATCHING = Patch(".generation.continuous_batching:ContinuousBatchingManager", "switch_to_cb_friendly_attn")
+UPDATE_PAGES = Patch(".generation.continuous_batching:PagedAttentionCache", "update")
+FullAllocator = _find("transformers.generation.continuous_batching.cache_allocators:FullAttentionCacheAllocator")
+
+
+def takes_bounds(model: Any) -> bool:
+    """Models that can take flash attention hand the requests' bounds on to their attention."""
+    return bool(getattr(model, "_supports_flash_attn", False))
+
+
+def lend_to_host(manager: Any, model: Any, choose: Callable[[], None]) -> None:
+    """Lets the manager `choose` among transformers' own attention, and put ours back when it stops."""
+    model.set_attn_implementation("sdpa" if getattr(model, "_supports_sdpa", False) else "eager")
+    choose()
+    manager._original_attn_impl = NAME
+
+
+@_assume("its paged cache", "lets continuous batching read pages in place", "that runs on transformers' attention")
+def PAGES() -> bool:
+    """It must hand the step's indices to the layer's allocator, and do nothing more."""
+    seen: list[Any] = []
+
+    def update(*given: Any) -> Any:
+        seen.extend([x.flatten().tolist() if isinstance(x, Tensor) else x for x in given])
+        return given[:2]
+
+    cache, x = object.__new__(UPDATE_PAGES.owner), torch.arange(4.0).view(1, 2, 2, 1)
+    cache.config, cache.layer_to_allocator = None, {0: SimpleNamespace(index=0, layer_type="full", update=update)}
+    step = {"read_index": ["read"], "write_index": ["write"], "cu_seq_lens_k": {"full": x}, "max_length_k": {"full": 0}}
+    keys, _ = cache.update(x, x + 4, 0, step)
+    is_same = seen == [[0, 2, 1, 3], [4, 6, 5, 7], 0, "read", "write"] and torch.equal(keys, x)
+    is_same &= _parameters(cache.update) == ["key_states", "value_states", "layer_idx", "kwargs"]
+    return is_same and _were_called(UPDATE_PAGES) and callable(FullAllocator.get_cache_for_block_table)
+
+
+def is_checkpointed_reentrantly(model: nn.Module) -> bool:
+    """If the keyword cannot be found, it may be."""
+    functions = (vars(x).get("_gradient_checkpointing_func") for x in model.modules())
+    is_on = model.training and getattr(model, "is_gradient_checkpointing", False)
+    return is_on and not any(getattr(x, "keywords", {}).get("use_reentrant") is False for x in functions)

@@ -1,0 +1,166 @@
+"""Settles whether a model's real tokens depend on its padding, and gives it the `forward` methods that skip that."""
+
+from collections.abc import Iterator
+from typing import Any, TypeGuard, TypeVar
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from .. import _compat, _loading
+from .arguments import UnsupportedError
+from .forward import HeadForward, ModelForward, installed_forward, is_innermost, takes_tokens
+from .holders import ends_read, is_users
+from .run import Findings
+from .split import NOT_PLAIN
+from .trial import PaddingIsReadError, takes, try_out, twin_of
+
+Model = TypeVar("Model", bound=nn.Module)
+
+#: By the module of PyTorch that defines them, the layers that read other tokens than their own.
+_MIXERS = {
+    "torch.nn.modules.conv": "a convolution",
+    "torch.nn.modules.pooling": "pooling",
+    "torch.nn.modules.rnn": "recurrent",
+    "torch.nn.modules.batchnorm": "a norm over all tokens",
+    "torch.nn.modules.instancenorm": "a norm over all tokens",
+}
+#: By a setting in its config, how a model depends on the padded length in ways that a short trial cannot show.
+_DEPENDS_ON_LENGTH = {
+    "chunk_size_feed_forward": "chunk_size_feed_forward splits the tokens by the padded length; set it to 0",
+    "num_hashes": "its attention sorts the padded batch into buckets",
+    "num_landmarks": "its attention averages segments of the padded length",
+    "num_block_per_row": "its attention picks blocks of the padded length",
+    "moe_eval_capacity_token_fraction": "its experts' capacity is a share of the padded batch",
+}
+
+
+def unpad(model: Model) -> Model:
+    """Make `model` skip the padding of its batches. It works in place, and returns `model`.
+
+    Calls take the usual padded batch and give the usual outputs, with zeros at the padding. The scores of an answer's
+    span are −10,000 there. `model` is a transformers model, or a module that holds some, such as a
+    `SentenceTransformer`. If such a module's code reads the batch's first or last position, that position keeps the
+    stock model's value even where it is padding. Attention that Headwise can serve is switched to it.
+
+    Raises:
+        ValueError: If the real tokens depend on the padding. The model is then unchanged.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
+    parts = outermost_models(model)
+    if not parts:
+        raise ValueError(f"{type(model).__name__} holds no transformers model to unpad")
+    ends = ends_read(x for x in _down_to_models(model) if x not in parts)
+    trials = []
+    for part in parts:
+        try:
+            trials.append(_tried(part))
+        except UnsupportedError as error:
+            reason = f"{error}{_advice(model, part, error)}"
+            raise ValueError(f"cannot unpad {type(part).__name__}: {reason}") from error.__cause__
+    for part, (backbones, findings) in zip(parts, trials, strict=True):
+        earlier = getattr(installed_forward(part), "findings", findings).ends
+        _install(part, backbones, findings._replace(ends=tuple(ends.union(earlier))))
+        _loading.review(part)
+    return model
+
+
+def outermost_models(module: nn.Module) -> list[Any]:
+    return [x for x in dict.fromkeys(_down_to_models(module)) if _can_be_tried(x)]
+
+
+def _can_be_tried(module: nn.Module) -> TypeGuard[PreTrainedModel]:
+    """A user's subclass with arguments of its own counts as a plain module around the models that it holds."""
+    if not isinstance(module, PreTrainedModel):
+        return False
+    is_usual = not is_users(type(module).forward) or takes(module, "input_ids", "attention_mask")
+    return is_usual or _loading.models_in(module) == [module]
+
+
+def _down_to_models(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost transformers models, and every module outside them."""
+    yield module
+    if not _can_be_tried(module):
+        for child in module.children():
+            yield from _down_to_models(child)
+
+
+def _passes(model: Any) -> bool:
+    try:
+        _tried(model)
+    except UnsupportedError:
+        return False
+    return True
+
+
+def _advice(model: nn.Module, refused: PreTrainedModel, error: UnsupportedError) -> str:
+    backbones = [x for x in _loading.models_in(refused) if is_innermost(x)]
+    if isinstance(error, PaddingIsReadError):
+        if refused not in backbones and not refused.config.is_encoder_decoder and all(map(_passes, backbones)):
+            return ". Its head reads the outputs at the padding, so leave those out there with attention_mask"
+        mixer = next((x for backbone in backbones for x in _mixers(backbone)), None)
+        return f"{f', and {mixer}' if mixer else ''}. To pad less, put texts of like length in each batch"
+    tower = getattr(refused, "text_model", None)
+    if isinstance(tower, PreTrainedModel) and _passes(tower):
+        name = next(name for name, x in model.named_modules(prefix="model") if x is tower)
+        return f"; unpad its text tower, {name}, instead"
+    return ""
+
+
+def _mixers(model: nn.Module) -> Iterator[str]:
+    for name, module in model.named_modules():
+        yield from (f"{name} is {_MIXERS[x.__module__]}" for x in type(module).__mro__ if x.__module__ in _MIXERS)
+
+
+def _unsupported_reason(backbone: Any) -> str | None:
+    """What the trial could miss."""
+    config = backbone.config
+    if getattr(config, "attention_type", None) == "block_sparse":
+        return 'its sparse attention reads the last block of the padded batch; use attention_type="original_full"'
+    for mixer in _mixers(backbone):
+        if "norm" in mixer.rpartition(" is ")[2]:
+            return f"{mixer}, which counts the padding in training"
+        if backbone.dtype.itemsize < 4:
+            return f"{mixer}, and a trial in 16 bits could miss that it reads the padding; unpad it in float32 first"
+    return next((reason for name, reason in _DEPENDS_ON_LENGTH.items() if getattr(config, name, None)), None)
+
+
+def _install(model: PreTrainedModel, backbones: list[str], findings: Findings) -> None:
+    """`backbones` are the names of the models that run in groups."""
+    is_served, head = _loading.unsupported_reason(model) is None, model.get_output_embeddings()
+    if type(head) is nn.Linear and installed_forward(head) is None:
+        head.forward = HeadForward(head)  # type: ignore[method-assign]
+    chosen = [model.get_submodule(name) for name in backbones]
+    for part in _loading.models_in(model):
+        if is_served:
+            _compat.set_implementation(part.config, _compat.NAME)
+        if any(x in chosen for x in part.modules()):
+            forward: Any = installed_forward(part)
+            if forward is None:
+                forward = part.forward = ModelForward(part)
+            forward.is_backbone = part in chosen
+            forward.findings = findings if part is model else findings._replace(label_shifts=None, ends=())
+
+
+def _tried(model: PreTrainedModel) -> tuple[list[str], Findings]:
+    """The names of its backbones, and what the trial found."""
+    if model.main_input_name != "input_ids":
+        raise UnsupportedError(f"it takes {model.main_input_name}, not tokens")
+    models = {name: x for name, x in model.named_modules() if isinstance(x, PreTrainedModel) and takes_tokens(x)}
+    backbones = [name for name, x in models.items() if is_innermost(x)]
+    if not backbones:
+        raise UnsupportedError("it takes no attention_mask for its input_ids, so it reads padding like any token")
+    for name in backbones:
+        if reason := _unsupported_reason(models[name]):
+            raise UnsupportedError(reason)
+    while True:
+        twin = twin_of(model)
+        _install(twin, backbones, Findings())
+        try:
+            return backbones, try_out(twin)
+        except UnsupportedError as error:
+            # A model that builds its backbone's masks, as many for images and text do, takes the backbone's place.
+            around = [name for name in models if backbones[0].startswith(f"{name}.")]
+            if str(error) != NOT_PLAIN or not around:
+                raise
+            backbones = around[-1:]

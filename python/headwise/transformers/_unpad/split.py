@@ -1,0 +1,187 @@
+"""Runs one call of a backbone in groups, or says why it cannot be."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache
+
+from ..._engine import hooks
+from ...torch._compat import is_transformed
+from .. import _compat
+from .arguments import UnsupportedError, cut_arguments, first_columns, lists_by_row, only_rows_of
+from .groups import Group, call_cost, ends_of, plan_groups
+from .heads import padding_in_loss
+from .holders import is_users
+from .outputs import Joiner, empty_cache_like, is_joinable
+from .run import Run, Tokens
+
+NOT_PLAIN = "its mask is not a plain one of padding, [batch, length]"
+
+
+def _is_on(run: Run, flag: str) -> bool:
+    given = run.arguments.get(flag)
+    value = getattr(run.model.config, flag, False) if given is None else given
+    return value is not None and value is not False
+
+
+def _given_cache(arguments: Mapping[str, Any]) -> tuple[str, Any]:
+    return next(((name, x) for name, x in arguments.items() if isinstance(x, Cache)), ("", None))
+
+
+def _real_tokens(arguments: Mapping[str, Any]) -> Tensor | None:
+    """`[batch, length]` booleans on the CPU, or None if the call has no padding, of its own or of its encoder."""
+    mask, encoder_mask = arguments.get("attention_mask"), arguments.get("encoder_attention_mask")
+    tokens = arguments.get("inputs_embeds") if arguments.get("input_ids") is None else arguments["input_ids"]
+    if not isinstance(tokens, Tensor) or tokens.dim() < 2 or tokens.numel() == 0:
+        return None
+    masks, shape, cache = (
+        [x for x in (mask, encoder_mask) if x is not None],
+        tokens.shape[:2],
+        _given_cache(arguments)[1],
+    )
+    if not masks or (shape[1] == 1 and mask is not None):  # A step of generation has only real tokens.
+        return None
+    if not all(isinstance(x, Tensor) and x.dim() == 2 and len(x) == shape[0] for x in masks):
+        raise UnsupportedError(NOT_PLAIN)
+    if is_transformed() or torch.jit.is_tracing() or any(type(x) is not Tensor or x.is_meta for x in masks):  # type: ignore[attr-defined]
+        raise UnsupportedError("it is being traced")
+    if all(x.all() for x in masks):
+        return None
+    if mask is not None and mask.shape != shape and not mask[:, -shape[1] :].all():
+        raise UnsupportedError("it continues from a cache")
+    if (mask is not None and mask.shape != shape) or (
+        cache is not None and is_joinable(cache) and cache.get_seq_length()
+    ):
+        return None
+    return torch.ones(shape, dtype=torch.bool) if mask is None else mask.cpu() != 0
+
+
+def _longest_with_fixed_frequencies(config: Any) -> float:
+    """Some rotary embeddings change for all tokens once the batch's last position is past a limit."""
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    limits = [getattr(config, "max_trained_positions", None)]
+    for settings in [x for x in (rope, *rope.values()) if isinstance(x, dict)]:
+        if any(word in str(settings.get("rope_type", settings.get("type"))) for word in ("dynamic", "longrope")):
+            limits += [settings.get("original_max_position_embeddings"), config.max_position_embeddings]
+            limits += [getattr(config, "original_max_position_embeddings", None)]
+    return min(filter(None, limits), default=float("inf"))
+
+
+def _unsupported_reason(run: Run, real: Tensor, declared: Mapping[str, Any]) -> str | None:
+    """Why the padding of this call counts, or its groups could not be joined."""
+    model, arguments, cache = run.model, run.arguments, _given_cache(run.arguments)[1]
+    is_decoder = arguments.get("encoder_hidden_states") is not None
+    # An encoder-decoder's labels are its decoder's.
+    for caller in (x for x in run.outwards() if is_decoder or not x.model.config.is_encoder_decoder):
+        if reason := padding_in_loss(caller.model, caller.arguments, caller.findings.label_shifts, real):
+            return reason
+    flags = {x for x in (*arguments, *vars(model.config)) if x.startswith("output_")}
+    for flag in sorted(flags - {"output_hidden_states", "output_attentions", "output_past"}):
+        if arguments.get(flag, getattr(model.config, flag, None)) is True:
+            return f"it returns {flag.removeprefix('output_')}"
+    fills_cache = cache is not None or ("use_cache" in declared and _is_on(run, "use_cache"))
+    if fills_cache and not (run.root.findings.joins_caches and (cache is None or is_joinable(cache))):
+        return "it fills a cache that cannot be split by rows; pass use_cache=False if you do not need one"
+    positions = arguments.get("position_ids")
+    longest = _longest_with_fixed_frequencies(model.config)
+    if longest < float("inf") and longest < (real.shape[1] if positions is None else int(positions.max()) + 1):
+        return f"past {longest} positions, its rotary frequencies depend on the padded length"
+    return None
+
+
+def _has_users_hook(module: nn.Module) -> bool:
+    kinds = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return any(is_users(getattr(hook, "func", hook)) for kind in kinds for hook in list(kind.values()))
+
+
+def _reason_for_one_call(run: Run) -> str | None:
+    """Why the batch must stay whole, though nothing reads its padding."""
+    model = run.model
+    layers = {id(x) for stack in model.modules() if isinstance(stack, nn.ModuleList) for x in stack}
+    parts = {id(x) for layer in model.modules() if id(layer) in layers for x in layer.modules()} - layers
+    for name, module in model.named_modules():
+        if module is not model and id(module) not in parts and _has_users_hook(module):
+            return f"a hook on {name} expects the whole batch"
+    if torch.is_grad_enabled() and not model.training and _is_on(run.root, "output_hidden_states"):
+        return "its hidden states may need gradients; use torch.no_grad() if they do not"
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        kinds = {kind.__module__ for x in model.modules() for kind in type(x).__mro__}
+        if any(x.startswith("torch.distributed.fsdp") for x in kinds):
+            return "its weights are sharded, so every process must make as many calls"
+        if torch.is_grad_enabled() and _compat.is_checkpointed_reentrantly(model):
+            return "DistributedDataParallel lets a reentrant checkpoint run only once; pass use_reentrant=False"
+    return None
+
+
+def _plan(run: Run, tokens: Tokens) -> list[Group]:
+    # A padding token that a head reads may depend on its whole row: if it sees no key, eager averages them all.
+    needed = tokens.kept | (tokens.kept & ~tokens.real).any(1, keepdim=True)
+    if run.root.findings.reads_neighbours:
+        needed[:, 1:] |= tokens.kept[:, :-1]
+        needed[:, :-1] |= tokens.kept[:, 1:]
+    starts = first_columns(needed, run.root.findings.left_cut, run.arguments, run.model.config)
+    encoder_lengths = torch.zeros(len(needed), dtype=torch.int64)
+    if (encoded := run.arguments.get("encoder_attention_mask")) is not None:
+        encoder_lengths = ends_of(encoded.cpu() != 0)
+        encoder_lengths[encoder_lengths == 0] = encoded.shape[1]
+    cost = run.root.call_cost
+    return plan_groups(needed, starts, encoder_lengths, call_cost(run.model) if cost is None else cost)
+
+
+def _in_groups(run: Run, groups: list[Group], kept: Tensor, forward: Callable[..., Any], declared: Any) -> Any:
+    arguments, (cache_name, cache) = dict(run.arguments), _given_cache(run.arguments)
+    takes_columns = run.root.findings.left_cut == "columns" and "position_ids" in declared
+    if takes_columns and arguments.get("position_ids") is None and any(x.columns[:, 0].any() for x in groups):
+        arguments["position_ids"] = torch.arange(kept.shape[1], device=arguments["attention_mask"].device)
+    lists, outputs = lists_by_row(run.model), []
+    caches = [{} if cache is None else {cache_name: empty_cache_like(cache)} for _ in groups]
+    for group, own_cache in zip(groups, caches, strict=True):
+        with only_rows_of(group, kept.shape, lists):
+            outputs.append(forward(cut_arguments(arguments, group, kept.shape, declared) | own_cache))
+    encoded = arguments.get("encoder_hidden_states")
+    joiner = Joiner(groups, kept, 0 if encoded is None else encoded.shape[1], run.model.config)
+    if cache is not None:
+        joiner.joined[id(caches[0][cache_name])] = cache
+    output = joiner.join(outputs)
+    if cache is not None:  # Last, so that the call can still start again on the whole batch.
+        joiner.fill(cache, [x[cache_name] for x in caches])
+    run.note_zeroed(list(joiner.joined.values()))
+    return output
+
+
+def _tokens(run: Run, declared: Mapping[str, Any]) -> Tokens | None:
+    if not run.root.may_split or (real := _real_tokens(run.arguments)) is None:
+        return None
+    if reason := _unsupported_reason(run, real, declared):
+        raise UnsupportedError(reason)
+    root = run.root
+    # Where `generate` cannot ask for the last position alone, a cache is the sign that it reads that.
+    may_generate = _given_cache(run.arguments)[1] is not None and root.model.can_generate()
+    if may_generate and "logits_to_keep" not in inspect.signature(root.model.forward).parameters:
+        root.findings = root.findings._replace(ends=(*root.findings.ends, -1))
+    return run.tokens_of(real)
+
+
+def run_backbone(run: Run, forward: Callable[[Mapping[str, Any]], Any], declared: Mapping[str, Any]) -> Any:
+    """`forward` takes the arguments by name, and `declared` are its parameters."""
+    tokens, groups = None, []
+    try:
+        tokens = _tokens(run, declared)
+        # Maps keep the tokens' usual places.
+        if tokens is not None and not hooks.is_observed() and not _is_on(run, "output_attentions"):
+            groups = _plan(run, tokens)
+            if groups[0].columns.shape == tokens.kept.shape:
+                groups = []
+            elif reason := _reason_for_one_call(run):
+                run.root.decline(reason)
+                groups = []
+        output = _in_groups(run, groups, tokens.kept, forward, declared) if tokens and groups else None
+    except UnsupportedError as error:
+        run.root.decline(str(error))
+        tokens, groups = None, []
+    for caller in run.outwards():
+        caller.texts.append(tokens)
+    return output if groups else forward(run.arguments)
