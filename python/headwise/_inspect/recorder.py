@@ -119,6 +119,7 @@ class Recorder:
         return self in _in_force() and self._ownership is not None and self._ownership.has(module)
 
     def _enter(self, name: str, embeds: bool, module: Any, arguments: tuple[Any, ...]) -> None:
+        """A module's forward pre-hook. The outermost module begins a new run."""
         run = self._pass
         is_running = any(x is module for x, _ in run.stack)
         if is_running and is_called_within_itself(module):
@@ -263,6 +264,7 @@ class Recorder:
             record.key_ids = encoder.key_ids
 
     def _observe(self, call: _Call, output: Any) -> Any:
+        """Records one call, and returns its output with the heads changed."""
         run = self._pass
         number, name = self._place(run, call.owner)
         record, earlier = AttentionRecord.of_call(name, call.q, call.k, call.options), self._calls.get(number)
@@ -295,6 +297,7 @@ class Recorder:
         return output
 
     def _changed(self, number: int, record: AttentionRecord, output: Any) -> Any:
+        """The output with this layer's heads replaced and silenced."""
         interventions = self._pass.interventions
         interventions.add_to_mean(number, record, output)
         output = interventions.replaced(number, record, output)

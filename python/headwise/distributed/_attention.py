@@ -43,6 +43,7 @@ def _check_own(q: Any, k: Any, v: Any, options: Options) -> None:
 
 
 def _describe(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: str, is_seed_given: bool) -> Facts:
+    """What this rank tells the others. All must agree on the part under "same" before any keys travel."""
     same: Facts = {"the function": "attention", "layout": layout}
     same |= {name: outline(x, -2) for name, x in (("q", q), ("k", k), ("v", v))}
     facts: Facts = {"same": same, "queries": q.shape[-2], "keys": k.shape[-2]}

@@ -57,6 +57,7 @@ class Ring:
     shape: tuple[int, ...]
 
     def _own(self, *tensors: Tensor) -> list[Keys]:
+        """This rank's tensors, cut into its chunks of keys."""
         return [
             Keys(range(first, first + size), tuple(x.narrow(-2, start, size) for x in tensors))
             for first, start, size in self.key_chunks

@@ -76,6 +76,7 @@ def checked_call(
 def forward(
     q: Tensor, k: Tensor, v: Tensor | None, options: Options, rows: Tensor | None, want_lse: bool, want_statistics: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The output, and the log-sum-exp and the statistics where they are wanted."""
     if reason := _device.unsupported_reason(q, k, v, options):
         report_fallback(reason)
         check_call(q, k, v, options, rows)

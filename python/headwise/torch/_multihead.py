@@ -123,6 +123,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         return tuple(functional.linear(*parts) for parts in zip((query, key, value), weights, biases, strict=True))
 
     def _split_heads(self, x: Tensor, batched: bool, batch_first: bool) -> Tensor:
+        """As `[batch, heads, length, size]`, without a copy."""
         x = x.reshape(*x.shape[:-1], self.num_heads, self.head_dim)
         if not batched:
             return x.transpose(0, 1)[None]
@@ -223,6 +224,7 @@ def convert(model: Model) -> Model:
 
 
 def _right_switch(model: nn.Module, subclasses: list[str]) -> str:
+    """Advice for a model that `convert` has nothing to do with."""
     packages = {base.__module__.partition(".")[0] for module in model.modules() for base in type(module).__mro__}
     if "transformers" in packages:
         return (

@@ -28,6 +28,7 @@ def _example(argument: Any, axis: Any) -> Any:
 
 
 def _one_by_one(operator: Callable[..., Any], size: int, axes: Sequence[Any], arguments: Sequence[Any]) -> Results:
+    """A call for each sample, where they cannot be folded into one."""
     results = [
         operator(
             *(x.select(axis, index) if isinstance(axis, int) else x for x, axis in zip(arguments, axes, strict=True))

@@ -38,6 +38,7 @@ def has_fused_operator(
 
 
 def can_express(q: Tensor, k: Tensor, v: Tensor | None, options: Options, want_lse: bool) -> bool:
+    """Whether PyTorch's function, with a mask that is built here, gives the contract's result."""
     if v is None or want_lse or any(getattr(options, name) is not default for name, default in _UNKNOWN):
         return False
     if not q.dtype == k.dtype == v.dtype:
@@ -57,6 +58,7 @@ def _has_kernel(q: Tensor, v: Tensor, bias: Tensor | None) -> bool:
 
 
 def _in_four_axes(call: Call, x: Tensor, may_broadcast: bool = False) -> Tensor:
+    """As `[batch, heads, length, size]`, the only shape that PyTorch's fused kernels take."""
     if x.dim() < 4:
         x = x[(None,) * (4 - x.dim())]
     batch = call.heads[:-1] or [1]
@@ -67,6 +69,7 @@ def _in_four_axes(call: Call, x: Tensor, may_broadcast: bool = False) -> Tensor:
 
 
 def is_top_left_causal(call: Call, block: Block) -> bool:
+    """Whether PyTorch's `is_causal` hides exactly what the options hide in this block, so that no mask is needed."""
     options, (left, right) = call.options, call.sides(block)
     others = (left, options.mask, options.bias, options.offsets, options.key_lengths, options.segments)
     if right is None or any(x is not None for x in others):
@@ -75,6 +78,7 @@ def is_top_left_causal(call: Call, block: Block) -> bool:
 
 
 def _attend_block(call: Call, block: Block, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """One call of PyTorch's attention, with all the options that hide keys made into one mask."""
     options = call.options
     if block is not WHOLE:
         q, k, v = q[:, :, block.rows], k[:, :, block.keys], v[:, :, block.keys]
@@ -153,6 +157,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, want_lse: bool, ro
 
 
 def _needs_no_mask_of_pairs(call: Call) -> bool:
+    """Whether the positions make no mask with a row for each query."""
     options = call.options
     return is_top_left_causal(call, WHOLE) or (
         options.left is None and options.right is None and options.segments is None

@@ -62,6 +62,8 @@ def _attention(
     enable_gqa: bool = False,
     **unknown: Any,
 ) -> Tensor:
+    """The kernel of `aten::scaled_dot_product_attention`, on the CPU and for its autograd."""
+
     def stock() -> Tensor:
         arguments = (q, k, v, attn_mask, dropout_p, is_causal)
         output: Tensor = _compat.decomposed_attention(*arguments, scale=scale, enable_gqa=enable_gqa, **unknown)

@@ -38,6 +38,7 @@ def _multi_head_attention(
     average_weights: bool = True,
     mask_type: int | None = None,
 ) -> Any:
+    """The whole layer, on `[batch, length, width]` or a nested batch. PyTorch keeps any call that it would refuse."""
     # PyTorch's layers come here only for self-attention.
     is_usual = query is key is value and query.dim() == 3 and query.dtype in FLOATS and query.numel() > 0
     if not is_usual or heads < 1 or width % heads or input_weight.shape != (3 * width, width):

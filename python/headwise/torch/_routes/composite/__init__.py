@@ -19,6 +19,7 @@ from .formats import dequantized
 
 
 def _as_numbers(k: Any, v: Any, options: Options) -> tuple[Any, Any, Options]:
+    """k and v dequantized, and the options without their kinds."""
     plain = options._replace(key_kind=None, value_kind=None)
     return dequantized(k, options.key_kind), dequantized(v, options.value_kind), plain
 
@@ -49,6 +50,7 @@ def _own_heads(x: Any, sequence: int) -> Any:
 
 
 def _sequences(k: Tensor, options: Options) -> Iterator[_Sequence]:
+    """Those of a ragged call. Reading the starts waits for the device."""
     query_starts = options.query_starts.tolist()
     key_starts = query_starts if options.key_starts is None else options.key_starts.tolist()
     lengths = None if options.key_lengths is None else options.key_lengths.tolist()

@@ -44,10 +44,12 @@ def _by_key_head(x: Tensor, shared: Tensor) -> Tensor:
 
 
 def times(x: Tensor, shared: Tensor) -> Tensor:
+    """`x @ shared`, where `shared` may have fewer heads than `x`."""
     return (_by_key_head(x, shared) @ shared).reshape(*x.shape[:-1], shared.shape[-1])
 
 
 def _widened(x: Any, q: Tensor) -> Any:
+    """In the type that sums are kept in."""
     return None if x is None else x.to(torch.float64 if q.dtype == torch.float64 else torch.float32)
 
 
@@ -64,6 +66,7 @@ class _Pass:
         return scaled
 
     def softmax(self, block: Block, want_lse: bool) -> _Softmax:
+        """The block's weights, `[..., heads, rows, keys]`, in the order of the contract: cap, bias, ALiBi, masks, sinks."""
         call, options = self.call, self.call.options
         scores = times(self.queries(block), self.k[..., block.keys, :].transpose(-1, -2))
         visible, capped, lift = call.visible(block), None, None
