@@ -1,4 +1,7 @@
-"""Checks that includes and imports point only down the layers of docs/architecture.md, and form no cycle."""
+"""Checks that includes and imports point only down the layers of docs/architecture.md, and form no cycle.
+
+It also keeps the hosts' private names in their `_compat.py`.
+"""
 
 import ast
 import graphlib
@@ -62,6 +65,12 @@ PYTHON_USERS = {
 }
 
 
+#: Only the files below may use a private name of these hosts.
+GUARDED_HOSTS = ("torch", "transformers", "keras")
+#: `keras.py` is its own `_compat.py`. A tensor subclass cannot be written without private names.
+PRIVATE_NAME_USERS = r"\w+/_compat\.py|keras\.py|transformers/_lazy_tensor\.py"
+
+
 def _layer_of(path: str, layers: Sequence[Sequence[str]]) -> tuple[int, str] | None:
     places = ((depth, name) for depth, names in enumerate(layers) for name in names)
     return next((place for place in places if re.match(rf"{place[1]}[/.]", path)), None)
@@ -110,6 +119,21 @@ def _imported_names(file: Path, package: Sequence[str]) -> Iterator[list[str]]:
             yield from ([*base, *module, alias.name] for alias in node.names)
 
 
+def _private_names(file: Path) -> Iterator[str]:
+    """A host's, where they are imported or are reached from an imported name. An object's attribute is not seen."""
+    nodes = list(ast.walk(ast.parse(file.read_text())))
+    imported = {
+        alias.asname or alias.name.partition(".")[0]: name
+        for node in nodes
+        if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and node.level == 0)
+        for alias in node.names
+        if (name := f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".")).partition(".")[0] in GUARDED_HOSTS
+    }
+    paths = (ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute))
+    names = {*imported.values(), *(path for path in paths if path.partition(".")[0] in imported)}
+    return (name for name in sorted(names) if re.fullmatch(r"[\w.]*\._[a-zA-Z][\w.]*", name))
+
+
 def _file_of(name: Sequence[str], package: Path) -> str:
     """The innermost module on the way to `name`."""
     stem = "/".join(name)
@@ -128,6 +152,8 @@ def python_faults(root: Path) -> Iterator[str]:
                 uses[path].add(_file_of(rest, package))
             elif not re.match(PYTHON_USERS.get(top, ""), path):
                 yield f"{path} imports {top}"
+        if not re.match(PRIVATE_NAME_USERS, path):
+            yield from (f"{path} uses the private name {name}" for name in _private_names(file))
     yield from _order_faults(uses, PYTHON_LAYERS)
 
 

@@ -25,6 +25,8 @@ ROOT = Path(__file__).parents[2]
         ("python/headwise/_io/files.py", "import headwise", "not below it"),
         ("python/headwise/_engine/scalars.py", "from .options import Options", "cycle"),
         ("python/headwise/_models/model.py", "import torch.nn", "imports torch"),
+        ("python/headwise/torch/_sdpa.py", "torch._C._has_storage", "private name torch._C"),
+        ("python/headwise/distributed/_ring.py", "from torch._guards import tracing", "private name torch._guards"),
         ("python/headwise/_other.py", "", "in no layer"),
     ],
 )
