@@ -66,7 +66,7 @@ class _Pass:
         return scaled
 
     def softmax(self, block: Block, want_lse: bool) -> _Softmax:
-        """The block's weights, `[..., heads, rows, keys]`, in the order of the contract: cap, bias, ALiBi, masks, sinks."""
+        """The block's weights, `[..., heads, rows, keys]`. Cap, bias, ALiBi, masks and sinks apply in turn."""
         call, options = self.call, self.call.options
         scores = times(self.queries(block), self.k[..., block.keys, :].transpose(-1, -2))
         visible, capped, lift = call.visible(block), None, None
