@@ -9,6 +9,7 @@ from torch.nn import functional
 
 import headwise
 import headwise.torch
+from headwise._engine.options import KEYWORDS
 from headwise.torch._routes import host
 
 
@@ -96,3 +97,34 @@ def test_memory_is_linear():
     """)
     assert len(printed.split()) == 4
     assert max(map(float, printed.split())) < 256  # The scores alone are 512.
+
+
+OPTION_VALUES = {
+    "mask": torch.eye(9) == 0,
+    "bias": torch.eye(9),
+    "causal": True,
+    "window": (1, 2),
+    "offset": -2,
+    "key_lengths": torch.tensor([5, 7]),
+    "segments": torch.arange(9).expand(2, 9) // 4,
+    "scale": 2.0,
+    "softcap": 1.0,
+    "alibi": torch.tensor([0.5, 1.0, 2.0]),
+    "sinks": torch.zeros(3),
+    "dropout": 0.5,
+    "seed": 2,
+}
+
+
+@pytest.mark.parametrize("name", KEYWORDS)
+def test_every_option_has_the_same_effect_as_on_the_kernels(name, monkeypatch):
+    inputs = qkv(2, 3, 9, 4, grad=True)
+
+    def results(**options):
+        output = headwise.attention(*inputs, **{"window": (5, 5), "dropout": 0.1, "seed": 1} | options)
+        return output, *torch.autograd.grad(output.square().sum(), inputs)
+
+    composite = results(**{name: OPTION_VALUES[name]})
+    assert not torch.allclose(composite[0], results()[0])
+    monkeypatch.setenv("HEADWISE_FORCE_FALLBACK", "0")
+    torch.testing.assert_close(results(**{name: OPTION_VALUES[name]}), composite)

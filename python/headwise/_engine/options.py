@@ -1,6 +1,7 @@
 """The table of options, and the check of their Python types. The engine checks their shapes and values.
 
-The operators' schema, `vmap`, DTensors, the ring, `capture` and the signature of `attention` all follow the table.
+The operators' schema, `vmap`, DTensors, the ring and `capture` all follow the table. The signature of `attention`
+follows `OptionArguments`.
 """
 
 from collections.abc import Mapping, Sequence

@@ -21,7 +21,11 @@ _flops.register()
 
 
 def choose_route(q: Any, k: Any, v: Any, options: Options, want_lse: bool) -> tuple[Callable[..., Any], str, bool]:
-    """The function that runs a call, the reason for it, and whether that is a fallback, which the user is told of."""
+    """The function that runs a call, the reason for it, and whether that is a fallback, which the user is told of.
+
+    A route's `attend` only computes, and its `record` also adds a node to autograd's graph.
+    """
+    # Whether a tracer, a transform, a dispatch mode or the profiler is on, which must see the call as an operator.
     is_watched = _compat.is_watched()
     if not (is_watched or want_lse or options.dropout or hooks.profiles or _device.IS_EMULATED):
         is_plain, has_arrays, is_trained = _core.describe_call(q, k, v, options, torch.is_grad_enabled())
@@ -94,8 +98,10 @@ def unsupported_reason(q: Tensor, v: Tensor | None) -> str | None:
 
 
 def reason_to_decline(q: Tensor, k: Tensor, v: Tensor, is_trained: bool, is_fused: bool = True) -> str | None:
-    """Why the switch leaves a call to PyTorch. `is_fused` says that PyTorch has a fused kernel for it, since its other
-    path is always slower."""
+    """Why the switch leaves a call to PyTorch: it is unsupported, or slower here.
+
+    `is_fused` says that PyTorch has a fused kernel for it. Its other path is always slower.
+    """
     if reason := unsupported_reason(q, v) or _device.unsupported_reason(q):
         return reason
     reason = _slower(q, k, is_trained) if is_fused else None
@@ -103,7 +109,7 @@ def reason_to_decline(q: Tensor, k: Tensor, v: Tensor, is_trained: bool, is_fuse
 
 
 def _slower(q: Tensor, k: Tensor, is_trained: bool) -> str | None:
-    """docs/speed.md has the measurements. A tiny call is not worth handing back, which costs more than it loses."""
+    """docs/speed.md has the measurements. Tiny calls are left out on purpose: handing one back costs more still."""
     queries, size = q.shape[-2:]
     if q.dtype.itemsize == 2:
         return None

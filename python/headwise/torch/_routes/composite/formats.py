@@ -50,8 +50,14 @@ FORMATS = {
 }
 
 
+def _format(kind: str) -> Format:
+    if kind not in FORMATS:
+        raise ValueError(f"kind is {kind!r}, which only the kernels have; here, expected one of {', '.join(FORMATS)}")
+    return FORMATS[kind]
+
+
 def quantized(x: Tensor, kind: str) -> Tensor:
-    return FORMATS[kind].encode(x.detach().float().unflatten(-1, (x.shape[-1] // BLOCK_SIZE, BLOCK_SIZE))).flatten(-2)
+    return _format(kind).encode(x.detach().float().unflatten(-1, (x.shape[-1] // BLOCK_SIZE, BLOCK_SIZE))).flatten(-2)
 
 
 def dequantized(data: Any, kind: str | None) -> Any:
@@ -59,4 +65,4 @@ def dequantized(data: Any, kind: str | None) -> Any:
     if kind is None or data is None:
         return data
     size = block_bytes(kind)
-    return FORMATS[kind].decode(data.unflatten(-1, (data.shape[-1] // size, size))).flatten(-2)
+    return _format(kind).decode(data.unflatten(-1, (data.shape[-1] // size, size))).flatten(-2)
