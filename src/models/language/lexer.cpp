@@ -79,7 +79,7 @@ class Lexer {
     }
     if (!is_utf8(text_.substr(start)))
       source_.error(start, "this character has no meaning here, and the file is not UTF-8; save it as UTF-8");
-    source_.error(start, "this character has no meaning here");
+    source_.error(start, "this character has no meaning here; only a string in quotes may hold it");
   }
 
   Token read_number(Location start) {

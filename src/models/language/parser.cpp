@@ -154,6 +154,8 @@ class Parser {
       }
       if (!accept(",;") && !sees_key(closing)) break;
     }
+    if (closing == "}" && sees(":=") && !result.empty() && result.back().key.empty())
+      source_.error(result.back().at, R"(a key that is not a plain name or number needs quotes, as in {"B-PER": 5})");
     close(closing, opened);
     return result;
   }

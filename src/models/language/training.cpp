@@ -115,7 +115,8 @@ Loss read_loss(Source& source, const Value& call, const Graph& graph) {
 }
 
 void read_class_weight(const Source& source, const Value& map, Training& training) {
-  constexpr std::string_view expected = "expected a weight for each class, such as class_weight: {0: 1, spam: 5}";
+  constexpr std::string_view expected =
+      R"(expected a weight for each class, such as class_weight: {0: 1, spam: 5, "very good": 2})";
   if (training.loss == Loss::mean_squared_error)
     source.error(map.key_at, "class_weight needs a cross-entropy, since the mean squared error has no classes");
   if (map.kind != Value::Kind::map) source.error(map.at, expected);
