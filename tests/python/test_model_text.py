@@ -74,6 +74,34 @@ def test_strings_in_memory_and_json_lines_give_what_a_csv_gives():
     np.testing.assert_allclose(one_hot.predict(TEXTS), expected.predict(TEXTS), atol=1e-6)
 
 
+def test_rows_that_are_no_texts_get_no_prediction(cli):
+    model = trained(CLASSIFIER, write("d.csv", "text,label\ngood day,True\nbad day,False\n"), checkpoint="m")
+    assert model.classes == trained(CLASSIFIER, ["good day", "bad day"], np.array([True, False])).classes
+    good, blank, bad = model.predict(["good day", "", "bad day"])
+    write("joined.csv", "text,label\ngood day,True\nText,label\n,\nbad day,False\n")
+    columns = {"text": ["good day", "text", "", "bad day"], "label": ["True", "label", "", "False"]}
+    fenced = write("fenced.csv", "```csv\ntext\ngood day\ntext\n\nbad day\n```\n\n")
+    for data in ("joined.csv", columns, fenced):
+        np.testing.assert_allclose(model.predict(data), [good, [np.nan] * 2, blank, bad], atol=1e-6)
+    cli("run", "m", "--data", "joined.csv", "-o", "out.csv")
+    assert Path("out.csv").read_text().splitlines()[2] == ",,3,Text,label"
+    with pytest.raises(ValueError, match="line 3: it has no key 'text'"):
+        model.predict(write("d.jsonl", '{"text": "a"}\n{"text": null}\n{}'))
+
+
+@pytest.mark.parametrize(
+    ("words", "tags", "message"),
+    [
+        (["a b", "c d"], ["O O", "O"], "2 words and 1 tag$"),
+        (["a b", "c d"], ["O", "O"], "2 words and 1 tag; for one label a text"),
+        (["a", float("nan")], ["O", "O"], "0 words and 1 tag; if pandas took"),
+    ],
+)
+def test_a_tagger_advises_only_what_fits(words, tags, message):
+    with pytest.raises(ValueError, match=message):
+        trained(TAGGER, words, tags)
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
@@ -83,6 +111,8 @@ def test_strings_in_memory_and_json_lines_give_what_a_csv_gives():
         (TEXTS, "no label"),
         ('{"text": "a b", "label": 1}\n\n{"text": "c', r"d\.jsonl, line 3: it is not JSON"),
         ('{"text": "a b", "label": 1}\n{"text": "c d"}', "line 2: the label is missing"),
+        ('{"text": "a b", "label": 1}\n{"txt": "c d", "label": 0}', r"d\.jsonl, line 2: it has no key 'text'"),
+        ([{"label": 1}, {"text": "a b", "label": 0}], "index 0: it has no key 'text'"),
         ('[{"text": "a b", "label": 1}]', "line 1: it is not an object"),
         ('{"text": "a \\ud800", "label": 1}', "line 1: it has half of a surrogate pair"),
         pytest.param('{"text": ' + "[" * 10**5, "line 1: it is nested too deep", id="deep"),
@@ -185,6 +215,9 @@ def test_a_translator_translates_a_file(cli):
     write("new.csv", [("german", "english"), (targets[1], sources[1]), ("", ""), ("", sources[0]), ("Tag", sources[0])])
     assert "1 of 2 translations match" in cli("run", "m", "--data", "new.csv", "-o", "out.csv").out
     assert predictions() == [written[1], "", written[0], written[0]]
+    cli("run", "m", "--data", "new.csv", "-o", "out.npy")
+    np.testing.assert_array_equal(np.load("out.npy"), model.predict("new.csv"))
+    assert np.isnan(np.load("out.npy")).any(axis=(1, 2)).tolist() == [False, True, True, False]
     assert model.predict(["", "good day", ""]).tolist() == ["", "guten Tag!", ""]
     assert "2 translations reached the most" in cli("run", "m", "--data", "d.csv", "--max-tokens", 1).err
     assert "cannot hold" in cli("run", "m", "--data", write("one.csv", "good day\n"), "-o", "o.npy", status=2).err
@@ -218,6 +251,7 @@ def test_attention_layers_are_named_as_in_the_summary(cli):
     names += ["transformer_decoder_1.self_attention", "transformer_decoder_1.cross_attention"]
     printed = cli("prune", "m", "--data", "d.csv", "--keep", 5, "-o", "small").out
     assert [line.split()[0] for line in printed.splitlines()[:4]] == names
+    assert "keeps 1 of 2 heads: head " in printed and "keeps 2 of 2 heads: heads 0, 1" in printed
     with headwise.capture(model) as recorded:
         model.predict("d.csv")
     assert list(recorded.layers) == names

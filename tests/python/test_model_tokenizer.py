@@ -90,6 +90,20 @@ def test_a_translator_has_a_tokenizer_for_each_side(unit, second, tmp_path):
     assert [own.ids for own in exported(model, tmp_path).encode_batch(sources)] == expected["x"]
     target = exported(model, tmp_path, "target.tokenizer.json")
     assert [own.ids for own in target.encode_batch([*targets[:-20], *[sentence] * 20])] == expected["target"]
-    assert target.decode(target.encode(sentence).ids[1:]) == (
-        sentence if unit != "words" else sentence.replace(": ", ":")
-    )
+    ids = target.encode(sentence).ids
+    assert target.decode([*ids, 0, 3, *ids, 0]) == (sentence if unit != "words" else sentence.replace(": ", ":"))
+    if unit == "characters":
+        assert target.decode(target.encode("<pad><start>").ids) == "<pad><start>"
+
+
+def test_the_library_joins_words_as_we_do(tmp_path):
+    sentences = ['"Hallo", so "er".', "3,14 or 1,200.5 at 12:30", "May 5, 2020, 7 (a 'b')", "¿a = -5, E-Mail…?"]
+    layers = "Embedding(60, 4, true) PositionalEncoding() TransformerEncoder(1) TransformerDecoder(1) Output(60)"
+    model = headwise.Model(network(layers, "(None,)"))
+    ids_of(model, sentences, ["„ 一 v1 3km \n a", *sentences[1:]], learn=True, unit="words")
+    target = exported(model, tmp_path, "target.tokenizer.json")
+    assert [target.decode(target.encode(text).ids) for text in sentences] == sentences
+    texts = [model.generate("a", max_tokens=60, temperature=100, seed=seed) for seed in range(300)]
+    texts = [text for text in texts if 1 not in target.encode(text).ids]  # An apostrophe may have joined a word.
+    assert sum(map(len, texts)) > 10_000
+    assert [target.decode(target.encode(text).ids) for text in texts] == texts

@@ -228,6 +228,32 @@ def test_the_best_weights_are_restored_however_the_run_ends(stopping, epochs):
     assert model.train(OVERFITTED["validation"], epochs=1)[-1]["loss"] == min(losses)
 
 
+def test_a_new_model_resumes_its_checkpoint_and_replaces_no_other(tmp_path):
+    path, whole = tmp_path / "m", tmp_path / "whole"
+    overfitting("").train(**OVERFITTED, epochs=2, checkpoint=path, resume=True)
+    before, model, other = path.read_bytes(), overfitting(""), overfitting("")
+    other.train([[2.0]], [1.0], epochs=3)
+    for each, message in ((model, "other data"), (other, "a finished run"), (overfitting("batch_size: 1"), "network")):
+        with pytest.raises(ValueError, match=message):
+            each.train([[2.0]], [1.0], epochs=4, checkpoint=path, resume=True)
+    assert (path.read_bytes(), model.history) == (before, [])
+    history = model.train(**OVERFITTED, epochs=4, checkpoint=path, resume=True)
+    assert history == overfitting("").train(**OVERFITTED, epochs=4, checkpoint=whole)
+    assert path.read_bytes() == whole.read_bytes()
+    path.write_bytes(before[:-1])
+    with pytest.raises(ValueError, match="cannot resume from"):
+        overfitting("").train(**OVERFITTED, checkpoint=path, resume=True)
+    assert len(overfitting("").train(**OVERFITTED, epochs=1, checkpoint=path, resume=True, force=True)) == 1
+
+
+@pytest.mark.parametrize("restoring", ["", "restore_best_weights: true"])
+def test_a_run_that_stopped_early_at_its_last_epoch_resumes_to_the_same_file(restoring, tmp_path):
+    for name, epochs in (("whole", 9), ("cut", 5), ("cut", 9)):
+        model = overfitting(f"early_stopping: 2 {restoring}")
+        assert len(model.train(**OVERFITTED, epochs=epochs, checkpoint=tmp_path / name, resume=True)) == 5
+    assert (tmp_path / "cut").read_bytes() == (tmp_path / "whole").read_bytes()
+
+
 @pytest.mark.parametrize("stop", [2, 5])
 @pytest.mark.parametrize("is_interrupted", [True, False])
 def test_a_run_that_restores_its_best_weights_resumes_to_the_same_file(stop, is_interrupted, tmp_path):

@@ -149,9 +149,9 @@ def test_an_unfinished_run_is_not_lost(cli):
     for start in ("n.neural", "cut"):
         message = cli("train", start, "--data", "d.csv", "-o", "cut", status=2).err
         assert "cut holds an unfinished run, at epoch 1 of 3" in message
-    for resume in (False, True):
+    for resume, seed in ((False, 0), (True, 1)):
         with pytest.raises(ValueError, match="unfinished run"):
-            headwise.Model(SOURCE).train("d.csv", checkpoint="cut", resume=resume)
+            headwise.Model(SOURCE, seed=seed).train("d.csv", checkpoint="cut", resume=resume)
     assert Path("cut").read_bytes() == before
     assert "epoch 3/3" in cli("train", "n.neural", "--data", "d.csv", "-o", "cut", "--resume").out
     Path("cut").write_bytes(before)

@@ -38,7 +38,7 @@ def cell_text(value: Any) -> str:
         return json.dumps(value, ensure_ascii=False, default=str)
     if isinstance(value, bytes):
         raise ValueError("it has bytes; decode them to a string")
-    return str(value).upper() if isinstance(value, bool) else cell_text(str(value))
+    return cell_text(str(value))
 
 
 def table_of_values(
@@ -74,4 +74,8 @@ def table_of_records(path: Path, row_word: str, records: Sequence[tuple[int, Map
     if len(names) * len(records) > 100 * sum(len(record) for _, record in records) + 10**6:
         raise ValueError(f"{path} has {len(names)} different keys; expected the same few in each {row_word}")
     rows: Iterator[tuple[int, list[Any]]] = ((number, list(map(record.get, names))) for number, record in records)
-    return table_of_values(path, row_word, names, rows)
+    table = table_of_values(path, row_word, names, rows)
+    for column, name in enumerate(names):
+        if (first := next((number for number, record in records if name not in record), None)) is not None:
+            table.first_without[column] = first
+    return table

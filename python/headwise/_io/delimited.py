@@ -17,6 +17,8 @@ _DELIMITERS = "\t;,|"
 _NO_DELIMITER = "\uffff"
 _SAMPLE_ROWS = 200
 _MOST_CELL_CHARACTERS = 1 << 27
+_FENCE = re.compile(r"``` ?\w*")
+_MOST_ROWS_TO_FENCE = 20
 
 
 def _parse(path: Path, text: str, delimiter: str, quotes: bool = True) -> Iterator[Row]:
@@ -89,6 +91,15 @@ def _check_for_swallowed_rows(path: Path, delimiter: str, rows: list[Row]) -> No
             )
 
 
+def _without_fence(rows: list[Row]) -> list[Row]:
+    """A table that was copied from Markdown may stand between two lines of ```."""
+    filled = [row for row in rows if any(row.cells)]
+    if not filled or filled[-1].filled() != ["```"]:
+        return rows
+    opening = next((row for row in filled[:-1][:_MOST_ROWS_TO_FENCE] if _FENCE.fullmatch("".join(row.cells))), None)
+    return rows if opening is None else [row for row in rows if opening is not row and row.number < filled[-1].number]
+
+
 def read_delimited(path: Path, encoding: str | None, *, as_one_column: bool = False) -> tuple[str, list[Row]]:
     """The delimiter, and the rows. A delimiter that the file states always holds."""
     text = read_text(path, encoding)
@@ -96,7 +107,7 @@ def read_delimited(path: Path, encoding: str | None, *, as_one_column: bool = Fa
     if stated := re.match(r'"?sep=(.)"?\n', text):
         delimiter, text = stated[1], text[stated.end() - 1 :]
     elif as_one_column:
-        return "", list(_parse(path, text, _NO_DELIMITER))
+        return "", _without_fence(list(_parse(path, text, _NO_DELIMITER)))
     else:
         delimiter = _choose_delimiter(path, text)
     try:
@@ -107,4 +118,4 @@ def read_delimited(path: Path, encoding: str | None, *, as_one_column: bool = Fa
         # Programs write TSV with no quoting at all, and spreadsheets with it.
         rows = list(_parse(path, text, delimiter, quotes=False))
     _check_for_swallowed_rows(path, delimiter, rows)
-    return delimiter, rows
+    return delimiter, _without_fence(rows)

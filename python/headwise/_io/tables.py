@@ -34,6 +34,10 @@ class Table:
     rows: list[Row]
     #: The numbers of the rows that hold no data, which are not in `rows`.
     blanks: list[int] = field(default_factory=list)
+    #: The cells of those among `blanks` that are not empty, such as a repeated header.
+    skipped: dict[int, list[str]] = field(default_factory=dict)
+    #: For records: by column, the number of the first row that lacks its key.
+    first_without: dict[int, int] = field(default_factory=dict)
     header: list[str] | None = None
     #: What a row's number counts, for messages.
     row_word: str = "row"
@@ -73,9 +77,15 @@ class Table:
         numbers = [row.number for row in self.rows]
         return [bisect(numbers, blank) for blank in self.blanks]
 
+    def skipping(self, rows: list[Row]) -> "Table":
+        """These rows get no prediction, but keep their places and cells."""
+        skipped = {row.number: row.cells for row in rows}
+        kept = [row for row in self.rows if row.number not in skipped]
+        return replace(self, rows=kept, blanks=sorted([*self.blanks, *skipped]), skipped=self.skipped | skipped)
+
     def with_blanks_as_rows(self) -> "Table":
-        rows = self.rows + [Row(number, [""] * self.width) for number in self.blanks]
-        return replace(self, rows=sorted(rows, key=lambda row: row.number), blanks=[])
+        rows = self.rows + [Row(number, [""] * self.width) for number in self.blanks if number not in self.skipped]
+        return replace(self, rows=sorted(rows, key=lambda row: row.number), blanks=sorted(self.skipped))
 
 
 def quoted(cell: str) -> str:

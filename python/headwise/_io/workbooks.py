@@ -47,6 +47,10 @@ def is_workbook(path: Path) -> bool:
     return start == b"PK\3\4"
 
 
+def _shown(value: Any) -> str:
+    return str(value).upper() if isinstance(value, bool) else cell_text(value)
+
+
 def _rows(values: SavedValues, sheet: Any, most_filled: int, area: Area = _WHOLE_SHEET) -> Iterator[Row]:
     cells = filled = 0
     lines = itertools.islice(values.lines(sheet, area), _MOST_ROWS)
@@ -55,7 +59,7 @@ def _rows(values: SavedValues, sheet: Any, most_filled: int, area: Area = _WHOLE
         if cells > _MOST_CELLS:
             raise ValueError(f"it has over {_MOST_CELLS:,} cells")
         # An empty row is one of the sheet's, as a line of delimiters is of a CSV's.
-        row = Row(number, ["", ""] if line.count(None) == len(line) else list(map(cell_text, line)))
+        row = Row(number, ["", ""] if line.count(None) == len(line) else list(map(_shown, line)))
         yield row
         if not any(row.cells):
             continue

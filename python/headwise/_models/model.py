@@ -15,7 +15,7 @@ from .._engine import hooks
 from .._engine.scalars import as_flag, as_integer, bounded_integer
 from .._io.files import StrPath, check_writable
 from .._io.text import normalized
-from .checkpoints import check_no_run_is_lost, is_saved_model
+from .checkpoints import changed_epochs, check_no_run_is_lost, is_saved_model, run_begun_by
 
 if TYPE_CHECKING:
     from .data import Reader
@@ -182,24 +182,28 @@ class Model:
         """Trains for `epochs` more, or the network's own number, and returns the history.
 
         The model is saved to `checkpoint` after each epoch. `resume` finishes the last run instead of beginning a new
-        one. `validation` takes the place of the network's validation_split. `tokens` is "words" or "characters".
-        A `checkpoint` that holds another unfinished run is replaced only with `force`. If it fails before its first
-        step, the model is as it was.
+        one: the model's own or, if it is untrained, the one in `checkpoint`. Only `force` replaces a `checkpoint` that
+        holds another run which is unfinished or was to be resumed. `validation` takes the place of the network's
+        validation_split. `tokens` is "words" or "characters". If it fails before its first step,
+        the model is as it was.
         """
         if (observer := hooks.observer.get()) and observer.changes_heads():
             raise ValueError("a model cannot be trained with heads silenced or replaced; prune them instead")
         path = None if checkpoint is None else Path(checkpoint)
         inputs = list(dict.fromkeys([*self._inputs, *_paths_among(data, validation)]))
+        count = None if epochs is None else bounded_integer("epochs", epochs, 1, 2**24)
+        before = core = self._core
         if path is not None:
             check_writable(path, *inputs)
+            if resume and (saved := run_begun_by(core, path)):
+                core, count = saved, count or changed_epochs(core, saved)
             if not as_flag("force", force):
-                check_no_run_is_lost(path, self._core, bool(resume))
-        count = None if epochs is None else bounded_integer("epochs", epochs, 1, 2**24)
-        reader = self._reader(True, tokens, columns, label, sheet, encoding)
-        language, steps = self._core.language(), self._state()["steps"]
-        self._inputs = inputs
+                check_no_run_is_lost(path, core, bool(resume))
+        self._core, self._inputs = core, inputs
+        language, steps = core.language(), self._state()["steps"]
         try:
-            self._core.train(
+            reader = self._reader(True, tokens, columns, label, sheet, encoding)
+            core.train(
                 reader.read(data if y is None else (data, y)),
                 checked_text(Path(data).name.encode(errors="replace").decode())
                 if isinstance(data, (str, os.PathLike))
@@ -215,7 +219,8 @@ class Model:
         except BaseException:
             # Reading has taught it a vocabulary, classes and columns, on which no weight depends yet.
             if self._state()["steps"] == steps:
-                self._core.set_language(language)
+                core.set_language(language)
+                self._core = before
             raise
         return self.history
 
@@ -232,7 +237,7 @@ class Model:
 
         source = self._reader(False, columns=columns, sheet=sheet, encoding=encoding).open(data)
         if isinstance(source, TranslationSource) and not source.has_labels and hooks.observer.get() is None:
-            return np.insert(np.array(source.translate().texts, dtype=object), source.rows.blank_places(), "")
+            return np.insert(np.array(source.translate().texts, dtype=object), source.table.blank_places(), "")
         arrays = source.inputs()
         output = self._core_for(arrays).predict(arrays, None)
         return output if source.rows is None else with_blank_rows(output, DataSpec(self._core), source.rows)

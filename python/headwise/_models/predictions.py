@@ -67,7 +67,7 @@ def _table(output: NDArray[Any], spec: DataSpec) -> tuple[list[str], Any]:
 def _beside_their_rows(
     header: list[str], predictions: Iterable[Any], table: Table
 ) -> tuple[list[str], Iterator[list[Any]]]:
-    """A blank row that the model could not read keeps its place, with no prediction."""
+    """A row that the model could not read keeps its place and its cells, with no prediction."""
     names = dict.fromkeys([*header, "row"])
     for number, name in enumerate(table.header or [""] * table.width, 1):
         name = as_text_cell(name) or f"column_{number}"
@@ -78,7 +78,10 @@ def _beside_their_rows(
         [*prediction, row.number, *map(as_text_cell, row.cells)]
         for prediction, row in zip(predictions, table.rows, strict=True)
     )
-    blanks: Iterator[list[Any]] = ([*[""] * len(header), number, *[""] * table.width] for number in table.blanks)
+    blanks: Iterator[list[Any]] = (
+        [*[""] * len(header), number, *map(as_text_cell, table.skipped.get(number, [""] * table.width))]
+        for number in table.blanks
+    )
     return list(names), heapq.merge(rows, blanks, key=lambda cells: cells[len(header)])
 
 

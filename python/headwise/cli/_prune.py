@@ -44,8 +44,9 @@ def prune(
     out, cores = console(), {"Before": model._core, "After": smaller}
     for index, node in attention_nodes(model._core).items():
         size = node["heads"] // node["kv_heads"]
-        heads = (group * size + member for group in kept[index] for member in range(size))
-        out.print(f"{node['title']} keeps heads {', '.join(map(str, heads))} of {node['heads']}")
+        heads = [str(group * size + member) for group in kept[index] for member in range(size)]
+        numbers = f": head{'s' * (len(heads) > 1)} {', '.join(heads)}" if heads else ""
+        out.print(f"{node['title']} keeps {len(heads)} of {node['heads']} heads{numbers}")
     counts = {name: sum(node["heads"] for node in attention_nodes(core).values()) for name, core in cores.items()}
     if counts["After"] != keep:
         _log.info("%d heads are kept, not %d, since grouped heads go by group", counts["After"], keep)

@@ -70,9 +70,11 @@ def _run_on_data(
             limit = _core.MAX_GENERATED_TOKENS if max_tokens is None else max_tokens
             texts, matches, targets = source.translate(limit, temperature, checked_seed(seed), doing("translating"))
             if targets:
-                lines.append(f"{matches} of {targets} translations match their targets ({matches / targets:.2%})")
+                lines.append(
+                    f"{matches} of {targets} translations match their targets token for token ({matches / targets:.2%})"
+                )
             if output is not None:
-                write_texts(output, texts, source.rows)
+                write_texts(output, texts, source.table)
         elif output is not None and isinstance(source, TaggingSource) and not wants_array:
             write_texts(output, source.tag(doing("tagging")), source.table)
         elif output is not None:

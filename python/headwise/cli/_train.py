@@ -1,4 +1,3 @@
-import json
 import logging
 import os
 from pathlib import Path
@@ -7,19 +6,12 @@ from typing import Annotated, Any
 import typer
 
 from .._io.files import check_unnamed, check_writable
-from .._models.checkpoints import is_saved_model
+from .._models.checkpoints import changed_epochs, design, is_saved_model
 from .._models.model import Model, Step, checked_seed
 from ._models import DATA_FILES, Columns, Encoding, Label, Network, Sheet, describe_metrics, split_columns
 from ._output import check_figure_path, console, progress_bar
 
 _log = logging.getLogger("headwise")
-
-
-def _design(model: Model) -> Any:
-    """What a resumed run must share with the saved one. Its number of epochs may change."""
-    graph = json.loads(model._core.graph())
-    del graph["training"]["epochs"]
-    return graph
 
 
 def _starting_model(file: Path, output: Path, network: str, seed: int | None, resume: bool) -> tuple[Model, int | None]:
@@ -33,15 +25,14 @@ def _starting_model(file: Path, output: Path, network: str, seed: int | None, re
         _log.info("there is no %s to resume, so training starts afresh", output)
         return model, None
     saved = Model.load(output)
-    if _design(saved) != _design(model):
+    if design(saved._core) != design(model._core):
         raise ValueError(
             f"{output} holds another network than {file}; resume it with {output} in the place of {file}, "
             "or leave out --resume to start afresh"
         )
     if seed is not None and str(seed) != saved._state()["seed"]:
         raise ValueError(f"--seed is {seed}, but the run in {output} has the seed {saved._state()['seed']}")
-    planned, before = (json.loads(each._core.graph())["training"]["epochs"] for each in (model, saved))
-    return saved, planned if planned != before else None
+    return saved, changed_epochs(model._core, saved._core)
 
 
 def train(

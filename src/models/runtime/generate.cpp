@@ -68,8 +68,8 @@ Range candidates_of(const State& state) {
   return {output.padding ? 1 : 0, smaller(output.shape.back(), state.analysis.inputs.back().vocabulary)};
 }
 
-/// Calls `visit(id, the id before)`. Once the window slides, every position in it has changed, so from then on each
-/// token runs all of it again.
+/// Calls `visit(id)`. Once the window slides, every position in it has changed, so from then on each token runs all of
+/// it again.
 template <class Visit>
 void generate_ids(const State& state, std::string_view text, const GenerateOptions& options, const Context& context,
                   const Visit& visit) {
@@ -98,7 +98,7 @@ void generate_ids(const State& state, std::string_view text, const GenerateOptio
     const std::int32_t id =
         choose(pass.output().row(length - 1 - cached), candidates, gives_logits(state), options.temperature, random);
     if (decodes && id == Vocabulary::end) break;
-    visit(id, decodes && step == 0 ? Vocabulary::padding : tokens.back());
+    visit(id);
     tokens.push_back(id);
   }
 }
@@ -194,7 +194,9 @@ Translations translate(const State& state, const Column& sources, const std::vec
         ++result.unfinished;
       }
       if (!ids.empty() && ids == expected) ++result.matches;
-      result.texts.push_back(vocabulary.decode(ids));
+      Detokenizer detokenizer(vocabulary);
+      std::string& text = result.texts.emplace_back();
+      for (const std::int32_t id : ids) text += detokenizer.next(id);
     }
   }
   return result;
@@ -214,10 +216,14 @@ Array predict_text(const State& state, std::string_view text, const Context& con
 
 std::string generate(const State& state, std::string_view text, const GenerateOptions& options, const Context& context,
                      const std::function<void(const std::string&)>& on_text) {
-  const std::optional<Vocabulary>& vocabulary = state.language.target;
+  std::optional<Detokenizer> detokenizer;
+  if (state.language.target) detokenizer.emplace(*state.language.target);
+  if (detokenizer && text_task(state) == TextTask::causal) {  // The prompt may end within a number or a quotation.
+    for (const std::int32_t id : read_tokens(state, text, context)) detokenizer->next(id);
+  }
   std::string result;
-  generate_ids(state, text, options, context, [&](std::int32_t id, std::int32_t previous) {
-    const std::string piece = vocabulary ? vocabulary->decode({id}, previous) : concatenate(' ', id);
+  generate_ids(state, text, options, context, [&](std::int32_t id) {
+    const std::string piece = detokenizer ? detokenizer->next(id) : concatenate(' ', id);
     result += piece;
     if (on_text) on_text(piece);
   });
@@ -231,7 +237,7 @@ Samples sample_of_text(const State& state, std::string_view text, const Context&
   if (text_task(state) != TextTask::encoder_decoder) return one_sample({ids});
   Ids target{Vocabulary::start};
   const GenerateOptions options{.max_tokens = smaller(longest(state, 1) - 1, GenerateOptions().max_tokens)};
-  generate_ids(state, text, options, context, [&](std::int32_t id, std::int32_t) { target.push_back(id); });
+  generate_ids(state, text, options, context, [&](std::int32_t id) { target.push_back(id); });
   return one_sample({ids, target});
 }
 

@@ -192,8 +192,10 @@ void plan_run(State& state, const TrainOptions& options, const RunData& data) {
   }
   if (!goes_on || !history.run_data) history.run_data = data;
   if (!goes_on) history.run_start = std::ssize(history.epochs);
-  if (!goes_on || options.epochs)
-    history.run_end = history.run_start + options.epochs.value_or(state.graph.training.epochs);
+  if (!goes_on || options.epochs) {
+    const Index goal = history.run_start + options.epochs.value_or(state.graph.training.epochs);
+    history.run_end = larger(goal, std::ssize(history.epochs));
+  }
 }
 
 Samples checked_validation(const State& state, const Dataset& data, const Context& context) {
@@ -225,8 +227,9 @@ void run_epochs(State& state, const TrainingData& data, const TrainOptions& opti
   const auto goes_on = [&] { return std::ssize(history.epochs) < history.run_end && !patience.has_run_out(); };
   if (goes_on()) {
     if (std::exchange(state.is_restored, false) && options.resume) swap_with_set_aside(state);
-  } else if (restore_best_weights(state) && options.checkpoint) {  // It was resumed with fewer epochs.
-    save_model(state, *options.checkpoint, context);
+  } else {  // It was resumed with no epoch left to run, but its goal may have changed.
+    restore_best_weights(state);
+    if (options.checkpoint) save_model(state, *options.checkpoint, context);
   }
   while (goes_on()) {
     const Index number = std::ssize(history.epochs) + 1;

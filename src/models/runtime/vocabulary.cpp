@@ -1,6 +1,7 @@
 #include "models/runtime/vocabulary.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "engine/core/fail.h"
 #include "models/store/utf8.h"
@@ -63,12 +64,22 @@ void for_each_token(const Vocabulary::Rules& rules, std::string_view text, Watch
   watch.advance(0);
 }
 
-bool needs_space(std::string_view before, std::string_view after) {
-  const auto is_one_of = [](std::string_view token, std::string_view marks) {
-    return token.empty() || (token.size() == 1 && marks.find(token[0]) != std::string_view::npos) ||
-           is_unspaced(take_character(token));
-  };
-  return !is_one_of(before, "([{\n-/") && !is_one_of(after, ".,;:!?)]}%\n-/");
+/// The first character of a word that stands alone, which is all of it, or else 0.
+char32_t mark_of(std::string_view token) {
+  const char32_t first = token.empty() ? 0 : take_character(token);
+  return stands_alone(first) ? first : 0;
+}
+
+bool is_one_of(char32_t mark, std::u32string_view marks) { return marks.find(mark) != std::u32string_view::npos; }
+
+/// Whether the words are one number or time, as in 3.14, 1,200 and 12:30. Four digits beside a comma are more often a
+/// year, as in May 5, 2020.
+bool is_one_number(std::string_view before, char32_t mark, std::string_view after) {
+  constexpr std::string_view digits = "0123456789";
+  if (!is_one_of(mark, U".,:")) return false;
+  const std::size_t left = before.size() - (before.find_last_not_of(digits) + 1);
+  const std::size_t right = std::min(after.find_first_not_of(digits), after.size());
+  return left > 0 && right > 0 && (mark != ',' || (left < 4 && right < 4));
 }
 
 /// A flat hash table. With millions of tokens, std::unordered_map takes a second to grow or to be freed, and nothing
@@ -148,15 +159,21 @@ void Vocabulary::encode(std::string_view text, Ids& ids, Watch& watch) const {
   });
 }
 
-std::string Vocabulary::decode(const Ids& ids, std::int32_t previous) const {
-  std::string text;
-  for (const std::int32_t id : ids) {
-    if (rules_.unit == Unit::words && previous != padding && needs_space(tokens_.at(previous), tokens_.at(id)))
-      text += ' ';
-    text += tokens_.at(id);
-    previous = id;
-  }
-  return text;
+std::string Detokenizer::next(std::int32_t id) {
+  const std::string& token = vocabulary_.tokens().at(id);
+  if (vocabulary_.rules().unit != Vocabulary::Unit::words) return token;
+  const char32_t mark = mark_of(token), last_mark = mark_of(last_);
+  const bool closes = (mark == '"' && in_double_quotes_) || (mark == '\'' && in_single_quotes_);
+  // After one of these marks, a hyphen is a minus sign.
+  const bool is_hyphen = mark == '-' && !is_one_of(last_mark, U",:;=");
+  const bool joins = joins_next_ || closes || is_hyphen || is_one_of(mark, U".,;:!?)]}%\n/\u2026") ||
+                     is_unspaced(mark) || is_one_number(before_last_, last_mark, token);
+  joins_next_ = (is_one_of(mark, U"([{\n-/\"'\u201e\u00a1\u00bf") && !closes) || is_unspaced(mark);
+  // A line's end closes both, so that one stray mark does not reverse all that follow.
+  if (is_one_of(mark, U"\"\u201e\n")) in_double_quotes_ = mark != '\n' && !closes;
+  if (is_one_of(mark, U"'\n")) in_single_quotes_ = mark != '\n' && !closes;
+  before_last_ = std::exchange(last_, token);
+  return joins ? token : ' ' + token;
 }
 
 }  // namespace headwise::runtime

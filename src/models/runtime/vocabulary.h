@@ -15,7 +15,7 @@ namespace headwise::runtime {
 
 using Ids = std::vector<std::int32_t>;
 
-/// Text to token ids and back. Saved models depend on how it cuts text, so a change needs a new Unit.
+/// Text to token ids. Saved models depend on how it cuts text, so a change needs a new Unit.
 /// python/headwise/_models/export/tokenizer.py states the same rules as regular expressions.
 class Vocabulary {
  public:
@@ -45,8 +45,6 @@ class Vocabulary {
 
   /// Appends to `ids`.
   void encode(std::string_view text, Ids& ids, Watch& watch) const;
-  /// `previous` is the token before, which decides whether the text begins with a space.
-  [[nodiscard]] std::string decode(const Ids& ids, std::int32_t previous = padding) const;
 
   [[nodiscard]] const Rules& rules() const { return rules_; }
   [[nodiscard]] const std::vector<std::string>& tokens() const { return tokens_; }
@@ -56,6 +54,20 @@ class Vocabulary {
   Rules rules_;
   std::vector<std::string> tokens_;
   std::unordered_map<std::string, std::int32_t> ids_;
+};
+
+/// Turns ids into text, one at a time. Words' ids do not store spacing, so it follows the usual rules of punctuation.
+class Detokenizer {
+ public:
+  explicit Detokenizer(const Vocabulary& vocabulary) : vocabulary_(vocabulary) {}
+
+  /// The token, after a space if it needs one.
+  std::string next(std::int32_t id);
+
+ private:
+  const Vocabulary& vocabulary_;
+  std::string_view last_, before_last_;
+  bool joins_next_ = true, in_double_quotes_ = false, in_single_quotes_ = false;
 };
 
 }  // namespace headwise::runtime

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..._io.numbers import is_number
-from ..._io.tables import Table
+from ..._io.tables import Row, Table, quoted
 from . import number_columns, text_columns
 from .header import LABEL_NAMES, TEXT_NAMES, WORD_NAMES, first_named, holds_numbers, take_header
 from .layout import Layout
@@ -130,9 +130,20 @@ def choose_columns(
         raise ValueError(
             f"{table.path} has {layout.listing(range(layout.table.width))}, and no label; --label names it"
         )
+    _check_keys(layout, spec)
     if (training or not (columns or inputs)) and not table.usual_columns:
         _say_what_was_taken(layout)
     return layout
+
+
+def _check_keys(layout: Layout, spec: DataSpec) -> None:
+    """A record that lacks an input's key would pass for a blank one. It may lack its label or target."""
+    table = layout.table
+    for slot in spec.inputs[: 1 if layout.is_text else None]:
+        columns = layout.roles.get(slot.name, [])
+        if len(columns) == 1 and columns[0] in table.first_without:
+            row = Row(table.first_without[columns[0]], [])
+            raise table.error(row, f"it has no key {quoted(layout.titles(columns))}, which holds the input")
 
 
 def _needs_no_label(layout: Layout, spec: DataSpec) -> bool:

@@ -189,10 +189,21 @@ def _first_text(table: Table, first: int) -> int:
     return first
 
 
+def _without_repeats(table: Table, head: list[str]) -> Table:
+    """Files that were joined repeat their header. In one column, another spelling of it may as well be a text."""
+    names = list(map(column_name, head))
+    table = table.skipping([row for row in table.rows if row.cells == head or (len(head) > 1 and _repeats(row, names))])
+    if not table.rows:
+        raise ValueError(f"{table.path} has a header, but no rows")
+    return table
+
+
 def take_header(table: Table, spec: DataSpec, expected: Sequence[str], runs_on_text: bool) -> Table:
     """Without its title, and with its header apart. `expected` are names that the user gave or the model knows."""
     if table.header is not None:
-        return table
+        # A frame keeps the repeated header of the file that it was read from.
+        may_repeat = table.width > 1 and not table.usual_columns and not any(map(is_number, table.header))
+        return _without_repeats(table, table.header) if may_repeat else table
     first, has_header = _find_header(table, spec, expected)
     if runs_on_text and not has_header:
         first = _first_text(table, first)
@@ -202,16 +213,13 @@ def take_header(table: Table, spec: DataSpec, expected: Sequence[str], runs_on_t
     if not has_header:
         return table
 
-    head = table.rows[0].cells
-    # Files that were joined repeat their header. In one column it may as well be a text.
-    names = list(map(column_name, head))
-    rows = [row for row in table.rows[1:] if len(head) == 1 or not (row.cells == head or _repeats(row, names))]
-    if not rows:
-        raise ValueError(f"{table.path} has a header, but no rows")
-    width = max(column for column, name in enumerate(head) if name) + 1
-    for row in rows:
+    head = table.rows[0]
+    blanks = [number for number in table.blanks if number > head.number]
+    table = replace(table, rows=table.rows[1:], blanks=blanks, header=head.cells)
+    width = max(column for column, name in enumerate(head.cells) if name) + 1
+    for row in table.rows:
         if any(row.cells[width:]):
             raise table.error(row, f"it has more cells than the header{table.quoting_hint}")
-    repeats = {row.number for row in table.rows[1:]} - {row.number for row in rows}
-    blanks = sorted(repeats | {number for number in table.blanks if number > table.rows[0].number})
-    return replace(table, rows=rows, blanks=blanks, header=head)
+    # In a tagger's one column, "word" is as likely to be a word.
+    is_word_list = len(head.cells) == 1 and spec.task == "each_token" and bool(table.rows)
+    return table if is_word_list else _without_repeats(table, head.cells)

@@ -69,18 +69,24 @@ class TaggingSource:
         bounds = itertools.pairwise([*(starts or range(len(table.rows))), len(table.rows)])
         self._sentences = [self._entries[start:end] for start, end in bounds]
         #: What the tags are written beside.
-        self.table = table if starts is None else replace(table, blanks=[])
+        self.table = table if starts is None else replace(table, blanks=sorted(table.skipped))
         self.rows: Table | None = table if starts is None else None
         for sentence in self._sentences:
             is_tagged = training or any(entry.tags for entry in sentence)
-            for row, own, labels in sentence:
-                if is_tagged and len(own) != len(labels):
-                    hint = (
-                        ""
-                        if len(labels) != 1
-                        else "; for one label a text, put GlobalAveragePooling1D() before the Output"
-                    )
-                    raise table.error(row, f"it has {_count(len(own), 'word')} and {_count(len(labels), 'tag')}{hint}")
+            for entry in sentence:
+                if is_tagged and len(entry.words) != len(entry.tags):
+                    counts = f"it has {_count(len(entry.words), 'word')} and {_count(len(entry.tags), 'tag')}"
+                    raise table.error(entry.row, counts + self._advice(entry))
+
+    def _advice(self, entry: _Entry) -> str:
+        if len(entry.words) < len(entry.tags) and self.table.row_word == "index":
+            return "; if pandas took a word such as NA or null for a missing value, read it with keep_default_na=False"
+        has_a_label_for_each_text = all(len(each.tags) <= 1 for each in self._entries) and 2 * sum(
+            len(each.words) > 1 for each in self._entries
+        ) > len(self._entries)
+        if entry.words and entry.tags and has_a_label_for_each_text and not self._spec.is_trained:
+            return "; for one label a text, put GlobalAveragePooling1D() before the Output"
+        return ""
 
     def _pieces(self, sentences: Sequence[list[_Entry]]) -> Iterator[list[str]]:
         """A sentence that is longer than the network's input is divided, so that each of its words gets a tag."""

@@ -20,6 +20,8 @@ _ALONE = (
 _IN_WORD = f"[^{SPACES}{_ALONE}]"
 _APOSTROPHE = "['\u2018\u2019]"
 _START = 2
+#: It stands for the end token within the decoder. Unicode keeps this character out of texts.
+_END = "\uffff"
 
 
 def _replace(kind: str, pattern: str, content: str) -> Json:
@@ -58,14 +60,36 @@ def _pre_tokenizer(unit: str) -> Json:
     return {"type": "Split", "pattern": {"Regex": token}, "behavior": "Removed", "invert": True}
 
 
-def _decoder(unit: str) -> Json:
-    if unit == "characters":
-        return {"type": "Fuse"}
-    # No word begins with the prefix, so this puts a space between any two.
-    steps = [{"type": "WordPiece", "prefix": " ", "cleanup": False}, {"type": "Fuse"}]
-    if unit == "words":
-        steps.append(_replace("Regex", rf"(?<=[(\[{{\n\-/{_UNSPACED}]) | (?=[.,;:!?)\]}}%\n\-/{_UNSPACED}])", ""))
-    return {"type": "Sequence", "decoders": steps}
+def _punctuation_spacing() -> list[Json]:
+    """Removes the spaces that Detokenizer leaves out. No word has a curly quote, so those mark the closing ones."""
+    unwanted_spaces = [
+        rf"(?<=[(\[{{\n\-/\"'\u201e\u00a1\u00bf{_UNSPACED}]) ",
+        rf" (?=[.,;:!?)\]}}%\n/\u2026\u2019\u201d{_UNSPACED}])",
+        "(?<![,:;=]) (?=-)",
+        "(?<=[0-9] [.:]) (?=[0-9])",
+        "(?<=[0-9] ,)(?<![0-9]{4} ,) (?=[0-9])(?![0-9]{4})",
+    ]
+    return [
+        _replace("Regex", r'["\u201e][^"\u201e\n]*\K"', "\u201d"),
+        _replace("Regex", r"'[^'\n]*\K'", "\u2019"),
+        _replace("Regex", "|".join(unwanted_spaces), ""),
+        _replace("String", "\u201d", '"'),
+        _replace("String", "\u2019", "'"),
+    ]
+
+
+def _decoder(unit: str, reserved: list[str]) -> Json:
+    """It drops the padding and the start, and stops at the end. Only before `Fuse` does a step see single tokens."""
+    padding, _, *markers = reserved
+    steps = [_replace("String", token, "") for token in (padding, *markers[:1])]
+    steps += [_replace("String", token, _END) for token in markers[1:]]
+    if unit != "characters":
+        # No word begins with the prefix, so this puts a space between any two.
+        steps.append({"type": "WordPiece", "prefix": " ", "cleanup": False})
+    steps += [{"type": "Fuse"}, *(_replace("Regex", f"{_END}(?m:.*)", "") for _ in markers[1:])]
+    if unit != "characters":
+        steps.append(_replace("Regex", r"\A +| (?= |\z)", ""))
+    return {"type": "Sequence", "decoders": steps + (_punctuation_spacing() if unit == "words" else [])}
 
 
 def _begins_with_start(token: str) -> Json:
@@ -99,7 +123,7 @@ def _tokenizer(vocabulary: Json, folding: list[tuple[str, str]], lengths: list[i
         "normalizer": {"type": "Sequence", "normalizers": _normalizers(vocabulary, folding)},
         "pre_tokenizer": _pre_tokenizer(unit),
         "post_processor": _begins_with_start(tokens[_START]) if is_target else None,
-        "decoder": _decoder(unit),
+        "decoder": _decoder(unit, tokens[: 4 if tokens[2:4] == ["<start>", "<end>"] and unit != "spaced_words" else 2]),
         "model": {
             "type": "WordLevel",
             "vocab": {token: index for index, token in enumerate(tokens)},
