@@ -251,7 +251,7 @@ build/recipes: | .venv/.tools
 		joblib cloudpickle narwhals threadpoolctl importlib_metadata lazy-importer zipp psutil
 
 build/onnxruntime/oldest: | .venv/.tools
-	.venv/bin/python -m pip install --quiet --no-compile --no-deps --target $@ $(call oldest,onnxruntime)
+	.venv/bin/python -m pip install --quiet --no-compile --no-deps --target $@ $(call oldest,onnxruntime) coloredlogs humanfriendly
 
 build/oldest-hosts: | .venv/.tools
 	.venv/bin/python -m pip install --quiet --no-compile --target $@ $(foreach host,torch transformers keras,$(call oldest,$(host)))

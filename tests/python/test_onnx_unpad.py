@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper
-from onnx_exports import export
-from onnx_support import LOWEST, Graph, options, overview, run, shapes_in
+from onnx_exports import export, feeds
+from onnx_support import LOWEST, Graph, assert_same, options, overview, run, shapes_in
 from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxruntime.transformers.optimizer import optimize_model
@@ -51,10 +51,10 @@ def variant(model, steps, folder):
     return onnx.load(path)
 
 
-def run_own(model, feeds):
+def run_own(model, given):
     """The optimizer turns the inputs into int32."""
     kinds = {x.name: helper.tensor_dtype_to_np_dtype(x.type.tensor_type.elem_type) for x in model.graph.input}
-    return run(model, {name: feed.astype(kinds[name]) for name, feed in feeds.items()})[0]
+    return run(model, {name: feed.astype(kinds[name]) for name, feed in given.items()})[0]
 
 
 @pytest.mark.parametrize("steps", ["", "fused", "float16", "q4 float16", "quantized", "fused quantized"])
@@ -260,7 +260,7 @@ READERS = {
     "ReduceMean": lambda e, x: e.g.Sub(x, e.g.ReduceMean(x, [1])),
     "ReduceMax": lambda e, x: e.g.Sub(x, e.g.ReduceMax(x)),
     "LogSoftmax": lambda e, x: e.g.LogSoftmax(x, axis=1),
-    "LayerNormalization": lambda e, x: e.g.LayerNormalization(x, np.ones((LENGTH, 8), np.float32), axis=1),
+    "LayerNormalization": lambda e, x: e.g.LayerNormalization(e.g.Neg(x), np.ones((LENGTH, 8), np.float32), axis=1),
     "Slice": lambda e, x: e.g.Slice(x, [-1], [-1000], [1], [-1]),
     "Gather": lambda e, x: e.g.Gather(x, np.arange(len(MASK))[::-1]),
     "Reshape": lambda e, x: e.g.Reshape(e.g.Transpose(x, perm=[1, 0, 2]), e.g.Shape(x)),
@@ -288,6 +288,12 @@ def test_a_mask_that_hides_nothing(hidden, reason):
     encoder = Encoder(hidden=hidden)
     with pytest.warns(headwise.FallbackWarning, match=reason):
         np.testing.assert_allclose(*encoder.results(encoder.x), atol=1e-5)
+
+
+def test_a_decoder_with_a_cache_keeps_its_padding():
+    model, given = export("Llama", "eager", dynamo=False), feeds("Llama", 3, 20)
+    with pytest.warns(headwise.FallbackWarning, match="has a cache"):
+        assert_same(model, convert(model, unpad=True), given, calls=1, tolerance=2e-4)
 
 
 def test_a_sequence_whose_padding_proves_visible_is_computed_whole():

@@ -113,7 +113,7 @@ def _check_masks(plan: Plan, derived: set[ir.Value]) -> None:
     """The operator decides by the numbers. This tells the user of a model in which it would never find padding."""
     masks = {tuple(node.inputs[MASK_INPUTS]) for node in plan.steps if is_our_attention(node)}
     if not masks:
-        raise KeepPaddingError("no attention in its main graph runs on Headwise, on the tokens of its inputs")
+        raise KeepPaddingError("its attention has a cache, or keys or shapes that Headwise cannot follow")
     for mask in masks:
         sources = _sources([value for value in mask if value is not None])
         if sources & derived:
@@ -144,6 +144,8 @@ def _note_step(plan: Plan, node: ir.Node, step: Step) -> None:
 def analyse(model: ir.Model) -> Plan:
     """Raises `KeepPaddingError` if a result may depend on the padding in any other way than through attention."""
     graph = model.graph
+    if not any(map(is_our_attention, graph)):
+        raise KeepPaddingError("no attention in its main graph runs on Headwise")
     tokens, mask = batch_inputs(graph)
     plan = Plan(tokens, mask, layouts := Layouts(opset_of(model), (shape_of(tokens) or [])[:2]))
     for value in graph.inputs:
