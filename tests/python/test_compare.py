@@ -30,7 +30,10 @@ def speedup(monkeypatch):
     """Sets the times, so that the verdict does not depend on the machine."""
 
     def measure(job, *inputs):
-        return replace(outcome := stock(job, *inputs), seconds=1e-3 / ratios[-1] if outcome.is_served else 1e-3)
+        return replace(
+            outcome := stock(job, *inputs),
+            seconds=1e-3 / ratios[-1] if outcome.is_served or outcome.is_unpadded else 1e-3,
+        )
 
     stock, ratios = runner.measure, [2]
     monkeypatch.setattr(runner, "measure", measure)
@@ -76,10 +79,20 @@ def test_a_folder_of_transformers(kind, cli, speedup):
     fast = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer(), pad_token="[PAD]", model_max_length=100)
     fast.save_pretrained("model")
     printed = cli("compare", "model", "--rounds", 1).out
-    assert 0 < difference_in(printed) < 1e-4
+    assert difference_in(printed) < 1e-4
+    assert "Nothing stayed with the host" in printed
     assert ("reads 68 tokens" in printed) == ("Bert" not in kind)
     found = headwise.status(pasted(printed)["model"])
     assert (found.served or found.unpadded, found.unpadded) == (True, "Bert" in kind)
+
+
+def test_a_model_whose_attention_is_not_served_still_skips_its_padding(cli, speedup):
+    transformers.MPNetModel(transformers.MPNetConfig(**SMALL)).save_pretrained("model")
+    fast = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer(), pad_token="[PAD]")
+    fast.save_pretrained("model")
+    printed = cli("compare", "model", "--rounds", 1).out
+    assert "Stayed with the host: attention" in printed
+    assert headwise.status(pasted(printed)["model"]).unpadded
 
 
 def test_results_that_differ_give_no_lines_to_paste(cli, monkeypatch):

@@ -306,6 +306,22 @@ def test_a_sequence_whose_padding_proves_visible_is_computed_whole():
     np.testing.assert_allclose(ours, stock * (MASK | (np.arange(6) == 2)[:, None])[..., None], atol=1e-5)
 
 
+def test_a_mask_that_marks_the_padding_loses_no_token():
+    encoder = Encoder()
+    where = next(node for node in encoder.g.nodes if node.op_type == "Where")
+    where.input[1:] = where.input[:0:-1]
+    np.testing.assert_allclose(*encoder.results(encoder.x), atol=1e-5)
+
+
+def test_a_pooled_result_as_wide_as_the_fixed_length_is_not_taken_for_tokens():
+    encoder = Encoder([len(MASK), LENGTH])
+    g = encoder.g
+    pooled = g.MatMul(g.Gather(encoder.x, 0, axis=1), encoder.normal(8, LENGTH))
+    np.testing.assert_allclose(
+        *encoder.results(g.DequantizeLinear(*g.DynamicQuantizeLinear(pooled, outputs=3))), atol=0.1
+    )
+
+
 @pytest.mark.parametrize("shape", [(0, 5), (1, 1)])
 def test_the_smallest_batches(shape):
     encoder = Encoder()

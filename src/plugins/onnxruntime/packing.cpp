@@ -103,7 +103,9 @@ struct SequenceJob {
 
 /// For one head. A NaN hides nothing.
 bool hides(const Block& head, std::span<const Index> tokens, std::span<const Index> padding) {
-  const bool is_shared = head.threshold_count == 0 && head.tables[0].shape[rows_axis] == 1;
+  // A token that sees itself is no padding, whatever the model's input was taken to say.
+  if (!std::ranges::all_of(padding, [&](Index key) { return head.bias_at(key, key) <= padding_bias; })) return false;
+  const bool is_shared = !tokens.empty() && head.threshold_count == 0 && head.tables[0].shape[rows_axis] == 1;
   return std::ranges::all_of(is_shared ? tokens.first(1) : tokens, [&](Index query) {
     const auto is_seen = [&](Index key) { return head.bias_at(query, key) > token_bias; };
     const auto is_hidden = [&](Index key) { return head.bias_at(query, key) <= padding_bias; };
@@ -153,7 +155,7 @@ void keep_visible_padding(const Block& block, const View<Index>& kept) {
   for (Index number = 0; number < kept.shape[rows_axis]; ++number) {
     const std::vector<Index> tokens = positions_of(kept, number, true);
     const std::vector<Index> padding = positions_of(kept, number, false);
-    if (tokens.empty() || padding.empty()) continue;
+    if (padding.empty()) continue;
     bool is_hidden = true;
     block.part(batch_axis, number, 1)
         .split([](int) { return true; },

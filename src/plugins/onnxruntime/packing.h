@@ -18,8 +18,8 @@ template <class T>
 /// The block's q, k, v and output come from `with_padded_shape`.
 void attend_packed(const Block& block, const View<const Index>& kept);
 
-/// Keeps the whole of each sequence in which a kept token would give any weight to one that is not kept. Of the block,
-/// only the mask and q's shape are read.
+/// Keeps the whole of each sequence in which a token that is not kept would get any weight, from a kept one or from
+/// itself. Of the block, only the mask and q's shape are read.
 void keep_visible_padding(const Block& block, const View<Index>& kept);
 
 /// The keys of all sequences that the mask hides even from their own query.

@@ -1,6 +1,5 @@
 """A model of transformers or sentence-transformers, as it loads by itself and with Headwise."""
 
-import warnings
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -8,7 +7,8 @@ from typing import Any
 
 import transformers
 
-from ..._engine.fallback import FallbackWarning
+from ..._engine.fallback import report_fallback
+from ..status import status
 from .comparison import Announce, compare
 from .runner import Job, Runner
 from .texts import NEW_TOKENS, Texts
@@ -42,19 +42,25 @@ def _loader_of(name: str, config: Any) -> str:
 
 
 def _switch(model: Any, wants_unpad: bool) -> bool:
-    """Whether it is then unpadded."""
+    """Reports what stays with transformers, and says whether the model is then unpadded."""
     from ...transformers import unpad
 
     if wants_unpad:
         try:
             unpad(model)
-            return True
         except ValueError as refusal:
-            warnings.warn(f"unpad: the model keeps its padding. {refusal}", FallbackWarning, stacklevel=1)
-    (model if isinstance(model, transformers.PreTrainedModel) else model[0].auto_model).set_attn_implementation(
-        "headwise"
-    )
-    return False
+            report_fallback(str(refusal))
+    if not status(model).unpadded:
+        outermost = next(x for x in model.modules() if isinstance(x, transformers.PreTrainedModel))
+        try:
+            outermost.set_attn_implementation("headwise")
+        except ValueError as refusal:
+            report_fallback(str(refusal))
+    found = status(model)
+    for part, reason in found.with_host.items():
+        if part != "padding":  # Either there is none, or the refusal has said why.
+            report_fallback(f"{part}, since {reason}")
+    return found.unpadded
 
 
 def _load(choice: _Choice, texts: Texts, is_ours: bool) -> Job:

@@ -41,7 +41,9 @@ def batch_inputs(graph: ir.Graph) -> tuple[ir.Value, ir.Value]:
     """The tokens and their mask."""
     inputs = [value for value in graph.inputs if not value.is_initializer() and len(shape_of(value) or ()) >= 2]
     masks = [value for value in inputs if "mask" in str(value.name).lower() and len(shape_of(value) or ()) == 2]
-    mask = min(masks, key=lambda value: value.name != "attention_mask", default=None)
+    # PyTorch's key_padding_mask is true at the padding.
+    usable = (value for value in masks if "padding" not in str(value.name).lower())
+    mask = min(usable, key=lambda value: value.name != "attention_mask", default=None)
     tokens = min((x for x in inputs if x not in masks), key=lambda value: value.name != "input_ids", default=None)
     if mask is None or tokens is None:
         raise KeepPaddingError(
@@ -157,6 +159,8 @@ def analyse(model: ir.Model) -> Plan:
             continue
         reads = list(_reads(node))
         step = step_of(layouts, node) if any(map(layouts.of, reads)) else None
+        if node.op_type == "DynamicQuantizeLinear" and reads[0] in derived and reads[0] not in plan.partial:
+            step = None  # With fixed sizes, a pooled tensor may only look like tokens.
         packed = [argument(node, index) for index in step.packed] if step else []
         for value in (value for value in reads if value in plan.partial):
             if reads.count(value) == packed.count(value):
