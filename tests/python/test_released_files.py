@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 from networks import graph_of
+from packaging.version import Version
 from support import run_script
 
 import headwise
@@ -78,6 +80,12 @@ def test_a_pickled_cache_for_transformers(kind):
         assert torch.equal(torch.stack([layer.keys, layer.values]), expected[..., -kept:, :])
 
 
+needs_their_writer = pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"), reason="transformers cannot open a later release's pickles"
+)
+
+
+@needs_their_writer
 @pytest.mark.parametrize("name", ["unpadded_encoder", "unpadded_classifier", "unpadded_decoder", "switched"])
 @torch.no_grad()
 def test_a_pickled_transformers_model(name):
@@ -88,6 +96,7 @@ def test_a_pickled_transformers_model(name):
         assert (found.served, found.unpadded) == (True, name != "switched")
 
 
+@needs_their_writer
 def test_pickles_for_transformers_import_what_they_need():
     """Each file meets a process that has nothing of the adapter. Forking saves importing the hosts each time."""
     printed = run_script(f"""

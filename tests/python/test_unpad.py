@@ -371,3 +371,14 @@ def test_the_groups_cover_each_text_with_the_least_work(texts, cost):
     cuts = (x for count in range(len(texts)) for x in itertools.combinations(range(1, len(texts)), count))
     works = (sum(cost + (b - a) * lengths[b - 1] for a, b in itertools.pairwise((0, *x, len(texts)))) for x in cuts)
     assert sum(cost + x.columns.numel() for x in groups) == min(works)
+
+
+@pytest.mark.parametrize(("lengths", "expected"), [([9, 8, 7], [27]), ([400] + [9, 8] * 10, [400, 180])])
+@torch.no_grad()
+def test_a_batch_is_split_only_where_that_saves_more_than_a_call_costs(lengths, expected, monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    model, mask = twins()[0], torch.arange(512) < torch.tensor(lengths)[:, None]
+    seen = tokens_seen(model)
+    model(mask.long(), mask)
+    assert seen == expected

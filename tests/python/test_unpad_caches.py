@@ -100,3 +100,13 @@ def test_an_encoder_decoder_generates(beams):
     assert_same_steps(models, batch() | {"num_beams": beams})
     assert seen == [16, 5, 2]
     assert_same_steps(models, batch("left") | {"num_beams": beams})
+
+
+@torch.no_grad()
+def test_another_default_device_changes_nothing():
+    (ours, stock), inputs = twins(hf.AutoModelForSequenceClassification, "llama", use_cache=True), batch("left")
+    seen = tokens_seen(ours)
+    with torch.device("meta"):
+        actual = ours(**inputs).logits
+    assert_close(actual, stock(**inputs).logits)
+    assert seen == [15, 12, 5]

@@ -12,7 +12,7 @@ import torch
 from transformers import PreTrainedConfig
 
 import headwise.transformers
-from headwise.transformers._unpad import split
+from headwise.transformers._unpad import groups, split
 from headwise.transformers._unpad.run import PaddedRunWarning
 
 from .compare import GAIN, TOLERANCE, Outcome, difference, first_that_runs, is_chaotic, run, summary
@@ -62,7 +62,7 @@ def _calls(model: Any, inputs: dict[str, Any]) -> Iterator[tuple[str, Callable[[
 def _fault(ours: Any, eager: Any, call: Callable[[Any], Any], expected: list[torch.Tensor]) -> str | None:
     try:
         # A model as small as this would not be worth splitting.
-        with mock.patch.object(split, "call_cost", lambda _: 0):
+        with mock.patch.object(split, "call_cost", lambda model: 0 * groups.call_cost(model)):
             actual = call(ours)
     except Exception as error:
         return summary(error)

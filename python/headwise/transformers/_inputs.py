@@ -12,8 +12,8 @@ from ._lazy_tensor import as_stored
 from ._masks import options_of
 
 #: The keywords of an attention function that `call_of` honours. Those on the first line may come by position.
-KEYWORDS = ["dropout", "scaling", "is_causal", "softcap", "s_aux", "sliding_window", "position_bias"]
-KEYWORDS += ["sinks", "indices", "output_attentions"]
+KEYWORDS: tuple[str, ...] = ("dropout", "scaling", "is_causal", "softcap", "s_aux", "sliding_window", "position_bias")
+KEYWORDS += ("sinks", "indices", "output_attentions")
 
 
 def call_of(

@@ -16,8 +16,8 @@ from ._lazy_tensor import LazyTensor
 from ._model_code import unknown_keyword
 
 #: The arguments of transformers' mask functions that `_pattern` honours, or that do not change a mask's meaning.
-_KNOWN = {"batch_size", "q_length", "kv_length", "q_offset", "kv_offset", "mask_function", "attention_mask"}
-_KNOWN |= {"dtype", "device", "local_size", "use_vmap", "allow_is_causal_skip", "allow_is_bidirectional_skip"}
+_KNOWN: tuple[str, ...] = ("batch_size", "q_length", "kv_length", "q_offset", "kv_offset", "mask_function", "dtype")
+_KNOWN += ("attention_mask", "device", "local_size", "use_vmap", "allow_is_causal_skip", "allow_is_bidirectional_skip")
 
 
 def options_of(mask: Tensor) -> Options | None:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -56,20 +56,15 @@ def eager_attention(layer: type) -> Any:
 
 
 @functools.cache
-def _keywords(function: Any, positional: int) -> dict[str, bool]:
-    """Those that `function` may read after its first parameters, and whether each has an effect even if not given.
+def unknown_keyword(function: Any, given: tuple[str, ...], known: tuple[str, ...], positional: int = 0) -> str | None:
+    """A keyword of a host's `function` that would be dropped if Headwise took the place of this call.
 
-    The ones that it looks up in its `**kwargs` are among its constants.
+    The ones that it looks up in its `**kwargs` are among its constants. One that is on by default always counts.
     """
     named = list(inspect.signature(function).parameters.values())[positional:]
-    found = dict.fromkeys((x for x in inspect.unwrap(function).__code__.co_consts if isinstance(x, str)), False)
-    return found | {x.name: all(x.default is not y for y in (None, False, x.empty)) for x in named}
-
-
-def unknown_keyword(function: Any, given: Container[str], known: Container[str], positional: int = 0) -> str | None:
-    """A keyword of a host's `function` that would be dropped if Headwise took the place of this call."""
-    keywords = _keywords(function, positional).items()
-    return next((name for name, has_default in keywords if (has_default or name in given) and name not in known), None)
+    read = [x.name for x in named] + [x for x in inspect.unwrap(function).__code__.co_consts if isinstance(x, str)]
+    defaults = [x.name for x in named if all(x.default is not y for y in (None, False, x.empty))]
+    return next((name for name in read if name not in known and (name in given or name in defaults)), None)
 
 
 def is_model_code(frame: FrameType) -> bool:

@@ -59,7 +59,7 @@ def first_columns(needed: Tensor, left_cut: LeftCut, arguments: Mapping[str, Any
     if left_cut == "filler" and tokens is not None and filler is not None:
         needed = needed | (tokens.cpu() != filler)
     elif left_cut in (None, "filler") or arguments.get("encoder_hidden_states") is not None:
-        return torch.zeros(len(needed), dtype=torch.int64)
+        return needed.new_zeros(len(needed), dtype=torch.int64)
     return needed.int().argmax(1)
 
 

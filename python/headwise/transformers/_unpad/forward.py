@@ -111,7 +111,7 @@ class ModelForward(Forward):
             return output
         shown = text.kept
         if run.outer is None:  # The heads inside have read what they need.
-            shown = with_positions(text.real, torch.tensor([run.findings.ends], dtype=torch.int64))
+            shown = with_positions(text.real, run.findings.ends)
         return with_zeros_at_padding(output, shown, run.zeroed if torch.equal(shown, text.kept) else [])
 
 

@@ -36,7 +36,7 @@ def call_cost(model: Any) -> float:
 
 def ends_of(needed: Tensor) -> Tensor:
     """One past each row's last true column."""
-    return (needed * torch.arange(1, needed.shape[1] + 1)).amax(1)
+    return (needed * torch.arange(1, needed.shape[1] + 1, device=needed.device)).amax(1)
 
 
 def _cheapest_cuts(sizes: list[tuple[int, int]], cost: float) -> list[int]:
@@ -68,7 +68,7 @@ def plan_groups(needed: Tensor, starts: Tensor, encoder_lengths: Tensor, cost: f
     for first, end in itertools.pairwise(_cheapest_cuts(sizes, cost)):
         rows = order[first:end].sort().values
         length = int(lengths[rows].max())
-        columns = starts[rows, None].clamp(max=width - length) + torch.arange(length)
+        columns = starts[rows, None].clamp(max=width - length) + torch.arange(length, device=starts.device)
         groups.append(Group(rows, columns, int(encoder_lengths[rows].max())))
     # The longest goes first, so that the others can reuse its memory.
     return groups[::-1]

@@ -18,6 +18,7 @@ _OF_ONE_TEXT = {"input_ids", "inputs_embeds", "attention_mask", "token_type_ids"
 #: The token from which a model's head sums up a text. CLIP's is the first end token, or that of the highest number.
 #: "last" is the last token that is no filler, and "final" the batch's last position, which SigLIP reads.
 Pooling = Literal["first", "end", "highest", "last", "final", "both ends"] | None
+_FIXED_POSITIONS: dict[Pooling, tuple[int, ...]] = {None: (), "first": (0,), "final": (-1,), "both ends": (0, -1)}
 #: How many places before a label the token may stand that predicts it. Empty if a label is for a whole text, and None
 #: if that is not known.
 LabelShifts = tuple[int, ...] | None
@@ -29,22 +30,20 @@ def end_token(config: Any) -> int:
     return token if isinstance(token, int) and 0 <= token < config.vocab_size else -1
 
 
-def with_positions(real: Tensor, positions: Tensor) -> Tensor:
-    """`real`, and true at `positions` too, which are `[batch or 1, count]`."""
-    length = real.shape[1]
-    return real | (torch.arange(length) == positions.cpu()[..., None] % length).any(1)
+def with_positions(real: Tensor, positions: Tensor | tuple[int, ...]) -> Tensor:
+    """`real`, and true at `positions` too, which are the same for all rows or are `[batch, 1]`."""
+    columns = torch.as_tensor(positions, dtype=torch.int64, device=real.device) % real.shape[1]
+    return real.scatter(1, columns.expand(len(real), -1), True)
 
 
-def pooled_positions(model: Any, pooling: Pooling, tokens: Tensor | None) -> Tensor | None:
-    """`[batch or 1, count]`. transformers finds the last token by its number, and not by the mask."""
-    if pooling is None:
-        return None
-    if pooling in ("final", "both ends"):
-        return torch.tensor([[-1] if pooling == "final" else [0, -1]])
+def pooled_positions(model: Any, pooling: Pooling, tokens: Tensor | None) -> Tensor | tuple[int, ...]:
+    """transformers finds the last token by its number, and not by the mask."""
+    if pooling in _FIXED_POSITIONS:
+        return _FIXED_POSITIONS[pooling]
     config = model.config.get_text_config()
     filler = getattr(config, "pad_token_id", None)
-    if pooling == "first" or tokens is None or (pooling == "last" and filler is None):
-        return torch.tensor([[0 if pooling == "first" else -1]])
+    if tokens is None or (pooling == "last" and filler is None):
+        return (-1,)
     tokens = tokens.reshape(-1, tokens.shape[-1])
     if pooling != "last":
         return torch.argmax(tokens if pooling == "highest" else (tokens == end_token(config)).int(), 1, keepdim=True)

@@ -45,7 +45,7 @@ class Joiner:
         self._groups, self._shape, self._encoder_length, self._config = groups, kept.shape, encoder_length, config
         self._row_order = torch.cat([x.rows for x in groups]).argsort()
         places = torch.cat([(x.rows[:, None] * kept.shape[1] + x.columns).flatten() for x in groups])
-        sources = torch.zeros(kept.numel(), dtype=torch.int64).index_copy_(0, places, torch.arange(len(places)))
+        sources = places.new_zeros(kept.numel()).index_copy_(0, places, torch.arange(len(places), device=places.device))
         #: Each slot's place among the groups' tokens, after which there is one of zeros.
         self._sources = sources.where(kept.flatten(), len(places))
         #: By the id of the first group's tensor or cache. So one that is returned twice is still one.
@@ -100,6 +100,6 @@ class Joiner:
         whole = pieces[0].new_zeros(self._shape[0], heads, self._encoder_length if is_cross else self._shape[1], size)
         for x, group in zip(pieces, self._groups, strict=True):
             # A sliding layer has only the last ones.
-            columns = torch.arange(x.shape[2]) if is_cross else group.columns[:, -x.shape[2] :]
+            columns = torch.arange(x.shape[2], device=x.device) if is_cross else group.columns[:, -x.shape[2] :]
             whole[group.rows[:, None], :, columns] = x.transpose(1, 2)
         return whole

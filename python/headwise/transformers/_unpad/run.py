@@ -94,14 +94,13 @@ class Run:
     def tokens_of(self, real: Tensor) -> Tokens:
         """Adds the positions that a head reads, whether they are padding or not."""
         root = self.root
-        kept = with_positions(real, torch.tensor([root.findings.ends], dtype=torch.int64))
+        kept = with_positions(real, root.findings.ends)
         # `generate` asks for the last one alone.
         if any(type(count := run.arguments.get("logits_to_keep")) is int and count == 1 for run in self.outwards()):
-            return Tokens(real, with_positions(kept, torch.tensor([[-1]])))
+            return Tokens(real, with_positions(kept, (-1,)))
         given = (run.arguments.get("input_ids") for run in self.outwards())
         tokens = next((x for x in given if isinstance(x, Tensor) and x.shape[:-1].numel() == len(real)), None)
-        pooled = pooled_positions(root.model, root.findings.pooling, tokens)
-        return Tokens(real, kept if pooled is None else with_positions(kept, pooled))
+        return Tokens(real, with_positions(kept, pooled_positions(root.model, root.findings.pooling, tokens)))
 
 
 current_run: ContextVar[Run | None] = ContextVar("headwise.unpad", default=None)

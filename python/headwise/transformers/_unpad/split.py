@@ -15,7 +15,7 @@ from .arguments import UnsupportedError, cut_arguments, first_columns, lists_by_
 from .groups import Group, call_cost, ends_of, plan_groups
 from .heads import padding_in_loss
 from .holders import is_users
-from .outputs import Joiner, empty_cache_like, is_joinable
+from .outputs import Joiner, empty_cache_like, is_joinable, parts_of
 from .run import Run, Tokens
 
 NOT_PLAIN = "its mask is not a plain one of padding, [batch, length]"
@@ -37,11 +37,7 @@ def _real_tokens(arguments: Mapping[str, Any]) -> Tensor | None:
     tokens = arguments.get("inputs_embeds") if arguments.get("input_ids") is None else arguments["input_ids"]
     if not isinstance(tokens, Tensor) or tokens.dim() < 2 or tokens.numel() == 0:
         return None
-    masks, shape, cache = (
-        [x for x in (mask, encoder_mask) if x is not None],
-        tokens.shape[:2],
-        _given_cache(arguments)[1],
-    )
+    masks, shape = [x for x in (mask, encoder_mask) if x is not None], tokens.shape[:2]
     if not masks or (shape[1] == 1 and mask is not None):  # A step of generation has only real tokens.
         return None
     if not all(isinstance(x, Tensor) and x.dim() == 2 and len(x) == shape[0] for x in masks):
@@ -50,13 +46,14 @@ def _real_tokens(arguments: Mapping[str, Any]) -> Tensor | None:
         raise UnsupportedError("it is being traced")
     if all(x.all() for x in masks):
         return None
-    if mask is not None and mask.shape != shape and not mask[:, -shape[1] :].all():
+    if mask is not None and mask.shape != shape:
+        if mask[:, -shape[1] :].all():
+            return None
         raise UnsupportedError("it continues from a cache")
-    if (mask is not None and mask.shape != shape) or (
-        cache is not None and is_joinable(cache) and cache.get_seq_length()
-    ):
-        return None
-    return torch.ones(shape, dtype=torch.bool) if mask is None else mask.cpu() != 0
+    cache = _given_cache(arguments)[1]
+    if cache is not None and is_joinable(cache) and any(x.get_seq_length() for x in parts_of(cache)):
+        return None  # A decoder's later step, which already has the keys of its encoder's tokens.
+    return torch.ones(shape, dtype=torch.bool, device="cpu") if mask is None else mask.cpu() != 0
 
 
 def _longest_with_fixed_frequencies(config: Any) -> float:
@@ -123,7 +120,7 @@ def _plan(run: Run, tokens: Tokens) -> list[Group]:
         needed[:, 1:] |= tokens.kept[:, :-1]
         needed[:, :-1] |= tokens.kept[:, 1:]
     starts = first_columns(needed, run.root.findings.left_cut, run.arguments, run.model.config)
-    encoder_lengths = torch.zeros(len(needed), dtype=torch.int64)
+    encoder_lengths = torch.zeros_like(starts)
     if (encoded := run.arguments.get("encoder_attention_mask")) is not None:
         encoder_lengths = ends_of(encoded.cpu() != 0)
         encoder_lengths[encoder_lengths == 0] = encoded.shape[1]

@@ -222,7 +222,8 @@ def _findings(twin: PreTrainedModel) -> Findings:
     caching = [x.config for x in _loading.models_in(twin) if getattr(x.config, "use_cache", False)]
     for config in caching:
         config.use_cache = False
-    batches = list(_trial_inputs(twin))
+    with torch.device("cpu"):
+        batches = list(_trial_inputs(twin))
     # Each layer's states show more than the last one's. But some models' have axes that cannot be joined.
     with suppress(UnsupportedError, TypeError):
         _call(twin, batches[0] | {"output_hidden_states": True}, Findings())
