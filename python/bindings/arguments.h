@@ -37,6 +37,8 @@ class Arguments {
   ~Arguments();
 
   /// `array` is a buffer, in which uint16 stands for bfloat16, or a PyTorch tensor on the CPU.
+  [[nodiscard]] MutableTensorView view(nb::handle array, std::string_view name, bool writable,
+                                       std::optional<DType> kind = {});
   [[nodiscard]] TensorView input(nb::handle array, std::string_view name) { return view(array, name, false); }
   [[nodiscard]] MutableTensorView result(nb::handle array, std::string_view name) { return view(array, name, true); }
   [[nodiscard]] std::optional<TensorView> optional_input(nb::handle array, std::string_view name);
@@ -62,7 +64,6 @@ class Arguments {
   [[nodiscard]] bool has_torch_tensors() const { return !storages_.empty(); }
 
  private:
-  MutableTensorView view(nb::handle array, std::string_view name, bool writable, std::optional<DType> kind = {});
   MutableTensorView view_buffer(nb::handle array, std::string_view name, bool writable, std::optional<DType> kind);
 
   nb::object device_;

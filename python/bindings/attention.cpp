@@ -36,9 +36,9 @@ class BoundCall {
         run_forward(*ragged, outputs, context);
         return;
       }
-      run_forward(backend_, std::get<Call>(call_), outputs, context);
+      run_forward(std::get<Call>(call_), outputs, context, backend_);
     });
-    ++(has_values_ ? call_counts().forward : call_counts().weights);
+    ++(has_values_ ? call_counts.forward : call_counts.weights);
   }
 
   void backward(nb::handle output, nb::handle statistics, nb::handle output_gradient, nb::handle lse_gradient,
@@ -50,9 +50,9 @@ class BoundCall {
         run_backward(*ragged, upstream, gradients, context);
         return;
       }
-      run_backward(backend_, std::get<Call>(call_), upstream, gradients, context);
+      run_backward(std::get<Call>(call_), upstream, gradients, context, backend_);
     });
-    ++call_counts().backward;
+    ++call_counts.backward;
   }
 
   /// `arrays` has an array or None for each field of HeadStats, in order.
@@ -93,11 +93,6 @@ void convert(nb::handle source, nb::handle destination, nb::handle kind) {
 
 }  // namespace
 
-CallCounts& call_counts() {
-  static CallCounts counts;
-  return counts;
-}
-
 void bind_attention(nb::module_& module) {
   nb::class_<BoundCall>(module, "Call")
       .def(nb::init<nb::handle, nb::handle, nb::handle, const nb::tuple&, std::optional<std::vector<Index>>, bool,
@@ -112,8 +107,7 @@ void bind_attention(nb::module_& module) {
   module.def("quantize", convert<&quantize>);
   module.def("dequantize", convert<&dequantize>);
   module.def("call_counts", [] {
-    const CallCounts& counts = call_counts();
-    return nb::make_tuple(counts.forward.load(), counts.backward.load(), counts.weights.load());
+    return nb::make_tuple(call_counts.forward.load(), call_counts.backward.load(), call_counts.weights.load());
   });
 }
 

@@ -33,6 +33,6 @@ struct CallCounts {
   std::atomic<std::int64_t> forward, backward, weights;
 };
 
-CallCounts& call_counts();
+inline CallCounts call_counts;
 
 }  // namespace headwise::python

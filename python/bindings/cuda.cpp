@@ -50,7 +50,7 @@ class DeviceCall {
     run(queue, [&](const cuda::Launch& launch, cuda::Mode mode) {
       return library().forward(call_.problem(), results, launch, mode);
     });
-    ++(call_.problem().v ? call_counts().forward : call_counts().weights);
+    ++(call_.problem().v ? call_counts.forward : call_counts.weights);
   }
 
   void backward(const nb::tuple& upstream, const nb::tuple& wanted, const nb::tuple& queue) {
@@ -61,10 +61,11 @@ class DeviceCall {
     run(queue, [&](const cuda::Launch& launch, cuda::Mode mode) {
       return library().backward(call_.problem(), inputs, gradients, launch, mode);
     });
-    ++call_counts().backward;
+    ++call_counts.backward;
   }
 
  private:
+  /// An int64 tensor on the device, or None. The span holds a device address, and must not be read here.
   Rows integers(nb::handle tensor, const char* name, int rank) {
     if (tensor.is_none()) return {};
     const TensorView view = arguments_.input(tensor, name);

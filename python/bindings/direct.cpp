@@ -49,6 +49,7 @@ std::tuple<bool, bool, bool> describe_call(nb::handle q, nb::handle k, nb::handl
   return {true, has_arrays, needs_gradient};
 }
 
+/// A new tensor of `shape`, with its axes in the order that `like` has them in memory. `view` is that of `like`.
 nb::object empty_in_layout_of(nb::handle like, const TensorView& view, const Dims& shape) {
   return shape == view.shape && view.strides[-1] == 1 ? torch.empty_like(like)
                                                       : torch.empty_in_layout_of(like, to_tuple(shape));
@@ -75,8 +76,8 @@ nb::object attend_directly(nb::handle q, nb::handle k, nb::handle v, const nb::t
     outputs.statistics = view_of_new(statistics, type);
     results = nb::make_tuple(results, statistics);
   }
-  run_released(true, [&](const Context& context) { run_forward(cpu::backend, call, outputs, context); });
-  ++call_counts().forward;
+  run_released(true, [&](const Context& context) { run_forward(call, outputs, context); });
+  ++call_counts.forward;
   return results;
 }
 
@@ -97,8 +98,8 @@ nb::object differentiate_directly(nb::handle q, nb::handle k, nb::handle v, cons
     return view_of_new(results[index], views[index].dtype);
   };
   const Gradients gradients{gradient_of(q, 0), gradient_of(k, 1), gradient_of(v, 2)};
-  run_released(true, [&](const Context& context) { run_backward(cpu::backend, call, upstream, gradients, context); });
-  ++call_counts().backward;
+  run_released(true, [&](const Context& context) { run_backward(call, upstream, gradients, context); });
+  ++call_counts.backward;
   return nb::make_tuple(results[0], results[1], results[2], nb::none());
 }
 
@@ -106,10 +107,9 @@ nb::object differentiate_directly(nb::handle q, nb::handle k, nb::handle v, cons
 
 void bind_direct(nb::module_& module) {
   module.def("prepare_direct_calls", [](nb::handle package, nb::object empty_in_layout_of) {
-    const auto kept = [](nb::object object) { return object.release(); };
-    torch = {.empty_like = kept(package.attr("empty_like")),
+    torch = {.empty_like = nb::getattr(package, "empty_like").release(),
              .empty_in_layout_of = empty_in_layout_of.release(),
-             .float32 = kept(package.attr("float32")),
+             .float32 = nb::getattr(package, "float32").release(),
              .requires_grad = interned("requires_grad"),
              .new_empty = interned("new_empty")};
   });

@@ -13,7 +13,6 @@
 #include "engine/layer/kv_cache.h"
 #include "headwise/multi_head_attention.h"
 #include "headwise/quantize.h"
-#include "model.h"
 #include "threads.h"
 
 namespace headwise::python {
@@ -87,8 +86,8 @@ void forward(const MultiHeadAttention& layer, const nb::tuple& given, KVCache* c
   }
   run_released(arguments.has_torch_tensors(),
                [&](const Context& context) { layer.forward(inputs, outputs, checked, context); });
-  ++call_counts().forward;
-  if (outputs.weights) ++call_counts().weights;
+  ++call_counts.forward;
+  if (outputs.weights) ++call_counts.weights;
 }
 
 /// `wanted` maps the names of inputs, parameters and options to the arrays that get their gradients.
@@ -112,20 +111,14 @@ void backward(const MultiHeadAttention& layer, const nb::tuple& given, const Lay
   }
   run_released(arguments.has_torch_tensors(),
                [&](const Context& context) { layer.backward(inputs, tape, upstream, gradients, checked, context); });
-  ++call_counts().backward;
+  ++call_counts.backward;
 }
 
 /// Binds a method that takes a projection and one array.
 template <auto Method, bool Writes>
 void with_parameter(MultiHeadAttention& layer, std::size_t index, nb::handle array) {
   Arguments arguments;
-  const auto view = [&] {
-    if constexpr (Writes) {
-      return arguments.result(array, "a parameter");
-    } else {
-      return arguments.input(array, "a parameter");
-    }
-  }();
+  const MutableTensorView view = arguments.view(array, "a parameter", Writes);
   run_released(arguments.has_torch_tensors(),
                [&](const Context& context) { (layer.*Method)(projection_at(index), view, context); });
 }
@@ -158,7 +151,7 @@ Tensor restored_tokens(nb::handle saved, DType type) {
 /// Pickles hold this dictionary, so its keys must keep their meaning.
 nb::dict save_cache(KVCache& cache) {
   KVCache::State& state = KVCache::State::of(cache);
-  const CacheClaim claim(state);
+  const std::scoped_lock lock(state);
   nb::dict saved;
   saved["reserved"] = state.reserved;
   if (state.length == 0) return saved;
@@ -173,7 +166,7 @@ nb::dict save_cache(KVCache& cache) {
 void restore_cache(KVCache& cache, const nb::dict& saved) {
   if (saved.contains("keys")) {
     KVCache::State& state = KVCache::State::of(cache);
-    const CacheClaim claim(state);
+    const std::scoped_lock lock(state);
     const DType type = state.kind.value_or(nb::cast<bool>(saved["float64"]) ? DType::float64 : DType::float32);
     Tensor keys = restored_tokens(saved["keys"], type);
     Tensor values = restored_tokens(saved["values"], type);
@@ -194,7 +187,7 @@ void restore_cache(KVCache& cache, const nb::dict& saved) {
 
 void disown_cache(KVCache& cache) {
   KVCache::State& state = KVCache::State::of(cache);
-  const CacheClaim claim(state);
+  const std::scoped_lock lock(state);
   state.owner = KVCache::State::no_owner;
 }
 

@@ -12,35 +12,27 @@ namespace {
 
 /// PyTorch's own threads, through its stable C functions. After one of its operations they are still spinning, and
 /// would compete with a second pool.
-class TorchExecutor final : public Executor {
- public:
+struct TorchExecutor final : Executor {
   using Body = void (*)(std::int64_t begin, std::int64_t end, void* argument);
   using ParallelFor = std::int32_t (*)(std::int64_t begin, std::int64_t end, std::int64_t grain, Body body,
                                        void* argument);
   using GetThreads = std::int32_t (*)(std::uint32_t* threads);
 
-  void connect(ParallelFor parallel_for, GetThreads get_threads) {
-    parallel_for_ = parallel_for;
-    get_threads_ = get_threads;
-  }
-
-  [[nodiscard]] bool connected() const { return parallel_for_ != nullptr; }
+  /// Null until headwise.torch has been imported.
+  ParallelFor parallel_for = nullptr;
+  GetThreads get_threads = nullptr;
 
   [[nodiscard]] int threads() const override {
     std::uint32_t count = 1;
-    get_threads_(&count);
+    get_threads(&count);
     return static_cast<int>(count);
   }
 
   void run(int workers, Work work, void* argument) override {
     auto call = [work, argument] { work(argument); };
     const Body body = [](std::int64_t, std::int64_t, void* erased) { (*static_cast<decltype(call)*>(erased))(); };
-    if (parallel_for_(0, workers, 1, body, &call) != 0) call();
+    if (parallel_for(0, workers, 1, body, &call) != 0) call();
   }
-
- private:
-  ParallelFor parallel_for_ = nullptr;
-  GetThreads get_threads_ = nullptr;
 };
 
 TorchExecutor torch_executor;
@@ -96,7 +88,7 @@ GilChange::~GilChange() { change_gil(kind_ != release); }
 
 Context make_context(bool for_torch) {
   Context context{.threads = threads_were_chosen ? num_threads() : 0};
-  if (for_torch && torch_executor.connected() && context.threads <= torch_executor.threads()) {
+  if (for_torch && torch_executor.parallel_for != nullptr && context.threads <= torch_executor.threads()) {
     if (!is_forked_child) context.executor = &torch_executor;
     if (context.threads == 0) context.threads = std::min(torch_executor.threads(), max_threads);
   }
@@ -118,8 +110,8 @@ void bind_threads(nb::module_& module) {
   nb::module_::import_("atexit").attr("register")(nb::cpp_function(hold_other_threads));
   module.def("use_torch_threads", [](std::uintptr_t parallel_for, std::uintptr_t get_threads) {
     // NOLINTBEGIN(performance-no-int-to-ptr): ctypes gives addresses as integers
-    torch_executor.connect(reinterpret_cast<TorchExecutor::ParallelFor>(parallel_for),
-                           reinterpret_cast<TorchExecutor::GetThreads>(get_threads));
+    torch_executor.parallel_for = reinterpret_cast<TorchExecutor::ParallelFor>(parallel_for);
+    torch_executor.get_threads = reinterpret_cast<TorchExecutor::GetThreads>(get_threads);
     // NOLINTEND(performance-no-int-to-ptr)
   });
   module.def("set_num_threads", [](int threads) {

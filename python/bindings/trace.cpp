@@ -3,7 +3,6 @@
 
 #include "arguments.h"
 #include "engine/core/fail.h"
-#include "engine/core/views.h"
 #include "engine/layer/rotary.h"
 
 namespace headwise::python {

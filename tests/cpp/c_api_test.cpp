@@ -104,8 +104,8 @@ TEST(CApi, GivesTheBitsOfTheCppApiWithEveryOption) {
     CArguments c;
     expect_bits_of_cpp(input, c.call(input),
                        [&](const Outputs& outputs, const Upstream& upstream, const Gradients& gradients) {
-                         run_forward(cpu::backend, call, outputs, {});
-                         run_backward(cpu::backend, call, upstream, gradients, {});
+                         run_forward(call, outputs, {});
+                         run_backward(call, upstream, gradients, {});
                        });
   }
 }

@@ -242,7 +242,7 @@ Results run(const Case& input, const Backend& backend, const Context& context) {
   const MutableTensorView output = result("output", input.q.dtype, call.output_shape());
   const MutableTensorView statistics = arrays.scrambled(wide, call.statistics_shape(), layouts);
   const auto lse = input.lse ? std::optional(result("lse", wide, call.lse_shape())) : std::nullopt;
-  run_forward(backend, call, {output, lse, statistics}, context);
+  run_forward(call, {output, lse, statistics}, context, backend);
   const auto all_values = [&] {
     Results results;
     for (const auto& [name, view] : views) results[name] = values_of(view);
@@ -261,10 +261,10 @@ Results run(const Case& input, const Backend& backend, const Context& context) {
       return std::nullopt;
     return result(name, argument->dtype, argument->shape);
   };
-  run_backward(backend, call, upstream,
+  run_backward(call, upstream,
                {gradient("dq", input.q), gradient("dk", input.k), gradient("dv", input.v),
                 gradient("dbias", input.options.bias), gradient("dsinks", input.options.sinks)},
-               context);
+               context, backend);
   return all_values();
 }
 

@@ -5,12 +5,12 @@
 
 namespace headwise {
 
-void run_forward(const Backend& backend, const Call& call, const Outputs& outputs, const Context& context) {
+void run_forward(const Call& call, const Outputs& outputs, const Context& context, const Backend& backend) {
   backend.forward(call.problem(), call.checked(outputs), context);
 }
 
-void run_backward(const Backend& backend, const Call& call, const Upstream& upstream, const Gradients& gradients,
-                  const Context& context) {
+void run_backward(const Call& call, const Upstream& upstream, const Gradients& gradients, const Context& context,
+                  const Backend& backend) {
   call.check(gradients);
   backend.backward(call.problem(), call.checked(upstream), gradients, context);
 }
@@ -23,21 +23,21 @@ void attention(const TensorView& q, const TensorView& k, const TensorView& v, co
                const Options& options, const Context& context) {
   const Call call(q, k, &v, options);
   CallMemory().reads(q, k, &v, options).check(outputs);
-  run_forward(cpu::backend, call, outputs, context);
+  run_forward(call, outputs, context);
 }
 
 void attention_backward(const TensorView& q, const TensorView& k, const TensorView& v, const Upstream& upstream,
                         const Gradients& gradients, const Options& options, const Context& context) {
   const Call call(q, k, &v, options);
   CallMemory().reads(q, k, &v, options).reads(upstream).check(gradients);
-  run_backward(cpu::backend, call, upstream, gradients, context);
+  run_backward(call, upstream, gradients, context);
 }
 
 void attention_weights(const TensorView& q, const TensorView& k, const Outputs& outputs, const Options& options,
                        const Rows& rows, const Context& context) {
   const Call call(q, k, nullptr, options, rows);
   CallMemory().reads(q, k, nullptr, options).check(outputs);
-  run_forward(cpu::backend, call, outputs, context);
+  run_forward(call, outputs, context);
 }
 
 void attention_weights_backward(const TensorView& q, const TensorView& k, const Upstream& upstream,
@@ -45,7 +45,7 @@ void attention_weights_backward(const TensorView& q, const TensorView& k, const 
                                 const Context& context) {
   const Call call(q, k, nullptr, options, rows);
   CallMemory().reads(q, k, nullptr, options).reads(upstream).check(gradients);
-  run_backward(cpu::backend, call, upstream, gradients, context);
+  run_backward(call, upstream, gradients, context);
 }
 
 }  // namespace headwise

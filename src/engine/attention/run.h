@@ -1,3 +1,4 @@
+// Checks the results of a checked call, and runs it. Whether they overlap its inputs is for CallMemory to check.
 #pragma once
 
 #include "engine/attention/validate_ragged.h"
@@ -6,10 +7,11 @@
 
 namespace headwise {
 
-void run_forward(const Backend& backend, const Call& call, const Outputs& outputs, const Context& context);
+void run_forward(const Call& call, const Outputs& outputs, const Context& context,
+                 const Backend& backend = cpu::backend);
 
-void run_backward(const Backend& backend, const Call& call, const Upstream& upstream, const Gradients& gradients,
-                  const Context& context);
+void run_backward(const Call& call, const Upstream& upstream, const Gradients& gradients, const Context& context,
+                  const Backend& backend = cpu::backend);
 
 void run_forward(const RaggedCall& call, const Outputs& outputs, const Context& context);
 

@@ -1,6 +1,8 @@
 // Turns a caller's arguments into what back ends take, or throws InvalidArgument.
 #pragma once
 
+#include <vector>
+
 #include "engine/core/problem.h"
 #include "headwise/attention.h"
 
@@ -44,7 +46,7 @@ class CheckedCall {
 };
 
 /// A checked call. It refers to the caller's tensors, and to `rows`.
-class Call final : public CheckedCall {
+class Call : public CheckedCall {
  public:
   /// A null `v` asks for the weights of `rows`.
   Call(const TensorView& q, const TensorView& k, const TensorView* v, const Options& options, const Rows& rows = {},
@@ -52,13 +54,25 @@ class Call final : public CheckedCall {
 
   [[nodiscard]] const Problem& problem() const { return problem_; }
 
- private:
-  friend class GatheredCall;
+ protected:
+  Problem problem_;
 
+ private:
   [[nodiscard]] const Problem& shared() const override { return problem_; }
   [[nodiscard]] Operand result_operand(const TensorView& view, int inner_axes) const override;
+};
 
-  Problem problem_;
+/// A call whose keys are the rows of k and v that `key_rows` lists. They are read in place, as pages of one key.
+class GatheredCall final : public Call {
+ public:
+  GatheredCall(const TensorView& q, const TensorView& k, const TensorView& v, const TensorView& key_rows,
+               const Options& options);
+  GatheredCall(const GatheredCall&) = delete;
+  GatheredCall& operator=(const GatheredCall&) = delete;
+
+ private:
+  /// A copy, which no other thread can change.
+  std::vector<Index> rows_;
 };
 
 void check_head_size(std::string_view name, const TensorView& view);

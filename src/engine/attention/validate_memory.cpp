@@ -88,7 +88,7 @@ void CallMemory::check(std::initializer_list<Result> results) const {
       fail(result.name, " has shape ", written.shape, " and strides ", written.strides,
            ", so some of its elements share their memory; a result cannot be broadcast or overlap itself");
     }
-    for (const Input& input : std::span(inputs_).first(count_)) check_apart(input.name, *input.view);
+    for (const auto& input : std::span(inputs_).first(count_)) check_apart(input.name, *input.view);
     for (const Result& earlier : std::span(results.begin(), &result)) {
       if (earlier.view != nullptr) check_apart(earlier.name, *earlier.view);
     }

@@ -26,18 +26,16 @@ class CallMemory {
   void check(const HeadStats& results) const;
 
  private:
-  struct Input {
+  template <class View>
+  struct Named {
     std::string_view name;
-    const TensorView* view = nullptr;
+    const View* view = nullptr;
   };
-  struct Result {
-    std::string_view name;
-    const MutableTensorView* view = nullptr;
-  };
+  using Result = Named<MutableTensorView>;
 
   void check(std::initializer_list<Result> results) const;
 
-  std::array<Input, 20> inputs_;
+  std::array<Named<TensorView>, 20> inputs_;
   std::size_t count_ = 0;
 };
 

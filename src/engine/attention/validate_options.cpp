@@ -73,6 +73,7 @@ void check_never_decreasing(const TensorView& segments) {
   });
 }
 
+/// The checks that read the tensors themselves, and so are left out on a GPU.
 void check_values(const Options& options, const Problem& problem) {
   if (options.segments) check_never_decreasing(*options.segments);
   if (options.key_lengths) check_between("key_lengths", *options.key_lengths, 0, problem.all_keys());
@@ -86,6 +87,7 @@ Index window_side(const std::optional<Index>& side, std::string_view name) {
   return smaller(side.value_or(unbounded), unbounded);
 }
 
+/// The options that place the queries among the keys, or hide keys by their position.
 void apply_positions(const Options& options, Problem& problem) {
   problem.window_left = window_side(options.window.left, "left");
   problem.window_right = window_side(options.window.right, "right");

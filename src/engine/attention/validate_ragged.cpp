@@ -57,10 +57,10 @@ void check_list(std::string_view name, const TensorView& view, Index count, std:
   if (view.shape != Dims{count}) fail(name, " has shape ", view.shape, "; expected [", count, "]: ", meaning);
 }
 
-Index key_length(const TensorView& lengths, Index sequence, Index most, std::string_view limit) {
+Index key_length(const TensorView& lengths, Index sequence, Index max_keys, std::string_view limit) {
   const Index length = integer_at(lengths, sequence);
-  if (length < 0 || length > most) {
-    fail("key_lengths holds ", length, " for sequence ", sequence, "; expected 0 to ", most, ", ", limit);
+  if (length < 0 || length > max_keys) {
+    fail("key_lengths holds ", length, " for sequence ", sequence, "; expected 0 to ", max_keys, ", ", limit);
   }
   return length;
 }

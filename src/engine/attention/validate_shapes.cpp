@@ -39,6 +39,7 @@ Dims broadcast_batch(const Dims& batch, std::string_view name, const TensorView&
   return result;
 }
 
+/// k or v as an operand, each of whose heads serves an equal group of query heads.
 Operand shared_heads(std::string_view name, const TensorView& view, const Problem& problem) {
   Operand operand = make_operand(view, problem.batch_rank, 3);
   const Index heads = extent(view.shape, 3);

@@ -136,9 +136,9 @@ Gradients to_gradients(const headwise_gradients* given) {
 LentThreads::LentThreads(const headwise_context* given) {
   if (given == nullptr) return;
   given_ = checked(given, "context");
-  const int fewest = given_.run != nullptr ? 1 : 0;
-  if (given_.threads < fewest || given_.threads > max_threads) {
-    fail("the context's threads is ", given_.threads, "; expected ", fewest, " to ", max_threads);
+  const int min_threads = given_.run != nullptr ? 1 : 0;
+  if (given_.threads < min_threads || given_.threads > max_threads) {
+    fail("the context's threads is ", given_.threads, "; expected ", min_threads, " to ", max_threads);
   }
   context_.threads = static_cast<int>(given_.threads);
   if (given_.run != nullptr) context_.executor = this;

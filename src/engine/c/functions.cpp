@@ -2,7 +2,6 @@
 #include <cstdio>
 
 #include "engine/attention/run.h"
-#include "engine/attention/validate_gathered.h"
 #include "engine/attention/validate_memory.h"
 #include "engine/c/arguments.h"
 #include "engine/core/fail.h"
@@ -19,6 +18,7 @@ headwise_status failed(headwise_status status, const char* why) {
   return status;
 }
 
+/// Runs `action`, and turns any exception into a status and this thread's message.
 template <class Action>
 headwise_status status_of(const Action& action) noexcept {
   try {
@@ -38,15 +38,15 @@ headwise_status status_of(const Action& action) noexcept {
   return HEADWISE_OK;
 }
 
-/// Calls `dense(Call)` or `ragged(RaggedCall)`.
-template <class Dense, class Ragged>
-void with_call(const Inputs& inputs, const Dense& dense, const Ragged& ragged) {
+/// Calls `action` with the kind of checked call that the inputs describe.
+template <class Action>
+void with_call(const Inputs& inputs, const Action& action) {
   if (inputs.sequences && inputs.v) {
-    ragged(RaggedCall(inputs.q, inputs.k, *inputs.v, *inputs.sequences, inputs.options));
+    action(RaggedCall(inputs.q, inputs.k, *inputs.v, *inputs.sequences, inputs.options));
   } else if (inputs.key_rows && inputs.v) {
-    dense(GatheredCall(inputs.q, inputs.k, *inputs.v, *inputs.key_rows, inputs.options).call());
+    action(GatheredCall(inputs.q, inputs.k, *inputs.v, *inputs.key_rows, inputs.options));
   } else {
-    dense(Call(inputs.q, inputs.k, inputs.v ? &*inputs.v : nullptr, inputs.options, inputs.rows));
+    action(Call(inputs.q, inputs.k, inputs.v ? &*inputs.v : nullptr, inputs.options, inputs.rows));
   }
 }
 
@@ -71,11 +71,10 @@ const char* headwise_error_message() { return c::message; }
 headwise_status headwise_output_shape(const headwise_call* call, int32_t* rank, int64_t shape[HEADWISE_MAX_RANK]) {
   return c::status_of([&] {
     if (rank == nullptr || shape == nullptr) fail(rank == nullptr ? "rank" : "shape", " is NULL");
-    const auto write = [&](const auto& checked) {
+    c::with_call(c::to_inputs(call), [&](const CheckedCall& checked) {
       *rank = checked.output_shape().rank();
       std::ranges::copy(checked.output_shape(), shape);
-    };
-    c::with_call(c::to_inputs(call), write, write);
+    });
   });
 }
 
@@ -86,9 +85,7 @@ headwise_status headwise_forward(const headwise_call* call, const headwise_outpu
     const c::Inputs inputs = c::to_inputs(call);
     const Outputs results = c::to_outputs(outputs);
     c::memory_of(inputs).check(results);
-    c::with_call(
-        inputs, [&](const Call& dense) { run_forward(cpu::backend, dense, results, threads.context()); },
-        [&](const RaggedCall& ragged) { run_forward(ragged, results, threads.context()); });
+    c::with_call(inputs, [&](const auto& checked) { run_forward(checked, results, threads.context()); });
   });
 }
 
@@ -100,9 +97,7 @@ headwise_status headwise_backward(const headwise_call* call, const headwise_upst
     const Gradients wanted = c::to_gradients(gradients);
     const c::Inputs inputs = c::to_inputs(call);
     c::memory_of(inputs).reads(given).check(wanted);
-    c::with_call(
-        inputs, [&](const Call& dense) { run_backward(cpu::backend, dense, given, wanted, threads.context()); },
-        [&](const RaggedCall& ragged) { run_backward(ragged, given, wanted, threads.context()); });
+    c::with_call(inputs, [&](const auto& checked) { run_backward(checked, given, wanted, threads.context()); });
   });
 }
 

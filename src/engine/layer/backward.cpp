@@ -77,14 +77,14 @@ void MultiHeadAttention::backward(const LayerInputs& inputs, const LayerTape& ta
   Team team(context);
   const auto parameter_gradients = [&](std::size_t index, const TensorView& input, const TensorView& gradient) {
     if (const auto& weight = gradients.weights.at(index)) weight_gradient(input, gradient, *weight, type, team);
-    if (const auto& bias = gradients.biases.at(index)) bias_gradient(gradient, *bias, team);
+    if (const auto& bias = gradients.biases.at(index)) cpu::sum_to(*bias, gradient, team);
   };
   parameter_gradients(output_index, pass.attended.view(), output_gradient);
   if (!inner.q && !inner.k && !inner.v && !inner.bias && !inner.sinks) return;
 
   const Tensor attended_gradient = Tensor::zeros(type, pass.attended.view().shape);
   pass.projections[Projection::output].add_input_gradient(output_gradient, attended_gradient.view(), team);
-  run_backward(cpu::backend, call,
+  run_backward(call,
                {.output = split_heads(pass.attended, sizes.heads),
                 .statistics = pass.statistics.view(),
                 .output_gradient = split_heads(attended_gradient, sizes.heads)},
@@ -93,6 +93,7 @@ void MultiHeadAttention::backward(const LayerInputs& inputs, const LayerTape& ta
     rotate_queries_and_keys(call.problem(), *rotary, projected[0], projected[1], 0, Rotation::inverse, team);
   }
 
+  // Projections that read the same input are neighbours, and add their terms to one total.
   Tensor total;
   for (std::size_t index = 0; index < projected.size(); ++index) {
     parameter_gradients(index, *wiring.inputs.at(index), projected.at(index).view());

@@ -55,6 +55,7 @@ void check_owner(const KVCache::State& cache, const LayerSizes& sizes, DType typ
   }
 }
 
+/// Checks the inputs against the layer and its cache, which may be null.
 Sources find_sources(const LayerSizes& sizes, DType type, std::uint64_t layer, const LayerInputs& inputs,
                      const KVCache::State* cache) {
   check_tokens("x", inputs.x, sizes.embed_dim);
@@ -109,9 +110,10 @@ std::optional<Fingerprints> checked_context(const LayerInputs& inputs, const KVC
   return hashes;
 }
 
-std::optional<CacheClaim> claim_if_any(KVCache::State* cache) {
-  if (cache == nullptr) return std::nullopt;
-  return std::optional<CacheClaim>(std::in_place, *cache);
+/// Holds the call's cache, if it has one.
+std::unique_lock<KVCache::State> lock_cache(const LayerInputs& inputs) {
+  if (inputs.cache == nullptr) return {};
+  return std::unique_lock(KVCache::State::of(*inputs.cache));
 }
 
 Dims with_width(const TensorView& tokens, Index width) { return joined(leading(tokens.shape, 1), {width}); }
@@ -119,9 +121,8 @@ Dims with_width(const TensorView& tokens, Index width) { return joined(leading(t
 }  // namespace
 
 Dims MultiHeadAttention::weights_shape(const LayerInputs& inputs) const {
-  KVCache::State* cache = inputs.cache != nullptr ? inputs.cache->state_.get() : nullptr;
-  const std::optional<CacheClaim> claim = claim_if_any(cache);
-  const Index keys = find_sources(state_->sizes, config().dtype, state_->id, inputs, cache).keys();
+  const std::unique_lock lock = lock_cache(inputs);
+  const Index keys = find_sources(state_->sizes, config().dtype, state_->id, inputs, lock.mutex()).keys();
   return joined(leading(inputs.x.shape, 2), {state_->sizes.heads, inputs.x.shape[-2], keys});
 }
 
@@ -129,8 +130,8 @@ void MultiHeadAttention::forward(const LayerInputs& inputs, const LayerOutputs& 
                                  const Context& context) const {
   const LayerSizes& sizes = state_->sizes;
   const DType type = config().dtype;
-  KVCache::State* cache = inputs.cache != nullptr ? inputs.cache->state_.get() : nullptr;
-  const std::optional<CacheClaim> claim = claim_if_any(cache);
+  const std::unique_lock lock = lock_cache(inputs);
+  KVCache::State* cache = lock.mutex();
   const Sources sources = find_sources(sizes, type, state_->id, inputs, cache);
   check_batches(inputs.x, sources.context);
   check_result("output", outputs.output, with_width(inputs.x, sizes.output_dim));
@@ -180,7 +181,7 @@ void MultiHeadAttention::forward(const LayerInputs& inputs, const LayerOutputs& 
     pass.statistics = Tensor(type, call.statistics_shape());
     attended.statistics = pass.statistics.view();
   }
-  run_forward(cpu::backend, call, attended, context);
+  run_forward(call, attended, context);
   if (outputs.weights) attention_weights(q, k, {.output = *outputs.weights}, placed, {}, context);
   if (outputs.on_values) outputs.on_values(v);
   if (outputs.on_heads) outputs.on_heads(q, k, placed, attended.output);

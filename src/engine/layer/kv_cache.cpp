@@ -20,6 +20,7 @@ Tensor with_capacity(const Tensor& stored, Index length, Index capacity, Team& t
   return moved;
 }
 
+/// The first `length` tokens of the chosen batch entries, in a new tensor of the same capacity.
 Tensor reordered(const Tensor& stored, Index length, std::span<const Index> entries, Team& team) {
   Dims shape = stored.view().shape;
   shape[0] = std::ssize(entries);
@@ -43,7 +44,7 @@ KVCache::KVCache(DType kind) : KVCache() {
 
 KVCache::KVCache(const KVCache& other) : KVCache() {
   State& source = *other.state_;
-  const CacheClaim claim(source);
+  const std::scoped_lock lock(source);
   state_->kind = source.kind;
   state_->reserved = source.reserved;
   if (source.length == 0) return;
@@ -68,7 +69,7 @@ KVCache::~KVCache() = default;
 std::int64_t KVCache::length() const { return state_->length; }
 
 void KVCache::truncate(std::int64_t length) {
-  const CacheClaim claim(*state_);
+  const std::scoped_lock lock(*state_);
   if (length < 0 || length > state_->length) {
     fail("length is ", length, "; expected 0 to ", state_->length.load(), ", the tokens in the cache");
   }
@@ -79,7 +80,7 @@ std::optional<DType> KVCache::kind() const { return state_->kind; }
 
 void KVCache::reserve(std::int64_t tokens) {
   State& state = *state_;
-  const CacheClaim claim(state);
+  const std::scoped_lock lock(state);
   if (tokens < 0 || tokens > max_length) fail("tokens is ", tokens, "; expected 0 to ", max_length);
   const Context context;
   Team team(context);
@@ -93,7 +94,7 @@ void KVCache::reserve(std::int64_t tokens) {
 
 void KVCache::reorder(std::span<const std::int64_t> entries, const Context& context) {
   State& state = *state_;
-  const CacheClaim claim(state);
+  const std::scoped_lock lock(state);
   if (state.length == 0) return;
   const Dims batch = leading(state.keys.view().shape, 3);
   if (batch.rank() == 0) fail("the cache was filled without a batch, so it has no entries to reorder");
@@ -132,11 +133,9 @@ void KVCache::State::make_room(DType type, const Dims& key_shape, const Dims& va
   grow(values, value_shape);
 }
 
-CacheClaim::CacheClaim(KVCache::State& cache) : cache_(cache) {
-  if (cache.in_use.exchange(true)) fail("cache is in use by another call");
+void KVCache::State::lock() {
+  if (in_use.exchange(true)) fail("cache is in use by another call");
 }
-
-CacheClaim::~CacheClaim() { cache_.in_use = false; }
 
 Fingerprints fingerprints(const TensorView& tokens, Team& team) {
   const Tensor copy(tokens.dtype, tokens.shape);

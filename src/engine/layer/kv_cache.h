@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <mutex>
 #include <vector>
 
 #include "engine/core/buffer.h"
@@ -19,7 +20,7 @@ struct KVCache::State {
   static constexpr std::uint64_t no_owner = ~std::uint64_t{0};
 
   std::optional<DType> kind;
-  /// The least capacity.
+  /// The minimum capacity.
   Index reserved = 0;
   /// [batch..., heads, capacity, size]
   Tensor keys, values;
@@ -30,23 +31,15 @@ struct KVCache::State {
   std::optional<Fingerprints> context;
   std::atomic<bool> in_use = false;
 
+  /// A call holds the cache with a standard lock. One that finds it in use throws, and does not wait.
+  void lock();
+  void unlock() { in_use = false; }
+
   /// Makes room for tensors of these shapes, keeping the first `length` tokens.
   void make_room(DType type, const Dims& key_shape, const Dims& value_shape, Team& team);
 
   /// For the Python bindings, which save and restore a cache.
   [[nodiscard]] static State& of(KVCache& cache) { return *cache.state_; }
-};
-
-/// Holds a cache for a call. Throws if another call holds it.
-class CacheClaim {
- public:
-  explicit CacheClaim(KVCache::State& cache);
-  CacheClaim(const CacheClaim&) = delete;
-  CacheClaim& operator=(const CacheClaim&) = delete;
-  ~CacheClaim();
-
- private:
-  KVCache::State& cache_;
 };
 
 }  // namespace headwise

@@ -20,32 +20,39 @@ std::optional<BasicTensorView<Void>> as_matrix(const BasicTensorView<Void>& view
   return BasicTensorView<Void>(view.data, view.dtype, {rows, view.shape[-1]}, {stride, view.strides[-1]});
 }
 
-}  // namespace
-
-TokenRows::TokenRows(const TensorView& tokens, Team& team) {
-  if (const auto matrix = as_matrix(tokens)) {
-    view_ = *matrix;
-    return;
-  }
-  copy_ = Tensor(tokens.dtype, tokens.shape);
-  cpu::copy_to(copy_.view(), tokens, team);
-  view_ = rows_of(copy_.view());
-}
-
+/// A contiguous tensor as a matrix with one row for each token.
 MutableTensorView rows_of(const MutableTensorView& contiguous) {
   const Index width = contiguous.shape[-1];
   return {contiguous.data, contiguous.dtype, {element_count(leading(contiguous.shape, 1)), width}, {width, 1}};
 }
 
+/// The same for any tensor. It is copied only if its strides allow no such view.
+struct TokenRows {
+  Tensor copy;
+  TensorView view;
+
+  TokenRows(const TensorView& tokens, Team& team) {
+    if (const auto matrix = as_matrix(tokens)) {
+      view = *matrix;
+      return;
+    }
+    copy = Tensor(tokens.dtype, tokens.shape);
+    cpu::copy_to(copy.view(), tokens, team);
+    view = rows_of(copy.view());
+  }
+};
+
+}  // namespace
+
 void Linear::forward(const TensorView& input, const MutableTensorView& output, Team& team) const {
   const TokenRows rows(input, team);
   const std::optional<TensorView> addend = bias ? std::optional<TensorView>(bias->view()) : std::nullopt;
   if (const auto matrix = as_matrix(output)) {
-    weight->multiply(rows.view(), addend, *matrix, team);
+    weight->multiply(rows.view, addend, *matrix, team);
     return;
   }
   const Tensor result(output.dtype, output.shape);
-  weight->multiply(rows.view(), addend, rows_of(result.view()), team);
+  weight->multiply(rows.view, addend, rows_of(result.view()), team);
   cpu::copy_to(output, result.view(), team);
 }
 
@@ -56,19 +63,15 @@ void Linear::add_input_gradient(const TensorView& output_gradient, const Mutable
   cpu::PackedMatrix transpose(input_gradient.dtype, weight->columns(), weight->depth());
   transpose.pack(transposed(plain.view(), 0, 1), team);
   const MutableTensorView total = rows_of(input_gradient);
-  transpose.multiply(TokenRows(output_gradient, team).view(), total, total, team);
+  transpose.multiply(TokenRows(output_gradient, team).view, total, total, team);
 }
 
 void weight_gradient(const TensorView& input, const TensorView& output_gradient, const MutableTensorView& gradient,
                      DType type, Team& team) {
   const TokenRows right(output_gradient, team);
-  cpu::PackedMatrix packed(type, right.view().shape[0], right.view().shape[1]);
-  packed.pack(right.view(), team);
-  packed.multiply(transposed(TokenRows(input, team).view(), 0, 1), std::nullopt, gradient, team);
-}
-
-void bias_gradient(const TensorView& output_gradient, const MutableTensorView& gradient, Team& team) {
-  cpu::sum_to(gradient, output_gradient, team);
+  cpu::PackedMatrix packed(type, right.view.shape[0], right.view.shape[1]);
+  packed.pack(right.view, team);
+  packed.multiply(transposed(TokenRows(input, team).view, 0, 1), std::nullopt, gradient, team);
 }
 
 }  // namespace headwise

@@ -7,8 +7,8 @@
 namespace headwise {
 namespace {
 
-Index checked(std::string_view name, Index size, Index most = max_layer_width) {
-  if (size < 1 || size > most) fail(name, " is ", size, "; expected 1 to ", most);
+Index checked(std::string_view name, Index size, Index limit = max_layer_width) {
+  if (size < 1 || size > limit) fail(name, " is ", size, "; expected 1 to ", limit);
   return size;
 }
 

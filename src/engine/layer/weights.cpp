@@ -1,6 +1,5 @@
 // Building a layer, and reading and writing its weights.
 #include <atomic>
-#include <cmath>
 
 #include "engine/core/fail.h"
 #include "engine/core/views.h"

@@ -74,7 +74,45 @@ struct Head {
   }
 };
 
-Row row_of(const Head& at, Index query);
+/// One query's scores, softmax and dropout.
+Row row_of(const Head& at, Index query) {
+  const Problem& problem = at.problem;
+  const double sink = problem.sinks ? at.get(problem.sinks) : hidden;
+  const double slope = problem.alibi ? at.get(problem.alibi) : 0;
+  const std::vector<double> zeros(problem.keys);
+  Row row{.products = zeros,
+          .capped = zeros,
+          .scores = std::vector(zeros.size(), hidden),
+          .maximum = sink,
+          .exponentials = zeros,
+          .softmax = zeros,
+          .dropout = zeros};
+
+  for (Index key = 0; key < problem.keys; ++key) {
+    if (!at.sees(query, key)) continue;
+    double score = std::inner_product(at.q(query), at.q(query) + problem.head_size, at.k(key), 0.0);
+    row.products[key] = score;
+    score *= problem.scale;
+    if (problem.score_mod.softcap > 0) score = problem.score_mod.softcap * std::tanh(score / problem.score_mod.softcap);
+    row.capped[key] = score;
+    if (problem.bias) score += at.get(problem.bias, query, key);
+    row.scores[key] = score - slope * static_cast<double>(std::abs(at.position(query) - key));
+    row.maximum = std::max(row.maximum, row.scores[key]);
+  }
+
+  const auto exponential = [&](double score) { return score == hidden ? 0 : std::exp(score - row.maximum); };
+  row.sum = exponential(sink);
+  std::ranges::transform(row.scores, row.exponentials.begin(), exponential);
+  for (const double term : row.exponentials) row.sum += term;
+  if (row.sum == 0) return row;
+  row.sink_weight = exponential(sink) / row.sum;
+  const std::uint64_t hash = problem.dropout.row_hash(at.entry, at.head, query);
+  for (Index key = 0; key < problem.keys; ++key) {
+    row.softmax[key] = row.exponentials[key] / row.sum;
+    row.dropout[key] = problem.dropout.keeps(hash, key) ? problem.dropout.kept_scale : 0;
+  }
+  return row;
+}
 
 template <class Visit>
 void for_each_row(const Problem& problem, const Visit& visit) {
@@ -165,45 +203,6 @@ void backward(const Problem& problem, const BackwardInputs& inputs, const Gradie
     }
   });
   for (const Sum* sum : {&dq, &dk, &dv, &dbias, &dsinks}) sum->store();
-}
-
-Row row_of(const Head& at, Index query) {
-  const Problem& problem = at.problem;
-  const double sink = problem.sinks ? at.get(problem.sinks) : hidden;
-  const double slope = problem.alibi ? at.get(problem.alibi) : 0;
-  const std::vector<double> zeros(problem.keys);
-  Row row{.products = zeros,
-          .capped = zeros,
-          .scores = std::vector(zeros.size(), hidden),
-          .maximum = sink,
-          .exponentials = zeros,
-          .softmax = zeros,
-          .dropout = zeros};
-
-  for (Index key = 0; key < problem.keys; ++key) {
-    if (!at.sees(query, key)) continue;
-    double score = std::inner_product(at.q(query), at.q(query) + problem.head_size, at.k(key), 0.0);
-    row.products[key] = score;
-    score *= problem.scale;
-    if (problem.score_mod.softcap > 0) score = problem.score_mod.softcap * std::tanh(score / problem.score_mod.softcap);
-    row.capped[key] = score;
-    if (problem.bias) score += at.get(problem.bias, query, key);
-    row.scores[key] = score - slope * static_cast<double>(std::abs(at.position(query) - key));
-    row.maximum = std::max(row.maximum, row.scores[key]);
-  }
-
-  const auto exponential = [&](double score) { return score == hidden ? 0 : std::exp(score - row.maximum); };
-  row.sum = exponential(sink);
-  std::ranges::transform(row.scores, row.exponentials.begin(), exponential);
-  for (const double term : row.exponentials) row.sum += term;
-  if (row.sum == 0) return row;
-  row.sink_weight = exponential(sink) / row.sum;
-  const std::uint64_t hash = problem.dropout.row_hash(at.entry, at.head, query);
-  for (Index key = 0; key < problem.keys; ++key) {
-    row.softmax[key] = row.exponentials[key] / row.sum;
-    row.dropout[key] = problem.dropout.keeps(hash, key) ? problem.dropout.kept_scale : 0;
-  }
-  return row;
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
 #include "models/language/arguments.h"
 
-#include <algorithm>
 #include <cmath>
 
 #include "models/language/foreign.h"
@@ -8,10 +7,10 @@
 namespace headwise::language {
 namespace {
 
+/// A value as an error message quotes it.
 std::string shown(const Value& value) {
-  if (!value.text.empty() || value.kind == Value::Kind::string) {
-    return value.kind == Value::Kind::string ? concatenate('"', value.text, '"') : std::string(value.text);
-  }
+  if (value.kind == Value::Kind::string) return concatenate('"', value.text, '"');
+  if (!value.text.empty()) return std::string(value.text);
   return value.kind == Value::Kind::number ? concatenate(value.number) : "a list";
 }
 
@@ -33,21 +32,19 @@ bool needs_a_value(std::string_view parameter) {
                    "layer_norm_eps", "loss", "optimizer", "learning_rate", "beta_1", "beta_2", "betas", "epochs"});
 }
 
-}  // namespace
-
+/// The index of the entry that has `name` among its spellings.
 std::optional<std::size_t> index_of(std::string_view name, const std::vector<Parameter>& entries) {
-  const std::string wanted = folded(name);
   for (std::size_t index = 0; index < entries.size(); ++index) {
-    if (std::ranges::find(entries[index], wanted, folded) != entries[index].end()) return index;
+    if (is_among(name, entries[index])) return index;
   }
   return std::nullopt;
 }
 
 Names first_spellings(const std::vector<Parameter>& entries) {
-  Names names;
-  for (const Parameter& entry : entries) names.push_back(entry.front());
-  return names;
+  return names_of(entries, [](const Parameter& entry) { return entry.front(); });
 }
+
+}  // namespace
 
 std::size_t choose(const Source& source, const Value& value, std::string_view meaning,
                    const std::vector<Parameter>& choices) {
@@ -58,18 +55,18 @@ std::size_t choose(const Source& source, const Value& value, std::string_view me
                suggestion(value.text, names));
 }
 
-double as_number(const Source& source, const Value& value, std::string_view meaning, double least, double most) {
-  if (value.kind != Value::Kind::number || value.number < least || value.number > most) {
-    source.error(value.at, meaning, " is ", shown(value), "; expected a number from ", least, " to ", most);
+double as_number(const Source& source, const Value& value, std::string_view meaning, double low, double high) {
+  if (value.kind != Value::Kind::number || value.number < low || value.number > high) {
+    source.error(value.at, meaning, " is ", shown(value), "; expected a number from ", low, " to ", high);
   }
   return value.number;
 }
 
-Index as_size(const Source& source, const Value& value, std::string_view meaning, Index most) {
+Index as_size(const Source& source, const Value& value, std::string_view meaning, Index high) {
   const double number = value.number;
-  if (value.kind != Value::Kind::number || number < 1 || number > static_cast<double>(most) ||
+  if (value.kind != Value::Kind::number || number < 1 || number > static_cast<double>(high) ||
       number != std::floor(number)) {
-    source.error(value.at, meaning, " is ", shown(value), "; expected a whole number from 1 to the limit of ", most);
+    source.error(value.at, meaning, " is ", shown(value), "; expected a whole number from 1 to the limit of ", high);
   }
   return static_cast<Index>(number);
 }
@@ -125,31 +122,31 @@ Location Arguments::location(std::string_view name) const {
   return value != nullptr ? value->at : at_;
 }
 
-std::optional<Index> Arguments::size(std::string_view name, Index most) const {
-  return find(name) != nullptr ? std::optional(as_size(source_, *find(name), name, most)) : std::nullopt;
+std::optional<Index> Arguments::size(std::string_view name, Index high) const {
+  return find(name) != nullptr ? std::optional(as_size(source_, *find(name), name, high)) : std::nullopt;
 }
 
 std::optional<Index> Arguments::width(std::string_view name) const {
   return find(name) != nullptr ? std::optional(as_size(source_, sole_element(*find(name)), name)) : std::nullopt;
 }
 
-Index Arguments::required_size(std::string_view name, Index most) const {
-  if (const auto given = size(name, most)) return *given;
+Index Arguments::required_size(std::string_view name, Index high) const {
+  if (const auto given = size(name, high)) return *given;
   source_.error(at_, callee_, " needs ", name);
 }
 
-std::optional<double> Arguments::number(std::string_view name, double least, double most) const {
-  return find(name) != nullptr ? std::optional(as_number(source_, *find(name), name, least, most)) : std::nullopt;
+std::optional<double> Arguments::number(std::string_view name, double low, double high) const {
+  return find(name) != nullptr ? std::optional(as_number(source_, *find(name), name, low, high)) : std::nullopt;
 }
 
-std::optional<double> Arguments::amount(std::string_view name, double most) const {
-  return is_none(name) ? std::optional(0.0) : number(name, 0, most);
+std::optional<double> Arguments::amount(std::string_view name, double high) const {
+  return is_none(name) ? std::optional(0.0) : number(name, 0, high);
 }
 
 std::optional<bool> Arguments::flag(std::string_view name) const {
   const Value* value = find(name);
   if (value == nullptr) return std::nullopt;
-  if (!same_name(value->text, "true") && !same_name(value->text, "false"))
+  if (!is_among(value->text, {"true", "false"}))
     source_.error(value->at, name, " is ", shown(*value), "; expected true or false");
   return same_name(value->text, "true");
 }

@@ -27,13 +27,19 @@ class Arguments {
   /// Where it was given, or else where the call is.
   [[nodiscard]] Location location(std::string_view name) const;
 
-  [[nodiscard]] std::optional<Index> size(std::string_view name, Index most = max_size) const;
+  /// Throws an error that points to the location of `name`.
+  template <class... Parts>
+  [[noreturn]] void error_at(std::string_view name, const Parts&... parts) const {
+    source_.error(location(name), parts...);
+  }
+
+  [[nodiscard]] std::optional<Index> size(std::string_view name, Index high = max_size) const;
   /// A size that may be written as a shape of one axis: 64, [64] or (64,).
   [[nodiscard]] std::optional<Index> width(std::string_view name) const;
-  [[nodiscard]] Index required_size(std::string_view name, Index most = max_size) const;
-  [[nodiscard]] std::optional<double> number(std::string_view name, double least, double most) const;
+  [[nodiscard]] Index required_size(std::string_view name, Index high = max_size) const;
+  [[nodiscard]] std::optional<double> number(std::string_view name, double low, double high) const;
   /// A number from 0, of which None is none at all.
-  [[nodiscard]] std::optional<double> amount(std::string_view name, double most) const;
+  [[nodiscard]] std::optional<double> amount(std::string_view name, double high) const;
   [[nodiscard]] std::optional<bool> flag(std::string_view name) const;
   /// A flag that is true unless it is given. None is false, as in Keras and PyTorch.
   [[nodiscard]] bool is_left_on(std::string_view name) const { return flag(name).value_or(!is_none(name)); }
@@ -50,18 +56,13 @@ class Arguments {
   std::map<std::string_view, Value> given_;
 };
 
-/// The index of the entry that has `name` among its spellings.
-[[nodiscard]] std::optional<std::size_t> index_of(std::string_view name, const std::vector<Parameter>& entries);
-
-[[nodiscard]] Names first_spellings(const std::vector<Parameter>& entries);
-
 /// Throws unless `value` spells one of `choices`.
 [[nodiscard]] std::size_t choose(const Source& source, const Value& value, std::string_view meaning,
                                  const std::vector<Parameter>& choices);
 
-[[nodiscard]] double as_number(const Source& source, const Value& value, std::string_view meaning, double least,
-                               double most);
+[[nodiscard]] double as_number(const Source& source, const Value& value, std::string_view meaning, double low,
+                               double high);
 
-[[nodiscard]] Index as_size(const Source& source, const Value& value, std::string_view meaning, Index most = max_size);
+[[nodiscard]] Index as_size(const Source& source, const Value& value, std::string_view meaning, Index high = max_size);
 
 }  // namespace headwise::language

@@ -6,17 +6,16 @@ namespace headwise::language {
 namespace {
 
 /// The heads of any of the three layers. Sizes mean what they mean in Keras: key_dim is for one head.
-op::Attention choose_heads(Wiring& wiring, const Arguments& arguments, NodeId x, Index heads) {
-  const Index width = wiring.builder.width_of(x);
+op::Attention choose_heads(const Builder& builder, const Arguments& arguments, NodeId x, Index heads) {
+  const Index width = builder.width_of(x);
   const std::optional<Index> key_dim = arguments.size("key_dim", max_head_size);
   const bool lifted = arguments.flag("any_heads").value_or(false) && key_dim;
-  if (width % heads != 0 && !lifted && wiring.builder.node(x).shape.size() == 2) {
-    wiring.source.error(arguments.location("num_heads"), "num_heads is ", heads, ", which does not divide the width ",
-                        width, "; change it, or give a key_dim with any_heads=true");
+  if (width % heads != 0 && !lifted && builder.node(x).shape.size() == 2) {
+    arguments.error_at("num_heads", "num_heads is ", heads, ", which does not divide the width ", width,
+                       "; change it, or give a key_dim with any_heads=true");
   }
   if (!key_dim && width / heads > max_head_size) {
-    wiring.source.error(arguments.location("num_heads"), "each head would have size ", width / heads, "; the limit is ",
-                        max_head_size);
+    arguments.error_at("num_heads", "each head would have size ", width / heads, "; the limit is ", max_head_size);
   }
   const Index size = key_dim.value_or(width / heads);
   return {heads, heads, size, size};
@@ -39,12 +38,12 @@ NodeId origin_of(const Builder& builder, NodeId x) {
 void check_stated_mask(const Wiring& wiring, const Arguments& arguments, NodeId x) {
   const bool is_masked = wiring.builder.node(x).padding.has_value();
   if (arguments.flag("use_attention_mask").value_or(is_masked) == is_masked) return;
-  const Location at = arguments.location("use_attention_mask");
   if (wiring.builder.holds_tokens(origin_of(wiring.builder, x))) {
-    wiring.source.error(at, "use_attention_mask differs from the Embedding's mask_zero, which is ",
-                        is_masked ? "true" : "false", " and decides whether padding is hidden; make them agree");
+    arguments.error_at("use_attention_mask", "use_attention_mask differs from the Embedding's mask_zero, which is ",
+                       is_masked ? "true" : "false", " and decides whether padding is hidden; make them agree");
   }
-  wiring.source.warn(at, "use_attention_mask is ignored: only token ids have padding to hide");
+  wiring.source.warn(arguments.location("use_attention_mask"),
+                     "use_attention_mask is ignored: only token ids have padding to hide");
 }
 
 /// A stack of blocks, wired as PyTorch's nn.TransformerEncoderLayer and nn.TransformerDecoderLayer are.
@@ -57,7 +56,7 @@ NodeId build_blocks(Wiring& wiring, const Arguments& arguments, NodeId x, bool c
   const bool norm_first = arguments.flag("norm_first").value_or(false);
   const double epsilon = arguments.number("layer_norm_eps", 1e-30, 1).value_or(1e-5);
   if (!arguments.flag("batch_first").value_or(true)) builder.graph().batch_first = false;
-  op::Attention cross = choose_heads(wiring, arguments, x, arguments.size("num_heads").value_or(8));
+  op::Attention cross = choose_heads(builder, arguments, x, arguments.size("num_heads").value_or(8));
   cross.dropout = arguments.amount("dropout", 1).value_or(0.1);
   op::Attention self = cross;
   self.causal = causal;
@@ -86,7 +85,7 @@ NodeId build_attention(Wiring& wiring, const Arguments& arguments) {
   const NodeId x = wiring.current(Use::sequence);
   check_stated_width(wiring, arguments, "embed_dim", x);
   check_stated_width(wiring, arguments, "output_shape", x);
-  op::Attention attention = choose_heads(wiring, arguments, x, arguments.required_size("num_heads"));
+  op::Attention attention = choose_heads(wiring.builder, arguments, x, arguments.required_size("num_heads"));
   if (arguments.find("key_dim") == nullptr)
     wiring.source.note(arguments.location("key_dim"), "key_dim is width / num_heads = ", attention.key_dim);
   attention.value_dim = arguments.size("value_dim", max_head_size).value_or(attention.key_dim);
@@ -97,17 +96,16 @@ NodeId build_attention(Wiring& wiring, const Arguments& arguments) {
   attention.rope = arguments.flag("rope").value_or(false);
   attention.window = arguments.size("window");
   if (attention.heads % attention.kv_heads != 0) {
-    wiring.source.error(arguments.location("num_kv_heads"), "num_kv_heads is ", attention.kv_heads,
-                        "; expected a divisor of num_heads, ", attention.heads);
+    arguments.error_at("num_kv_heads", "num_kv_heads is ", attention.kv_heads, "; expected a divisor of num_heads, ",
+                       attention.heads);
   }
   if (attention.rope && attention.key_dim % 2 != 0)
-    wiring.source.error(arguments.location("rope"), "rope needs an even key_dim, not ", attention.key_dim);
+    arguments.error_at("rope", "rope needs an even key_dim, not ", attention.key_dim);
   if (!arguments.flag("batch_first").value_or(true)) wiring.builder.graph().batch_first = false;
 
   const bool names_a_context = arguments.find("context") != nullptr;
   const bool crosses = arguments.choice("mode", {{"self"}, {"cross"}}).value_or(names_a_context ? 1 : 0) == 1;
-  if (!crosses && names_a_context)
-    wiring.source.error(arguments.location("context"), "context is given, but mode is self");
+  if (!crosses && names_a_context) arguments.error_at("context", "context is given, but mode is self");
   std::optional<NodeId> context;
   if (crosses && wiring.memory && !names_a_context) {
     context = wiring.memory;
@@ -143,7 +141,7 @@ NodeId build_decoder(Wiring& wiring, const Arguments& arguments) {
   }
   // PyTorch would then look at the mask that it is called with.
   if (arguments.is_none("causal"))
-    wiring.source.error(arguments.location("causal"), "a decoder's causal cannot be None; make it true or false");
+    arguments.error_at("causal", "a decoder's causal cannot be None; make it true or false");
   return build_blocks(wiring, arguments, x, arguments.flag("causal").value_or(true), wiring.memory);
 }
 

@@ -47,6 +47,7 @@ NodeId Builder::input(const std::string& name, const Shape& shape, bool tokens) 
   return id;
 }
 
+/// Adds a node with its weights to the current layer, and checks the limits. It has its first input's padding.
 NodeId Builder::append(const Operation& operation, const std::vector<NodeId>& inputs, const Shape& shape,
                        const std::vector<Weight>& weights) {
   Layer& layer = graph_.layers[layer_];
@@ -199,11 +200,9 @@ NodeId Builder::embed_like_main_input(NodeId tokens) {
   NodeId x = tokens;
   const NodeId existing = graph_.nodes.size();
   for (NodeId original = 0; original < existing; ++original) {
-    const Operation& operation = node(original).operation;
-    if (std::holds_alternative<op::Input>(operation)) continue;
-    if (x == tokens ? !std::holds_alternative<op::Embedding>(operation)
-                    : !std::holds_alternative<op::Positions>(operation))
-      break;
+    const Node& candidate = node(original);
+    if (candidate.is<op::Input>()) continue;
+    if (x == tokens ? !candidate.is<op::Embedding>() : !candidate.is<op::Positions>()) break;
     x = repeat(original, x);
   }
   if (x == tokens)

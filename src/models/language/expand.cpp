@@ -8,22 +8,17 @@
 
 namespace headwise::language {
 
-Expander::Expander(Source& source, const std::vector<Macro>& macros, Names built_ins)
-    : source_(source), built_ins_(std::move(built_ins)) {
+Expander::Expander(Source& source, const std::vector<Macro>& macros, const Names& built_ins) : source_(source) {
   for (const Macro& macro : macros) {
     if (!macros_.emplace(folded(macro.name), &macro).second)
       source.error(macro.at, "the macro ", macro.name, " is defined twice");
     if (is_residual(macro.name)) source.error(macro.at, macro.name, " is a keyword, and cannot name a macro");
-    if (std::ranges::any_of(built_ins_, [&](std::string_view name) { return same_name(name, macro.name); })) {
-      source.warn(macro.at, "this macro shadows the built-in layer ", macro.name);
-    }
+    if (is_among(macro.name, built_ins)) source.warn(macro.at, "this macro shadows the built-in layer ", macro.name);
   }
 }
 
 Names Expander::macro_names() const {
-  Names names;
-  for (const auto& [key, macro] : macros_) names.push_back(macro->name);
-  return names;
+  return names_of(macros_, [](const auto& entry) { return entry.second->name; });
 }
 
 std::vector<Step> Expander::expand(const std::vector<Item>& items) {
@@ -31,13 +26,13 @@ std::vector<Step> Expander::expand(const std::vector<Item>& items) {
   return std::move(steps_);
 }
 
-void Expander::spend(Location at) {
-  if (++spent_ > max_expansion_steps)
+void Expander::count_step(Location at) {
+  if (++steps_taken_ > max_expansion_steps)
     source_.error(at, "expanding this takes more than the limit of ", max_expansion_steps, " steps");
 }
 
 Value Expander::evaluate(const Value& value, const Scope& scope, int depth) {
-  spend(value.at);
+  count_step(value.at);
   if (depth > 4 * max_nesting) source_.error(value.at, "this value is nested deeper than the limit of ", max_nesting);
   Value result{value.kind, value.at, value.text, value.number};
   // Inside a macro, a parameter may be written without its $.
@@ -46,8 +41,7 @@ Value Expander::evaluate(const Value& value, const Scope& scope, int depth) {
   if (bound != scope.end()) {
     result = evaluate(bound->second, {}, depth + 1);
   } else if (value.kind == Value::Kind::variable) {
-    Names names;
-    for (const auto& [name, unused] : scope) names.push_back(name);
+    const Names names = names_of(scope, &Scope::value_type::first);
     source_.error(value.at, "$", value.text, " is not a parameter of a macro here", suggestion(value.text, names));
   } else if (value.kind == Value::Kind::operation) {
     result = calculate(value, scope, depth);
@@ -60,6 +54,7 @@ Value Expander::evaluate(const Value& value, const Scope& scope, int depth) {
   return result;
 }
 
+/// A chain of operators, from left to right. Each operand has its operator as its key.
 Value Expander::calculate(const Value& operation, const Scope& scope, int depth) {
   double total = 0;
   for (const Value& part : operation.parts) {
@@ -80,9 +75,8 @@ Value Expander::first_choice(const Value& search) {
   if (search.parts.size() != 1 || search.parts[0].kind != Value::Kind::call)
     source_.error(search.at, "HPO takes one of ", listed(kinds));
   const Value& space = search.parts[0];
-  if (std::ranges::none_of(kinds, [&](std::string_view kind) { return same_name(kind, space.text); })) {
+  if (!is_among(space.text, kinds))
     source_.error(space.at, "HPO takes one of ", listed(kinds), suggestion(space.text, kinds));
-  }
   const bool in_a_list = space.parts.size() == 1 && space.parts[0].kind == Value::Kind::list;
   const std::vector<Value>& values = in_a_list ? space.parts[0].parts : space.parts;
   const auto first = std::ranges::find_if(values, [](const Value& value) { return !same_name(value.key, "step"); });
@@ -117,7 +111,7 @@ void Expander::expand_block(const std::vector<Item>& items, const Scope& scope, 
 
 void Expander::expand_once(const Item& item, const Scope& scope) {
   const Location at = item.call.at;
-  spend(at);
+  count_step(at);
   if (item.is_block() || is_residual(item.call.text)) {
     if (!item.call.parts.empty()) (void)Arguments(source_, evaluate(item.call, scope, 0), "Residual", {});
     expand_block(item.body, scope, at, item.is_block() ? Step::Kind::end_block : Step::Kind::end_residual);
@@ -133,12 +127,13 @@ void Expander::expand_once(const Item& item, const Scope& scope) {
   steps_.push_back({Step::Kind::layer, std::move(call)});
 }
 
+/// Binds the arguments, and then the defaults, which may refer to them.
 void Expander::expand_macro(const Macro& macro, const Value& call) {
   if (std::ranges::find(active_, &macro) != active_.end())
     source_.error(call.at, "the macro ", macro.name, " calls itself");
   Names names;
   for (const Value& parameter : macro.parameters) {
-    spend(call.at);
+    count_step(call.at);
     names.push_back(parameter.key);
   }
   const std::set<std::string_view> known(names.begin(), names.end());

@@ -22,7 +22,7 @@ struct Step {
 class Expander {
  public:
   /// `built_ins` are the layers' names, which macros may shadow.
-  Expander(Source& source, const std::vector<Macro>& macros, Names built_ins);
+  Expander(Source& source, const std::vector<Macro>& macros, const Names& built_ins);
 
   [[nodiscard]] std::vector<Step> expand(const std::vector<Item>& items);
 
@@ -41,14 +41,15 @@ class Expander {
   void expand_once(const Item& item, const Scope& scope);
   void expand_macro(const Macro& macro, const Value& call);
   Index repeat_count(const Item& item, const Scope& scope);
-  void spend(Location at);
+  /// Counts one step against max_expansion_steps.
+  void count_step(Location at);
 
   Source& source_;
-  Names built_ins_;
+
   std::map<std::string, const Macro*> macros_;
   std::vector<const Macro*> active_;
   std::vector<Step> steps_;
-  Index spent_ = 0;
+  Index steps_taken_ = 0;
   Index layers_ = 0;
   int depth_ = 0;
 };

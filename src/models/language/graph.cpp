@@ -23,15 +23,10 @@ Index Graph::parameter_count() const {
 }
 
 bool Graph::gives_probabilities() const {
-  for (const Node* node = &nodes[output];; node = &nodes[node->inputs[0]]) {
-    const auto* function = std::get_if<op::Activation>(&node->operation);
-    if (function != nullptr && *function != op::Activation::linear)
-      return *function == op::Activation::softmax || *function == op::Activation::sigmoid;
-    const bool passes_them_on = function != nullptr || std::holds_alternative<op::Dropout>(node->operation) ||
-                                std::holds_alternative<op::Pooling>(node->operation) ||
-                                std::holds_alternative<op::Flatten>(node->operation);
-    if (!passes_them_on) return false;
-  }
+  const Node* node = &nodes[output];
+  while (node->applies(Activation::linear) || node->is<op::Dropout, op::Pooling, op::Flatten>())
+    node = &nodes[node->inputs[0]];
+  return node->applies(Activation::softmax) || node->applies(Activation::sigmoid);
 }
 
 }  // namespace headwise::language

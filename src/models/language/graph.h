@@ -1,7 +1,6 @@
 // A checked network: primitive operations in the order that they run. It no longer refers to its source.
 #pragma once
 
-#include <cstdint>
 #include <map>
 #include <optional>
 #include <string>
@@ -68,6 +67,16 @@ struct Node {
   std::size_t layer = 0;
   /// Which of that layer's transformer blocks it is part of, from 0.
   std::optional<Index> block = {};
+
+  /// Whether its operation is one of these.
+  template <class... Kinds>
+  [[nodiscard]] bool is() const {
+    return (std::holds_alternative<Kinds>(operation) || ...);
+  }
+
+  [[nodiscard]] bool applies(Activation function) const {
+    return is<Activation>() && std::get<Activation>(operation) == function;
+  }
 };
 
 /// A layer as the user wrote it, or an input.

@@ -37,6 +37,7 @@ void Inputs::declare(const std::string& name, const Value& shape) {
   declared_.push_back(std::move(input));
 }
 
+/// The node of a declared input. Its first use makes it, and decides what its shape means.
 NodeId Inputs::resolve(std::size_t index, Use use, Index width) {
   Declared& input = declared_[index];
   if (input.node) return *input.node;
@@ -68,8 +69,7 @@ NodeId Inputs::other(const Value* named, const std::string& implicit_name, const
   if (named != nullptr) {
     index = std::ranges::find(declared_, named->text, &Declared::name) - declared_.begin();
     if (index == declared_.size()) {
-      Names names;
-      for (const Declared& input : declared_) names.push_back(input.name);
+      const Names names = names_of(declared_, &Declared::name);
       source_.error(named->at, "there is no input of this name; the inputs are ", listed(names),
                     suggestion(named->text, names));
     }

@@ -1,7 +1,5 @@
 #include "models/language/layers.h"
 
-#include <algorithm>
-
 namespace headwise::language {
 namespace {
 
@@ -15,12 +13,11 @@ NodeId build_embedding(Wiring& wiring, const Arguments& arguments) {
     wiring.memory = wiring.stream;
     tokens = wiring.inputs.other(nullptr, "target", {free_length}, width);
   } else {
-    wiring.source.error(arguments.location(""),
-                        "Embedding reads token ids, so it must come first, or begin the decoder after an encoder");
+    arguments.error_at("", "Embedding reads token ids, so it must come first, or begin the decoder after an encoder");
   }
   if (const auto stated = arguments.size("input_length"); stated && !wiring.builder.fix_length(tokens, *stated)) {
-    wiring.source.error(arguments.location("input_length"), "input_length is ", *stated, ", but the input's shape is ",
-                        to_string(wiring.builder.node(tokens).shape));
+    arguments.error_at("input_length", "input_length is ", *stated, ", but the input's shape is ",
+                       to_string(wiring.builder.node(tokens).shape));
   }
   return wiring.builder.embedding(tokens, vocabulary, width, arguments.flag("mask_zero").value_or(false));
 }
@@ -52,13 +49,12 @@ NodeId build_dense(Wiring& wiring, const Arguments& arguments) {
 
 NodeId build_dropout(Wiring& wiring, const Arguments& arguments) {
   const std::optional<double> rate = arguments.number("rate", 0, 1);
-  if (!rate) wiring.source.error(arguments.location("rate"), "Dropout needs rate");
+  if (!rate) arguments.error_at("rate", "Dropout needs rate");
   return wiring.builder.dropout(wiring.current(Use::features), rate.value_or(0));
 }
 
 NodeId build_activation(Wiring& wiring, const Arguments& arguments) {
-  if (arguments.find("activation") == nullptr)
-    wiring.source.error(arguments.location("activation"), "Activation needs activation");
+  if (arguments.find("activation") == nullptr) arguments.error_at("activation", "Activation needs activation");
   return wiring.builder.activation(wiring.current(Use::features), activation_of(arguments, op::Activation::linear));
 }
 
@@ -76,6 +72,7 @@ NodeId build_add(Wiring& wiring, const Arguments& /*arguments*/) {
   return wiring.builder.add(x, wiring.skipped.value_or(0));
 }
 
+/// Those of TransformerEncoder or TransformerDecoder, in positional order.
 std::vector<Parameter> block_parameters(bool decoder) {
   std::vector<Parameter> parameters{{"num_heads", "nhead"},
                                     {"ff_dim", "d_ff", "dim_feedforward", "intermediate_dim"},
@@ -94,8 +91,6 @@ std::vector<Parameter> block_parameters(bool decoder) {
                                        {"batch_first"}});
   return parameters;
 }
-
-}  // namespace
 
 const std::vector<LayerKind>& layer_kinds() {
   static const std::vector<Parameter> dense{
@@ -141,22 +136,23 @@ const std::vector<LayerKind>& layer_kinds() {
   return kinds;
 }
 
+}  // namespace
+
 const LayerKind* find_layer_kind(std::string_view name) {
-  const auto found = std::ranges::find_if(
-      layer_kinds(), [&](const LayerKind& kind) { return index_of(name, {kind.names}).has_value(); });
-  return found == layer_kinds().end() ? nullptr : &*found;
+  for (const LayerKind& kind : layer_kinds()) {
+    if (is_among(name, kind.names)) return &kind;
+  }
+  return nullptr;
 }
 
 Names layer_names() {
-  Names names;
-  for (const LayerKind& kind : layer_kinds()) names.push_back(kind.names.front());
-  return names;
+  return names_of(layer_kinds(), [](const LayerKind& kind) { return kind.names.front(); });
 }
 
 void check_stated_width(const Wiring& wiring, const Arguments& arguments, std::string_view name, NodeId x) {
   const Index width = wiring.builder.width_of(x);
   if (const auto stated = arguments.width(name); stated && *stated != width) {
-    wiring.source.error(arguments.location(name), name, " is ", *stated, ", but the input's width is ", width);
+    arguments.error_at(name, name, " is ", *stated, ", but the input's width is ", width);
   }
 }
 

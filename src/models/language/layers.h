@@ -29,8 +29,6 @@ struct LayerKind {
   NodeId (*build)(Wiring& wiring, const Arguments& arguments);
 };
 
-[[nodiscard]] const std::vector<LayerKind>& layer_kinds();
-
 /// Null if there is none.
 [[nodiscard]] const LayerKind* find_layer_kind(std::string_view name);
 

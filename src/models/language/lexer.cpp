@@ -1,6 +1,5 @@
 #include "models/language/lexer.h"
 
-#include <algorithm>
 #include <locale>
 #include <sstream>
 

@@ -1,6 +1,7 @@
 // Comparing and suggesting names.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -8,6 +9,14 @@
 namespace headwise::language {
 
 using Names = std::vector<std::string_view>;
+
+/// The name that `projection` finds in each item. They are views, so the items must outlive them.
+template <class Items, class Projection>
+[[nodiscard]] Names names_of(const Items& items, const Projection& projection) {
+  Names names;
+  for (const auto& item : items) names.emplace_back(std::invoke(projection, item));
+  return names;
+}
 
 /// In lower case and without underscores, so that numHeads and NUM_HEADS are num_heads.
 [[nodiscard]] std::string folded(std::string_view name);

@@ -11,11 +11,10 @@ namespace {
 
 const NetworkSyntax& pick(const Source& source, const std::vector<NetworkSyntax>& networks, std::string_view name) {
   if (networks.empty()) source.error(std::ssize(source.text()), "the file has no network");
-  Names names;
+  const Names names = names_of(networks, &NetworkSyntax::name);
   std::set<std::string_view> seen;
   for (const NetworkSyntax& network : networks) {
     if (!seen.insert(network.name).second) source.error(network.at, "the network ", network.name, " is defined twice");
-    names.push_back(network.name);
   }
   if (name.empty() && networks.size() == 1) return networks[0];
   if (name.empty())
@@ -61,6 +60,7 @@ class Blocks {
     bool began_with_norm = false;
   };
 
+  /// Moves what a bare Add() adds past a block's embedding, past an Add, and past the norm after one (post-norm).
   void note_layer(std::string_view type) {
     const bool is_norm = type == "LayerNormalization";
     // Token ids cannot be added to, so a block really begins after its embedding and positions.
@@ -91,10 +91,11 @@ class Blocks {
                hint.empty() ? "; it has " + listed(built_ins) : hint);
 }
 
+/// Whether a node's result depends on the order of the positions.
 bool sees_order(const Node& node) {
   const auto* attention = std::get_if<op::Attention>(&node.operation);
   if (attention != nullptr) return attention->rope || attention->causal || attention->window;
-  return std::holds_alternative<op::Positions>(node.operation) || std::holds_alternative<op::Flatten>(node.operation);
+  return node.is<op::Positions, op::Flatten>();
 }
 
 }  // namespace
@@ -133,8 +134,8 @@ Network read_network(const std::string& file_name, std::string_view text, std::s
   graph.output = wiring.stream.value_or(0);
   graph.training = read_training(source, expander, sections, graph);
   inputs.warn_of_unused();
-  const auto attends = [](const Node& node) { return std::holds_alternative<op::Attention>(node.operation); };
-  if (std::ranges::any_of(graph.nodes, attends) && std::ranges::none_of(graph.nodes, sees_order)) {
+
+  if (std::ranges::any_of(graph.nodes, &Node::is<op::Attention>) && std::ranges::none_of(graph.nodes, sees_order)) {
     source.warn(layers_at, "this network cannot see the order of a sequence; add PositionalEncoding() or rope=true");
   }
   return {std::move(graph), source.remarks()};

@@ -38,6 +38,7 @@ class Parser {
     return tokens_[std::min(next_ + ahead, tokens_.size() - 1)];
   }
 
+  /// Whether the token `ahead` of the next is any one of the characters in `symbols`.
   [[nodiscard]] bool sees(std::string_view symbols, std::size_t ahead = 0) const {
     return peek(ahead).kind == Token::Kind::symbol && symbols.find(peek(ahead).text) != std::string_view::npos;
   }
@@ -118,13 +119,14 @@ class Parser {
       if (token.kind == Token::Kind::variable) value.kind = Value::Kind::variable;
       if (token.kind != Token::Kind::name) return value;
       if (sees("(")) return {Value::Kind::call, token.at, token.text, 0, entries(")")};
-      if (same_name(token.text, "none") || same_name(token.text, "null")) value.kind = Value::Kind::none;
-      if (same_name(token.text, "true") || same_name(token.text, "false")) value.kind = Value::Kind::boolean;
+      if (is_among(token.text, {"none", "null"})) value.kind = Value::Kind::none;
+      if (is_among(token.text, {"true", "false"})) value.kind = Value::Kind::boolean;
       value.number = same_name(token.text, "true") ? 1 : 0;
       return value;
     });
   }
 
+  /// A map, a list, or one value in parentheses. As in Python, (x,) is a list and (x) is not.
   Value bracketed() {
     const Location at = peek().at;
     if (sees("{")) return {Value::Kind::map, at, {}, 0, entries("}")};
@@ -160,11 +162,10 @@ class Parser {
     return result;
   }
 
+  /// A list of layers has no closing bracket, and ends where the next section begins.
   [[nodiscard]] bool sees_section() const {
     if (peek().kind != Token::Kind::name) return false;
-    const std::string name = folded(peek().text);
-    return sees(":=", 1) ||
-           (sees("{", 1) && (name == "train" || name == "training" || name == "execution" || name == "execute"));
+    return sees(":=", 1) || (sees("{", 1) && is_among(peek().text, {"train", "training", "execution", "execute"}));
   }
 
   std::vector<Item> items() {
@@ -256,7 +257,7 @@ class Parser {
 
 }  // namespace
 
-bool is_residual(std::string_view name) { return same_name(name, "Residual") || same_name(name, "ResidualConnection"); }
+bool is_residual(std::string_view name) { return is_among(name, {"Residual", "ResidualConnection"}); }
 
 FileSyntax parse_file(Source& source) { return Parser(source, {0, std::ssize(source.text())}).file(); }
 

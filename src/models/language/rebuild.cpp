@@ -16,6 +16,7 @@ void require(bool holds, const Node& node) {
   if (!holds) fail("its graph is inconsistent at ", node.name);
 }
 
+/// Feeds the nodes of an untrusted graph to a Builder, after checking what the language would have made sure of.
 class Replay {
  public:
   Replay(const Graph& outline, Builder& builder) : outline_(outline), builder_(builder) {}
@@ -24,15 +25,13 @@ class Replay {
     node_ = &outline_.nodes[id];
     require(std::ranges::all_of(node_->inputs, [&](NodeId input) { return input < id; }) && !node_->shape.empty(),
             *node_);
-    if (std::holds_alternative<op::Input>(node_->operation)) {
+    if (node_->is<op::Input>()) {
       add_input(id);
       return;
     }
     const std::size_t inputs = node_->inputs.size();
-    const bool may_have_two = std::holds_alternative<op::Attention>(node_->operation);
-    require(
-        std::holds_alternative<op::Add>(node_->operation) ? inputs == 2 : inputs == 1 || (inputs == 2 && may_have_two),
-        *node_);
+
+    require(node_->is<op::Add>() ? inputs == 2 : inputs == 1 || (inputs == 2 && node_->is<op::Attention>()), *node_);
     require(node_->shape.back() > 0, *node_);
     begin_layer_of(*node_);
     if (std::exchange(block_, node_->block) != node_->block) builder_.begin_block();
@@ -69,12 +68,12 @@ class Replay {
     builder_.input(node_->name, shape, tokens);
   }
 
+  /// Repeats the embedding or positions of `owner`, the first node with these weights.
   void share(NodeId owner) {
     const Node& original = builder_.node(owner);
-    const bool embeds = std::holds_alternative<op::Embedding>(original.operation);
-    const bool adds_positions = std::holds_alternative<op::Positions>(original.operation) &&
-                                !builder_.holds_tokens(x_) && builder_.node(x_).shape.size() == 2 &&
-                                builder_.width_of(x_) == original.shape.back();
+    const bool embeds = original.is<op::Embedding>();
+    const bool adds_positions = original.is<op::Positions>() && !builder_.holds_tokens(x_) &&
+                                builder_.node(x_).shape.size() == 2 && builder_.width_of(x_) == original.shape.back();
     require(embeds ? builder_.holds_tokens(x_) : adds_positions, *node_);
     builder_.repeat(owner, x_);
   }

@@ -7,7 +7,7 @@
 namespace headwise::language {
 namespace {
 
-constexpr std::size_t most_remarks = 200;
+constexpr std::size_t max_remarks = 200;
 constexpr Index excerpt_reach = 100;
 
 bool continues_a_character(char byte) { return (static_cast<unsigned char>(byte) & 0xc0U) == 0x80U; }
@@ -51,8 +51,8 @@ std::string Source::render(Location at, std::string_view severity, std::string_v
 }
 
 void Source::remark(Location at, std::string_view severity, const std::string& message) {
-  if (remarks_.size() > most_remarks || !remarked_.emplace(at, message).second) return;
-  remarks_.push_back(render(at, severity, remarks_.size() < most_remarks ? message : "further messages are left out"));
+  if (remarks_.size() > max_remarks || !remarked_.emplace(at, message).second) return;
+  remarks_.push_back(render(at, severity, remarks_.size() < max_remarks ? message : "further messages are left out"));
 }
 
 }  // namespace headwise::language

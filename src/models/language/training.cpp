@@ -23,18 +23,18 @@ Value unquoted(Source& source, Expander& expander, const Value& value) {
 }
 
 void read_learning_rate(Source& source, Expander& expander, const Arguments& arguments, Optimizer& optimizer) {
-  constexpr double largest_rate = 1e3;
+  constexpr double max_rate = 1e3;
   const Value* given = arguments.find("learning_rate");
   if (given == nullptr) return;
   const Value schedule = unquoted(source, expander, *given);
   if (schedule.kind != Value::Kind::call) {
-    optimizer.learning_rate = arguments.number("learning_rate", 0, largest_rate).value_or(0);
+    optimizer.learning_rate = arguments.number("learning_rate", 0, max_rate).value_or(0);
     return;
   }
   (void)choose(source, schedule, "the schedule", {{"ExponentialDecay"}});
   const Arguments decay(source, schedule, "schedule",
                         {{"initial_learning_rate", "initial_lr"}, {"decay_steps"}, {"decay_rate"}, {"staircase"}});
-  const std::optional<double> first = decay.number("initial_learning_rate", 0, largest_rate);
+  const std::optional<double> first = decay.number("initial_learning_rate", 0, max_rate);
   const std::optional<double> rate = decay.number("decay_rate", 0, 1);
   if (!first || !rate)
     source.error(schedule.at, "ExponentialDecay needs initial_learning_rate, decay_steps and decay_rate");
@@ -60,11 +60,11 @@ void read_betas(const Source& source, const Arguments& arguments, Optimizer& opt
 }
 
 /// Keras gives the limit of the gradient's norm to the optimizer, so either section may have it.
-void read_gradient_clip(const Source& source, const Arguments& arguments, std::string_view name, Training& training) {
+void read_gradient_clip(const Arguments& arguments, std::string_view name, Training& training) {
   const std::optional<double> limit = arguments.number(name, 1e-30, 1e30);
   if (!limit) return;
   if (training.gradient_clip.value_or(*limit) != *limit)
-    source.error(arguments.location(name), name, " differs from the optimizer's global_clipnorm; keep one of them");
+    arguments.error_at(name, name, " differs from the optimizer's global_clipnorm; keep one of them");
   training.gradient_clip = limit;
 }
 
@@ -82,7 +82,7 @@ void read_optimizer(Source& source, Expander& expander, const Value& section, Tr
   const Arguments arguments(source, call, "optimizer", parameters);
   read_learning_rate(source, expander, arguments, optimizer);
   read_betas(source, arguments, optimizer);
-  read_gradient_clip(source, arguments, "global_clipnorm", training);
+  read_gradient_clip(arguments, "global_clipnorm", training);
   optimizer.epsilon = arguments.number("epsilon", 1e-30, 1).value_or(optimizer.epsilon);
   optimizer.momentum = arguments.number("momentum", 0, nearly_one).value_or(0);
   optimizer.weight_decay =
@@ -91,11 +91,9 @@ void read_optimizer(Source& source, Expander& expander, const Value& section, Tr
     optimizer.kind = *decoupled ? Optimizer::Kind::adamw : Optimizer::Kind::adam;
 }
 
-Loss usual_loss(const Node& output) {
-  const auto* function = std::get_if<op::Activation>(&output.operation);
-  if (function != nullptr && *function == op::Activation::softmax) return Loss::sparse_categorical_crossentropy;
-  return function != nullptr && *function == op::Activation::sigmoid ? Loss::binary_crossentropy
-                                                                     : Loss::mean_squared_error;
+Loss default_loss(const Node& output) {
+  if (output.applies(Activation::softmax)) return Loss::sparse_categorical_crossentropy;
+  return output.applies(Activation::sigmoid) ? Loss::binary_crossentropy : Loss::mean_squared_error;
 }
 
 Loss read_loss(Source& source, const Value& call, const Graph& graph) {
@@ -105,11 +103,12 @@ Loss read_loss(Source& source, const Value& call, const Graph& graph) {
   const Arguments arguments(source, call, "loss", parameters);
   // The last activation decides that, so the argument can only agree with it or not.
   if (const auto from_logits = arguments.flag("from_logits"); from_logits == graph.gives_probabilities()) {
-    source.error(arguments.location("from_logits"),
-                 graph.gives_probabilities()
-                     ? "from_logits is true, but the network ends in a softmax or sigmoid; make that activation linear"
-                     : "from_logits is false, but the network ends in no softmax or sigmoid; add one",
-                 ", or leave from_logits out");
+    arguments.error_at(
+        "from_logits",
+        graph.gives_probabilities()
+            ? "from_logits is true, but the network ends in a softmax or sigmoid; make that activation linear"
+            : "from_logits is false, but the network ends in no softmax or sigmoid; add one",
+        ", or leave from_logits out");
   }
   return loss;
 }
@@ -140,7 +139,7 @@ void read_schedule(Source& source, const Value& section, Training& training) {
   training.epochs = arguments.size("epochs").value_or(training.epochs);
   training.batch_size = arguments.size("batch_size").value_or(training.batch_size);
   training.validation_split = arguments.number("validation_split", 0, 0.99).value_or(0);
-  read_gradient_clip(source, arguments, "gradient_clip", training);
+  read_gradient_clip(arguments, "gradient_clip", training);
   training.restore_best_weights = arguments.flag("restore_best_weights").value_or(false);
   if (const Value* weights = arguments.find("class_weight")) read_class_weight(source, *weights, training);
   const Value* stopping = arguments.find("early_stopping");
@@ -155,7 +154,7 @@ void read_schedule(Source& source, const Value& section, Training& training) {
 
 Training read_training(Source& source, Expander& expander, const Arguments& sections, const Graph& graph) {
   Training training;
-  training.loss = usual_loss(graph.nodes[graph.output]);
+  training.loss = default_loss(graph.nodes[graph.output]);
   if (const Value* section = sections.find("loss"))
     training.loss = read_loss(source, unquoted(source, expander, *section), graph);
   if (const Value* section = sections.find("optimizer")) read_optimizer(source, expander, *section, training);

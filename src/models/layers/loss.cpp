@@ -7,7 +7,7 @@ namespace headwise::layers {
 namespace {
 
 /// As in Keras, a probability is kept this far from 0 and 1 before its logarithm is taken.
-constexpr float least_probability = 1e-7F;
+constexpr float min_probability = 1e-7F;
 
 struct RowScore {
   float loss = 0;
@@ -26,8 +26,8 @@ struct Row {
 
 /// −target·log(p), whose slope in p is added to `slope`.
 float log_loss(float p, float target, float& slope) {
-  if (p > least_probability) slope -= target / p;
-  return -target * std::log(std::max(p, least_probability));
+  if (p > min_probability) slope -= target / p;
+  return -target * std::log(std::max(p, min_probability));
 }
 
 /// With logits, the gradient holds weight · softmax already. `label` is the class, if there are no targets.
@@ -99,7 +99,7 @@ Index class_of(const Scoring& scoring, Index row) {
 
 }  // namespace
 
-LossTotals score(const Scoring& scoring, float weight, const Matrix& gradient, const Matrix& spare, Team& team) {
+LossTotals score(const Scoring& scoring, float weight, const Matrix& gradient, const Matrix& scratch, Team& team) {
   const Matrix& predicted = scoring.predicted;
   const bool over_classes = scoring.loss <= Loss::categorical_crossentropy;
   const bool sparse = scoring.loss == Loss::sparse_categorical_crossentropy;
@@ -108,13 +108,13 @@ LossTotals score(const Scoring& scoring, float weight, const Matrix& gradient, c
     const Row row{predicted.row(index), sparse ? nullptr : scoring.targets.row(index), gradient.row(index),
                   predicted.columns, weight};
     if (over_classes)
-      return cross_entropy(row, sparse ? scoring.classes[index] : 0, scoring.from_logits, *spare.row(index));
+      return cross_entropy(row, sparse ? scoring.classes[index] : 0, scoring.from_logits, *scratch.row(index));
     if (scoring.loss == Loss::mean_squared_error) return mean_over_columns(row, squared_error);
     return mean_over_columns(row, scoring.from_logits ? binary_from_logit : binary_from_probability);
   };
   for_each_block(predicted, 2 * exponential_cost, team, [&](Range rows) {
     if (over_classes && scoring.from_logits) {
-      kernels().softmax(predicted.slice(rows), gradient.slice(rows), weight, spare.slice(rows));
+      kernels().softmax(predicted.slice(rows), gradient.slice(rows), weight, scratch.slice(rows));
     }
     for (Index row = rows.begin; row < rows.end; ++row) {
       if (!counts(row)) {
@@ -127,13 +127,13 @@ LossTotals score(const Scoring& scoring, float weight, const Matrix& gradient, c
         result.loss *= factor;
         for (Index column = 0; column < gradient.columns; ++column) gradient.row(row)[column] *= factor;
       }
-      spare.row(row)[0] = result.loss;
-      spare.row(row)[1] = result.correct;
+      scratch.row(row)[0] = result.loss;
+      scratch.row(row)[1] = result.correct;
     }
   });
   LossTotals totals;
   for (Index row = 0; row < predicted.rows; ++row) {
-    if (counts(row)) totals += {spare.row(row)[0], spare.row(row)[1], 1};
+    if (counts(row)) totals += {scratch.row(row)[0], scratch.row(row)[1], 1};
   }
   return totals;
 }

@@ -35,8 +35,8 @@ struct Scoring {
   const float* class_weights = nullptr;
 };
 
-/// Writes the gradient of `weight` times the summed loss. `spare` has two columns, and a row for each row.
-[[nodiscard]] LossTotals score(const Scoring& scoring, float weight, const Matrix& gradient, const Matrix& spare,
+/// Writes the gradient of `weight` times the summed loss. `scratch` has two columns, and a row for each row.
+[[nodiscard]] LossTotals score(const Scoring& scoring, float weight, const Matrix& gradient, const Matrix& scratch,
                                Team& team);
 
 }  // namespace headwise::layers

@@ -38,6 +38,7 @@ void for_each_sequence(const Matrix& x, const bool* present, Index count, Team& 
                 [&](Index sequence) { body(sequence, Tokens{piece(sequence, x.rows / count, x.rows), present}); });
 }
 
+/// Max pooling's backward pass on one sequence: each column's gradient is split among the tokens that tie for it.
 void share_among_maxima(const Matrix& x, const Tokens& tokens, const float* maxima, const float* gradient,
                         const Matrix& dx) {
   constexpr Index run = 256;

@@ -5,22 +5,18 @@
 namespace headwise::runtime {
 namespace {
 
-bool is_activation(const Node& node, Activation function) {
-  const auto* activation = operation_of<Activation>(node);
-  return activation != nullptr && *activation == function;
-}
-
+/// A cross-entropy reads the logits before a last softmax or sigmoid, which is more accurate.
 void choose_scored(const Graph& graph, GraphAnalysis& analysis) {
   const Node& output = graph.nodes[graph.output];
   if (graph.training.loss == layers::Loss::mean_squared_error) return;
-  if (is_activation(output, Activation::sigmoid) ||
-      (predicts_classes(graph) && is_activation(output, Activation::softmax))) {
+  if (output.applies(Activation::sigmoid) || (predicts_classes(graph) && output.applies(Activation::softmax))) {
     analysis.scored = output.inputs[0];
   } else {
     analysis.from_logits = !graph.gives_probabilities();
   }
 }
 
+/// Gives a node the stream of its first input, and notes what the node demands of that stream's input.
 void follow_streams(const Graph& graph, NodeId id, GraphAnalysis& analysis) {
   const Node& node = graph.nodes[id];
   const std::optional<std::size_t> stream = analysis.nodes[node.inputs[0]].stream;
@@ -33,9 +29,9 @@ void follow_streams(const Graph& graph, NodeId id, GraphAnalysis& analysis) {
   }
   if (const auto* positions = operation_of<op::Positions>(node))
     input.max_length = smaller(input.max_length, positions->max_length);
-  if (operation_of<op::Pooling>(node) == nullptr && node.padding != input.node) input.hides_padding = false;
+  if (!node.is<op::Pooling>() && node.padding != input.node) input.hides_padding = false;
   const std::size_t other = analysis.nodes[node.inputs.back()].stream.value_or(*stream);
-  if (operation_of<op::Add>(node) != nullptr && other != *stream) {
+  if (node.is<op::Add>() && other != *stream) {
     analysis.equal_lengths.emplace_back(*stream, other);
     input.hides_padding = analysis.inputs[other].hides_padding = false;
   }
@@ -77,10 +73,9 @@ GraphAnalysis::GraphAnalysis(const Graph& graph) : nodes(graph.nodes.size()), sc
   for (const NodeId kept : {scored, graph.output}) nodes[kept].last_reader = graph.nodes.size();
   for (NodeId id = 0; id + 1 < graph.nodes.size(); ++id) {
     const Node& next = graph.nodes[id + 1];
-    const bool activates = operation_of<op::Dense>(graph.nodes[id]) != nullptr &&
-                           operation_of<Activation>(next) != nullptr && !is_activation(next, Activation::softmax);
-    const bool normalizes =
-        operation_of<op::Add>(graph.nodes[id]) != nullptr && operation_of<op::LayerNorm>(next) != nullptr;
+    const bool activates =
+        graph.nodes[id].is<op::Dense>() && next.is<Activation>() && !next.applies(Activation::softmax);
+    const bool normalizes = graph.nodes[id].is<op::Add>() && next.is<op::LayerNorm>();
     nodes[id].computes_next = (activates || normalizes) && next.inputs[0] == id && id != scored;
   }
   is_causal = runtime::is_causal(graph, *this);

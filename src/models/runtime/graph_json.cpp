@@ -135,6 +135,7 @@ Value read_fields(const Json& json) {
   return value;
 }
 
+/// Reads the alternative of Operation whose index is `kind`.
 template <std::size_t Kind = 0>
 Operation read_operation(std::size_t kind, const Json& json) {
   if constexpr (Kind + 1 < std::variant_size_v<Operation>) {
@@ -170,10 +171,10 @@ void mark_blocks(Graph& outline) {
     const Node* before = id > 0 && outline.nodes[id - 1].layer == node.layer ? &outline.nodes[id - 1] : nullptr;
     if (before == nullptr || !before->block) {
       block.reset();
-      norm_first = std::holds_alternative<op::LayerNorm>(node.operation);
+      norm_first = node.is<op::LayerNorm>();
     }
     const Node& opener = outline.nodes[std::min(id + (norm_first ? 1 : 0), outline.nodes.size() - 1)];
-    const bool is_self_attention = std::holds_alternative<op::Attention>(opener.operation) && opener.inputs.size() == 1;
+    const bool is_self_attention = opener.is<op::Attention>() && opener.inputs.size() == 1;
     if (is_self_attention && opener.layer == node.layer) block = block ? *block + 1 : 0;
     node.block = block;
   }

@@ -45,14 +45,14 @@ class MatrixPool {
     Slot* slot_ = nullptr;
   };
 
-  [[nodiscard]] PooledMatrix acquire(Index rows, Index most_rows, Index columns) {
-    Slot*& free_list = free_lists_[{most_rows, columns}];
+  /// A matrix of `rows`, in memory for `max_rows`, which any later micro-batch of the same capacity can reuse.
+  [[nodiscard]] PooledMatrix acquire(Index rows, Index max_rows, Index columns) {
+    Slot*& free_list = free_lists_[{max_rows, columns}];
     if (free_list == nullptr) {
-      bytes_ +=
-          static_cast<double>(most_rows) * static_cast<double>(cpu::padded_stride<float>(columns) * sizeof(float));
+      bytes_ += static_cast<double>(max_rows) * static_cast<double>(cpu::padded_stride<float>(columns) * sizeof(float));
       check_memory(bytes_, "running the network on sequences of this length");
       free_list =
-          &slots_.emplace_back(Slot{Buffer<float>::zeros(most_rows * cpu::padded_stride<float>(columns)), &free_list});
+          &slots_.emplace_back(Slot{Buffer<float>::zeros(max_rows * cpu::padded_stride<float>(columns)), &free_list});
     }
     PooledMatrix matrix;
     matrix.slot_ = std::exchange(free_list, free_list->next);

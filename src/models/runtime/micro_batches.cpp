@@ -7,8 +7,8 @@ namespace headwise::runtime {
 
 // Each micro-batch reads all the weights and writes all their gradients, which takes many rows to pay for.
 MicroBatches::MicroBatches(const Workload& workload, Mode mode)
-    : lengths_(workload.samples.count, 1), least_rows_(has_few_weights(workload.state) ? 160 : 384) {
-  if (mode == Mode::generate) least_rows_ *= 4;  // A step computes only one row of each sample.
+    : lengths_(workload.samples.count, 1), min_rows_(has_few_weights(workload.state) ? 160 : 384) {
+  if (mode == Mode::generate) min_rows_ *= 4;  // A step computes only one row of each sample.
   const GraphAnalysis& analysis = workload.state.analysis;
   for (std::size_t input = 0; input < analysis.inputs.size(); ++input) {
     const Column& column = workload.samples.inputs[input];
@@ -20,8 +20,9 @@ MicroBatches::MicroBatches(const Workload& workload, Mode mode)
   }
 }
 
+/// Cuts a batch into a power of two of micro-batches, each with about min_rows_ rows or more.
 Index MicroBatches::samples_in_each(Index batch_size, Index length) const {
-  const auto wanted = static_cast<std::uint64_t>(larger(batch_size * length * rows_per_position_ / least_rows_, 1));
+  const auto wanted = static_cast<std::uint64_t>(larger(batch_size * length * rows_per_position_ / min_rows_, 1));
   return ceil_div(batch_size, static_cast<Index>(std::bit_floor(wanted)));
 }
 
@@ -42,8 +43,8 @@ void MicroBatches::cut_batch(std::span<const Index> batch, Index batch_size, std
 }
 
 Capacity MicroBatches::capacity_for_batches(Index batch_size) const {
-  const auto [least, most] = std::ranges::minmax(lengths_);
-  return {samples_in_each(batch_size, least), 2 * least_rows_ + most};
+  const auto [min_length, max_length] = std::ranges::minmax(lengths_);
+  return {samples_in_each(batch_size, min_length), 2 * min_rows_ + max_length};
 }
 
 Index MicroBatches::usual_count_in_a_batch(Index batch_size) const {
@@ -60,7 +61,7 @@ std::vector<Boundary> MicroBatches::sort_and_cut(std::vector<Index>& samples) co
   while (boundaries.back().sample < std::ssize(samples)) {
     const auto [first, position] = boundaries.back();
     const Index length = lengths_[samples[first]];
-    const Index size = clamped(3 * least_rows_ / (2 * length * rows_per_position_), 1, std::ssize(samples) - first);
+    const Index size = clamped(3 * min_rows_ / (2 * length * rows_per_position_), 1, std::ssize(samples) - first);
     boundaries.push_back({first + size, position + size * length});
   }
   return boundaries;

@@ -33,7 +33,7 @@ class MicroBatches {
   /// For each sample, the positions that a pass computes of its longest input.
   std::vector<Index> lengths_;
   Index rows_per_position_ = 1;
-  Index least_rows_;
+  Index min_rows_;
 };
 
 [[nodiscard]] inline std::span<const Index> samples_between(std::span<const Index> samples, const Boundary* first) {

@@ -16,7 +16,7 @@ using store::Json;
 
 constexpr std::string_view format_name = "headwise";
 constexpr std::string_view unicode_case = "Unicode 15";
-constexpr Index most_count = Index{1} << 56;
+constexpr Index max_count = Index{1} << 56;
 
 Json vocabulary_json(const std::optional<Vocabulary>& vocabulary) {
   if (!vocabulary) return {};
@@ -29,9 +29,9 @@ Json vocabulary_json(const std::optional<Vocabulary>& vocabulary) {
   return json;
 }
 
-std::optional<Vocabulary> read_vocabulary(const Json& json, Index most_tokens) {
+std::optional<Vocabulary> read_vocabulary(const Json& json, Index max_tokens) {
   if (json.is_null()) return std::nullopt;
-  if (std::ssize(json["tokens"].list()) > most_tokens) fail("its vocabulary is larger than its network's");
+  if (std::ssize(json["tokens"].list()) > max_tokens) fail("its vocabulary is larger than its network's");
   const Vocabulary::Unit unit = Vocabulary::unit_named(json["unit"].text());
   Folding folding = json["folds"].flag() ? Folding::basic : Folding::none;
   if (json.object().contains("case")) {
@@ -59,11 +59,12 @@ History read_history(const Json& json) {
                               validation.is_null() ? std::nullopt : std::optional(read_metrics(validation))});
   }
   history.run_start = json["run_start"].integer(0, std::ssize(history.epochs));
-  history.run_end = json["run_end"].integer(0, most_count);
+  history.run_end = json["run_end"].integer(0, max_count);
   if (json.object().contains("data")) history.run_data = {json["data"]["name"].text(), json["data"]["checksum"].text()};
   return history;
 }
 
+/// The oldest format that can hold this model, so that earlier releases open as many files as they can.
 Index oldest_version_for(const State& state) {
   const Language& language = state.language;
   const language::Training& training = state.graph.training;
@@ -72,6 +73,7 @@ Index oldest_version_for(const State& state) {
   return has_unicode_case || !language.columns.empty() || state.history.run_data ? 2 : 1;
 }
 
+/// Views of the arrays that a file holds, by their names there. Saving reads them, and loading fills them.
 store::Tensors tensors_of(const State& state) {
   store::Tensors tensors;
   for (std::size_t index = 0; index < state.graph.weights.size(); ++index) {
@@ -100,7 +102,7 @@ State read_saved(store::SafetensorsReader& file, Watch& watch) {
   state.source = field("source");
   state.language = read_language(Json::parse(field("vocabulary")), state);
   state.history = read_history(Json::parse(field("history")));
-  state.moments.steps = Json::parse(field("optimizer_steps")).integer(0, most_count);
+  state.moments.steps = Json::parse(field("optimizer_steps")).integer(0, max_count);
   std::from_chars(field("seed").data(), field("seed").data() + field("seed").size(), state.seed);
   if (state.moments.steps > 0) state.moments.prepare(state.graph.training.optimizer, state.layout.size());
   if (metadata.contains("set_aside")) {
@@ -131,7 +133,7 @@ State load_saved(const std::filesystem::path& path, const Context& context) {
   store::Metadata metadata = file.metadata();
   if (metadata["format"] != format_name) fail(store::name_of(path), " is a safetensors file, but not a Headwise model");
   const Index version =
-      naming_damage(path, [&] { return Json::parse(metadata["format_version"]).integer(1, most_count); });
+      naming_damage(path, [&] { return Json::parse(metadata["format_version"]).integer(1, max_count); });
   if (version > format_version) {
     fail(store::name_of(path), " has format version ", version, ", and this Headwise reads up to ", format_version,
          "; upgrade it");

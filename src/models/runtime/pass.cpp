@@ -29,10 +29,10 @@ Pass::Pass(const Workload& workload, Mode mode, Capacity capacity)
       gradients_(graph_.nodes.size()),
       saved_(graph_.nodes.size()) {
   for (const Column& column : workload.samples.inputs) {
-    const Index size = column.numbers == nullptr ? most_positions(streams_.size()) : 0;
+    const Index size = column.numbers == nullptr ? max_positions(streams_.size()) : 0;
     streams_.push_back({column.length, std::vector<std::int32_t>(size), std::make_unique<bool[]>(size), column.length});
   }
-  if (mode >= Mode::score && workload.samples.labels.numbers == nullptr) classes_.resize(most_rows(analysis_.scored));
+  if (mode >= Mode::score && workload.samples.labels.numbers == nullptr) classes_.resize(max_rows(analysis_.scored));
   // A run on no samples acquires every matrix that a real one will.
   const Context context{.threads = 1};
   Team team(context);
@@ -41,6 +41,7 @@ Pass::Pass(const Workload& workload, Mode mode, Capacity capacity)
   if (mode == Mode::differentiate) backward(nullptr, team);
 }
 
+/// Copies an input's ids for this micro-batch, chooses their length, and marks those that are not padding.
 void Pass::load_tokens(std::size_t input) {
   const Column& column = workload_.samples.inputs[input];
   const bool is_output = analysis_.nodes[graph_.output].stream == input;
@@ -130,17 +131,17 @@ void Pass::backward(const GradientSink* sink, Team& team) {
   }
 }
 
-Index Pass::most_positions(std::size_t input) const {
+Index Pass::max_positions(std::size_t input) const {
   return smaller(capacity_.positions, capacity_.samples * workload_.samples.inputs[input].length);
 }
 
-Index Pass::most_rows(NodeId id) const {
+Index Pass::max_rows(NodeId id) const {
   const NodeRole& role = analysis_.nodes[id];
-  return role.rows * (role.stream ? most_positions(*role.stream) : capacity_.samples);
+  return role.rows * (role.stream ? max_positions(*role.stream) : capacity_.samples);
 }
 
 PooledMatrix Pass::acquire(NodeId id, std::optional<Index> columns) {
-  return pool_.acquire(count() * length_of(id) * analysis_.nodes[id].rows, most_rows(id),
+  return pool_.acquire(count() * length_of(id) * analysis_.nodes[id].rows, max_rows(id),
                        columns.value_or(graph_.nodes[id].shape.back()));
 }
 

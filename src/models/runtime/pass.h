@@ -1,6 +1,7 @@
 // Runs a graph on a few samples, forward and backward.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <span>
@@ -33,21 +34,9 @@ class Workload {
   std::map<NodeId, const layers::SinusoidTable*> sinusoids_of_;
 };
 
-/// Looks inside the attention layers. Tensors are [samples, heads, length, size].
-class AttentionHook {
- public:
-  AttentionHook() = default;
-  AttentionHook(const AttentionHook&) = delete;
-  AttentionHook& operator=(const AttentionHook&) = delete;
-  virtual ~AttentionHook() = default;
-
-  /// The layer's own inputs count as one head.
-  struct Inputs {
-    TensorView x, context, q, k, v, heads;
-  };
-
-  virtual void attended(NodeId /*node*/, const Inputs& /*inputs*/) {}
-  virtual void differentiated(NodeId /*node*/, const TensorView& /*heads*/, const TensorView& /*gradient*/) {}
+/// What an attention layer read and computed, as [samples, heads, length, size]. Its own inputs count as one head.
+struct AttentionTensors {
+  TensorView x, context, q, k, v, heads;
 };
 
 /// Some samples of a batch.
@@ -57,9 +46,12 @@ struct MicroBatch {
   std::optional<std::uint64_t> dropout_seed = {};
   /// Of a causal model's output, only so many positions are computed.
   std::optional<Index> output_length = {};
-  AttentionHook* hook = nullptr;
+
   /// In Mode::generate: so many of those positions are as in the call before, and are left out of the output.
   Index cached = 0;
+  /// Hooks that look inside each attention layer, in the forward and in the backward pass.
+  std::function<void(NodeId, const AttentionTensors&)> on_attention = {};
+  std::function<void(NodeId, const TensorView& heads, const TensorView& gradient)> on_heads_gradient = {};
 };
 
 /// Where the weights' gradients go.
@@ -124,7 +116,6 @@ class Pass {
   void load_tokens(std::size_t input);
   void load_numbers(const Column& column, const Matrix& destination);
 
-  // clang-format off
   void compute(NodeId id, const op::Input& input);
   void compute(NodeId id, const op::Embedding& embedding);
   void compute(NodeId id, const op::Positions& positions);
@@ -149,7 +140,6 @@ class Pass {
   void differentiate(NodeId id, const op::Add& add);
   void differentiate(NodeId id, op::Pooling pooling);
   void differentiate(NodeId id, const op::Flatten& flatten);
-  // clang-format on
 
   /// The product with a node's `index`th matrix and its bias.
   [[nodiscard]] layers::DensePlan projection(NodeId id, std::size_t index, bool has_bias, const Matrix& x,
@@ -169,8 +159,8 @@ class Pass {
 
   /// A matrix with a node's rows, and its width unless another is given.
   [[nodiscard]] PooledMatrix acquire(NodeId id, std::optional<Index> columns = {});
-  [[nodiscard]] Index most_positions(std::size_t input) const;
-  [[nodiscard]] Index most_rows(NodeId id) const;
+  [[nodiscard]] Index max_positions(std::size_t input) const;
+  [[nodiscard]] Index max_rows(NodeId id) const;
   [[nodiscard]] Index count() const { return std::ssize(micro_batch_.samples); }
   [[nodiscard]] const Stream& stream_of(NodeId id) const { return streams_[analysis_.nodes[id].stream.value_or(0)]; }
   [[nodiscard]] Index length_of(NodeId id) const { return analysis_.nodes[id].stream ? stream_of(id).length : 1; }

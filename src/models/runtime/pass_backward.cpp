@@ -65,8 +65,8 @@ void Pass::differentiate(NodeId id, const op::Attention& layer) {
   differentiate_projection(id, 3, layer.use_bias, saved.heads, gradients_[id], {dheads});
   // A residual shares this gradient with the input, whose own can now be added to it in place.
   gradients_[id] = {};
-  if (micro_batch_.hook != nullptr)
-    micro_batch_.hook->differentiated(id, like_queries(saved.heads), like_queries(dheads));
+  if (micro_batch_.on_heads_gradient)
+    micro_batch_.on_heads_gradient(id, like_queries(saved.heads), like_queries(dheads));
 
   const PooledMatrix dq = acquire(id, saved.q.columns);
   const PooledMatrix dk = acquire(keys, saved.k.columns);

@@ -65,8 +65,8 @@ void Pass::compute(NodeId id, const op::Attention& layer) {
   v.strides[0] = spacing_of(keys) * saved.v.stride();
   attention(q, k, v, outputs, attention_options(id, layer), team_->context());
   replace_heads(id, outputs.output);
-  if (micro_batch_.hook != nullptr) {
-    micro_batch_.hook->attended(
+  if (micro_batch_.on_attention) {
+    micro_batch_.on_attention(
         id, {by_heads(values_[input_of(id)], id, 1), by_heads(values_[keys], keys, 1), q, k, v, outputs.output});
   }
   layers::multiply(projection(id, 3, layer.use_bias, saved.heads, values_[id] = acquire(id)), *team_);

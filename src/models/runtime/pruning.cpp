@@ -39,30 +39,21 @@ void copy_groups(const Matrix& from, const Matrix& to, std::string_view name, co
   }
 }
 
-class Sensitivity final : public AttentionHook {
- public:
-  explicit Sensitivity(const Graph& graph) : graph_(graph) {}
-
-  void differentiated(NodeId node, const TensorView& heads, const TensorView& gradient) override {
-    std::vector<double>& sums = scores[node];
-    sums.resize(attention_at(graph_, node).kv_heads);
-    const Index rows = group_size(graph_, node) * heads.shape[2];
-    for (Index group = 0; group < heads.shape[0] * std::ssize(sums); ++group) {
-      double slope = 0;
-      for (Index row = group * rows; row < (group + 1) * rows; ++row) {
-        const auto* values = reinterpret_cast<const float*>(slice_address(heads, 3, row));
-        slope = std::inner_product(values, values + heads.shape[3],
-                                   reinterpret_cast<const float*>(slice_address(gradient, 3, row)), slope);
-      }
-      sums[group % sums.size()] += std::abs(slope);
+/// For each of a layer's groups, the sum over samples of |heads · gradient|. Both are [samples, heads, length, size].
+std::vector<double> group_slopes(const op::Attention& layer, const TensorView& heads, const TensorView& gradient) {
+  std::vector<double> sums(layer.kv_heads);
+  const Index rows = layer.heads / layer.kv_heads * heads.shape[2];
+  for (Index group = 0; group < heads.shape[0] * layer.kv_heads; ++group) {
+    double slope = 0;
+    for (Index row = group * rows; row < (group + 1) * rows; ++row) {
+      const auto* values = reinterpret_cast<const float*>(slice_address(heads, 3, row));
+      slope = std::inner_product(values, values + heads.shape[3],
+                                 reinterpret_cast<const float*>(slice_address(gradient, 3, row)), slope);
     }
+    sums[group % layer.kv_heads] += std::abs(slope);
   }
-
-  Scores scores;
-
- private:
-  const Graph& graph_;
-};
+  return sums;
+}
 
 Groups all_groups(const Graph& graph) {
   Groups groups;
@@ -73,9 +64,37 @@ Groups all_groups(const Graph& graph) {
   return groups;
 }
 
-/// Removes the weakest groups until `goal` heads are left or just passed, but never below `least`. Returns how many
+/// For each group, the mean over samples of |∂loss/∂ξ|, where ξ scales its output. Each layer's have norm 1.
+Scores sensitivities(const State& state, const Samples& samples, const Context& context, const Progress& progress) {
+  Scores total;
+  for (const auto& [node, groups] : all_groups(state.graph)) total[node].resize(groups.size());
+  const auto measure = [&](Pass& pass, MicroBatch batch, Team& team) {
+    Scores scores;
+    batch.on_heads_gradient = [&](NodeId node, const TensorView& heads, const TensorView& gradient) {
+      scores[node] = group_slopes(attention_at(state.graph, node), heads, gradient);
+    };
+    pass.forward(batch, team);
+    pass.score(1, team);
+    pass.backward(nullptr, team);
+    return scores;
+  };
+  const auto gather = [&](const Scores& part) {
+    for (const auto& [node, sums] : part) std::ranges::transform(sums, total[node], total[node].begin(), std::plus());
+  };
+  const Workload workload(state, samples, context);
+  SampleLoop(workload, Mode::differentiate, first_indices(samples.count), 0, context)
+      .run<Scores>(measure, gather, progress);
+  for (auto& [node, sums] : total) {
+    const double norm = std::sqrt(std::inner_product(sums.begin(), sums.end(), sums.begin(), 0.0));
+    if (!std::isfinite(norm)) fail<std::runtime_error>("the loss's gradient is not finite, so heads cannot be ranked");
+    for (double& sum : sums) sum = norm > 0 ? sum / norm : 0;
+  }
+  return total;
+}
+
+/// Removes the weakest groups until `goal` heads are left or just passed, but never below `min_heads`. Returns how many
 /// are.
-Index remove_weakest(const Graph& graph, const Scores& scores, Index heads, Index goal, Index least, Groups& kept) {
+Index remove_weakest(const Graph& graph, const Scores& scores, Index heads, Index goal, Index min_heads, Groups& kept) {
   std::vector<std::tuple<double, NodeId, Index>> ranked;
   for (const auto& [node, groups] : kept) {
     for (std::size_t place = 0; place < groups.size(); ++place)
@@ -83,7 +102,7 @@ Index remove_weakest(const Graph& graph, const Scores& scores, Index heads, Inde
   }
   std::ranges::sort(ranked);
   for (const auto& [score, node, group] : ranked) {
-    if (heads <= goal || kept[node].size() == 1 || heads - group_size(graph, node) < least) continue;
+    if (heads <= goal || kept[node].size() == 1 || heads - group_size(graph, node) < min_heads) continue;
     std::erase(kept[node], group);
     heads -= group_size(graph, node);
   }
@@ -125,43 +144,18 @@ State with_groups(const State& state, const Groups& kept) {
   return result;
 }
 
-Scores sensitivities(const State& state, const Samples& samples, const Context& context, const Progress& progress) {
-  Scores total;
-  for (const auto& [node, groups] : all_groups(state.graph)) total[node].resize(groups.size());
-  const auto measure = [&](Pass& pass, MicroBatch batch, Team& team) {
-    Sensitivity hook(state.graph);
-    batch.hook = &hook;
-    pass.forward(batch, team);
-    pass.score(1, team);
-    pass.backward(nullptr, team);
-    return std::move(hook.scores);
-  };
-  const auto gather = [&](const Scores& part) {
-    for (const auto& [node, sums] : part) std::ranges::transform(sums, total[node], total[node].begin(), std::plus());
-  };
-  const Workload workload(state, samples, context);
-  SampleLoop(workload, Mode::differentiate, first_indices(samples.count), 0, context)
-      .run<Scores>(measure, gather, progress);
-  for (auto& [node, sums] : total) {
-    const double norm = std::sqrt(std::inner_product(sums.begin(), sums.end(), sums.begin(), 0.0));
-    if (!std::isfinite(norm)) fail<std::runtime_error>("the loss's gradient is not finite, so heads cannot be ranked");
-    for (double& sum : sums) sum = norm > 0 ? sum / norm : 0;
-  }
-  return total;
-}
-
 Pruned prune(const State& state, const Samples& samples, Index keep, const Context& context, const Progress& progress) {
   Pruned result{with_groups(state, {}), all_groups(state.graph)};
   Index total = 0;
-  Index fewest = 0;
+  Index min_heads = 0;
   for (const auto& [node, groups] : result.kept) {
     total += attention_at(state.graph, node).heads;
-    fewest += group_size(state.graph, node);
+    min_heads += group_size(state.graph, node);
   }
   if (total == 0) fail("the network ", state.graph.name, " has no attention heads");
-  if (keep < fewest || keep > total) {
-    fail("keep is ", keep, "; expected ", fewest, " to ", total, ": the model has ", total, " heads, and each of its ",
-         result.kept.size(), " attention layers keeps at least one head or group");
+  if (keep < min_heads || keep > total) {
+    fail("keep is ", keep, "; expected ", min_heads, " to ", total, ": the model has ", total,
+         " heads, and each of its ", result.kept.size(), " attention layers keeps at least one head or group");
   }
   const Index step = ceil_div(total, 10);
   for (Index left = total; left > keep;) {

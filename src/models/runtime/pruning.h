@@ -13,11 +13,6 @@ using Groups = std::map<NodeId, std::vector<Index>>;
 /// A copy in which the nodes of `kept` have only those groups.
 [[nodiscard]] State with_groups(const State& state, const Groups& kept);
 
-/// For each group, the mean over samples of |∂loss/∂ξ|, where ξ scales its output. Each layer's have norm 1.
-[[nodiscard]] std::map<NodeId, std::vector<double>> sensitivities(const State& state, const Samples& samples,
-                                                                  const Context& context,
-                                                                  const Progress& progress = {});
-
 struct Pruned {
   State state;
   /// By their numbers in the original.

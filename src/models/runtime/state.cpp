@@ -65,8 +65,7 @@ std::size_t find_weight(const State& state, std::string_view name) {
   const std::vector<language::Weight>& weights = state.graph.weights;
   const auto found = std::ranges::find(weights, name, &language::Weight::name);
   if (found != weights.end()) return found - weights.begin();
-  language::Names names;
-  for (const language::Weight& weight : weights) names.push_back(weight.name);
+  const language::Names names = language::names_of(weights, &language::Weight::name);
   fail("the model has no weight ", name, language::suggestion(name, names));
 }
 

@@ -17,10 +17,10 @@ void check(bool succeeded, const char* action, const fs::path& path) {
 
 /// A link may lead to a file that does not exist yet.
 fs::path followed(const fs::path& path) {
-  constexpr int most_links = 40;
+  constexpr int max_links = 40;
   fs::path target = fs::absolute(path);
   for (int links = 0; fs::is_symlink(target); ++links) {
-    if (links == most_links) fail(name_of(path), " is a link that leads back to itself");
+    if (links == max_links) fail(name_of(path), " is a link that leads back to itself");
     target = target.parent_path() / fs::read_symlink(target);
   }
   return target;
@@ -49,9 +49,9 @@ Index InputFile::read(void* destination, Index bytes) {
   return static_cast<Index>(count);
 }
 
-std::string InputFile::read_text(Index most_bytes) {
-  std::string text(most_bytes, '\0');
-  text.resize(read(text.data(), most_bytes));
+std::string InputFile::read_text(Index max_bytes) {
+  std::string text(max_bytes, '\0');
+  text.resize(read(text.data(), max_bytes));
   return text;
 }
 

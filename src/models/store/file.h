@@ -26,7 +26,7 @@ class InputFile {
   void seek(Index position);
   /// Returns how many bytes it read, which is fewer only at the end of the file.
   Index read(void* destination, Index bytes);
-  [[nodiscard]] std::string read_text(Index most_bytes);
+  [[nodiscard]] std::string read_text(Index max_bytes);
 
  private:
   std::filesystem::path path_;

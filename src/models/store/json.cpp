@@ -93,6 +93,7 @@ class Reader {
     return unit;
   }
 
+  /// Takes one escape, or the two that make a UTF-16 surrogate pair.
   char32_t escape() {
     if (const std::size_t index = text_.size() > 1 ? escapes.find(text_[1]) : std::string_view::npos;
         index < escapes.size()) {

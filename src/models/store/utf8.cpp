@@ -6,8 +6,8 @@
 namespace headwise {
 namespace {
 
-/// The least character that takes each number of bytes.
-constexpr std::array<char32_t, 6> least{0, 0, 0x80, 0x800, 0x10000, 0x110000};
+/// The first character that takes each number of bytes.
+constexpr std::array<char32_t, 6> min_character{0, 0, 0x80, 0x800, 0x10000, 0x110000};
 
 }  // namespace
 
@@ -27,14 +27,14 @@ std::optional<char32_t> take_valid_character(std::string_view& text) {
     valid = byte >> 6U == 2;
     character = character << 6U | (byte & 0x3fU);
   }
-  valid = valid && character >= least.at(size) && character < least.back() && character >> 11U != 0x1b;
+  valid = valid && character >= min_character.at(size) && character < min_character.back() && character >> 11U != 0x1b;
   text.remove_prefix(valid ? size : 1);
   return valid ? std::optional(character) : std::nullopt;
 }
 
 void append_character(std::string& text, char32_t character) {
   unsigned size = 1;
-  while (character >= least.at(size + 1)) ++size;
+  while (character >= min_character.at(size + 1)) ++size;
   text += static_cast<char>(size == 1 ? character : 0xf00U >> size | character >> (6 * (size - 1)));
   for (; size > 1; --size) text += static_cast<char>(0x80U | (character >> (6 * (size - 2)) & 0x3fU));
 }

@@ -5,7 +5,6 @@
 #include <atomic>
 #include <bit>
 #include <cmath>
-#include <cstring>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -115,9 +114,9 @@ void redirect(std::int32_t* key_rows, Index keys, const IsSkipped& is_skipped) {
 }
 
 /// ggml's ALiBi slope.
-float slope_of(Index head, Index head_count, float most) {
+float slope_of(Index head, Index head_count, float alibi_bias) {
   const auto power = static_cast<Index>(std::bit_floor(static_cast<std::uint64_t>(head_count)));
-  const float base = std::exp2(-(head < power ? most : most / 2) / static_cast<float>(power));
+  const float base = std::exp2(-(head < power ? alibi_bias : alibi_bias / 2) / static_cast<float>(power));
   return std::pow(base, static_cast<float>(head < power ? head + 1 : 2 * (head - power) + 1));
 }
 
@@ -150,11 +149,11 @@ struct SlopedMask {
 /// The mask holds distances as float16 has rounded them, so the engine's own ALiBi would differ. A few key heads at a
 /// time get a bias of their own.
 headwise_status run_with_slopes(const Attention& whole, const float* slopes, const headwise_context& context) {
-  constexpr Index most_numbers = 1 << 20;
+  constexpr Index max_numbers = 1 << 20;
   const Index head_count = whole.q.shape[heads];
   const Index group = head_count / whole.k.shape[heads];
   const Index per_head = whole.mask.shape[sequences] * whole.mask.shape[rows] * whole.keys;
-  const Index step = std::min(std::max<Index>(most_numbers / (group * per_head), 1) * group, head_count);
+  const Index step = std::min(std::max<Index>(max_numbers / (group * per_head), 1) * group, head_count);
   const std::unique_ptr<float[]> numbers(new float[step * per_head]);
   for (Index first = 0; first < head_count; first += step) {
     Attention part = whole.part(heads, first, std::min(step, head_count - first));
@@ -188,7 +187,7 @@ bool has_nan(const float* numbers, Index count) {
 
 /// ggml skips a hidden key, where the engine weighs its value by 0. So a NaN or an infinity in another sequence's cell
 /// would spread. A row with a NaN is done again without the hidden cells.
-headwise_status mend_hidden_values(const Attention& whole, const float* slopes, const headwise_context& context) {
+headwise_status recompute_nan_rows(const Attention& whole, const float* slopes, const headwise_context& context) {
   const auto [sequence_count, head_count, row_count, size] = whole.output.shape;
   const Index count = sequence_count * head_count * row_count;
   if (!has_nan(whole.output.row<float>(0, 0, 0), count * size)) return HEADWISE_OK;
@@ -207,6 +206,7 @@ headwise_status mend_hidden_values(const Attention& whole, const float* slopes, 
   return HEADWISE_OK;
 }
 
+/// Whether each row's numbers are adjacent, and the other strides are whole elements.
 bool has_whole_rows(const Tensor& tensor) {
   const Type& type = *type_of(tensor);
   return tensor.nb[0] == type.step &&
@@ -308,7 +308,7 @@ headwise_status attend(const Tensor& operation, const headwise_context& context)
   }
   const float* alibi = slopes.empty() ? nullptr : slopes.data();
   if (const headwise_status status = run(whole, alibi, context)) return status;
-  return mend_hidden_values(whole, alibi, context);
+  return recompute_nan_rows(whole, alibi, context);
 }
 
 }  // namespace headwise::ggml

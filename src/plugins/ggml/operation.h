@@ -8,7 +8,7 @@ namespace headwise::ggml {
 
 /// The places in an operation's `src` and `op_params`.
 enum Source : std::uint8_t { q_source, k_source, v_source, mask_source, sinks_source, rows_source, source_count };
-enum Parameter : std::uint8_t { scale, max_bias, softcap, precision, most_visible, parameter_count };
+enum Parameter : std::uint8_t { scale, max_bias, softcap, precision, n_kv_max, parameter_count };
 
 inline constexpr const char* unknown_input = "an input or a setting that is newer than Headwise";
 

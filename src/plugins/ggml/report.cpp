@@ -9,8 +9,8 @@
 #include <cstdio>
 #include <cstdlib>
 #include <mutex>
+#include <set>
 #include <string>
-#include <vector>
 
 #include "headwise/c_api.h"
 
@@ -40,13 +40,10 @@ void tell_launcher() {
 void say(std::string_view what, std::string_view detail) noexcept try {
   // Never destroyed: a host's threads may still compute while it exits.
   static auto& mutex = *new std::mutex;
-  static auto& said = *new std::vector<std::string>;
+  static auto& said = *new std::set<std::string>;
   const std::string line = std::string("headwise: ").append(what).append(detail).append("\n");
   const std::scoped_lock lock(mutex);
-  for (const std::string& earlier : said) {
-    if (earlier == line) return;
-  }
-  said.push_back(line);
+  if (!said.insert(line).second) return;
   (void)std::fputs(line.c_str(), stderr);
   tell_launcher();
 } catch (const std::exception&) {

@@ -42,7 +42,7 @@ template <class Slope>
 void chain(Matrix saved, Matrix dy, Destination dx, const Slope& slope) {
   for (Index first = 0; first < dy.size(); first += dy.stride()) {
     for (Index at = first; at < first + dy.columns; at += float_lanes) {
-      deliver(dx.data + at, dx.adds, load(dy.data + at) * slope(load(saved.data + at)));
+      store_or_add(dx.data + at, dx.adds, load(dy.data + at) * slope(load(saved.data + at)));
     }
   }
 }
@@ -56,7 +56,7 @@ void softmax_backward(Matrix y, Matrix dy, Destination dx) {
     }
     dot = sum_of_lanes(dot);
     for (Index at = first; at < first + y.columns; at += float_lanes) {
-      deliver(dx.data + at, dx.adds, load(y.data + at) * (load(dy.data + at) - dot));
+      store_or_add(dx.data + at, dx.adds, load(y.data + at) * (load(dy.data + at) - dot));
     }
   }
 }
@@ -167,7 +167,7 @@ void drop(const Dropout& dropout, Matrix x, Destination y) {
         const auto hashes = read<Words>(reinterpret_cast<const std::byte*>(column_hashes + column));
         const Words draws = Dropout::draw(hashes, high, static_cast<std::uint32_t>(hash));
         const auto kept = bits_as<Vec<float, std::int32_t>>(draws) > last_dropped;
-        deliver(to + column, y.adds, kept ? load(from + column) * kept_scale : Floats{});
+        store_or_add(to + column, y.adds, kept ? load(from + column) * kept_scale : Floats{});
       }
     }
   }

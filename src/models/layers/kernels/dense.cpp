@@ -21,6 +21,7 @@ Tile<float> tile_of(const Matrix& matrix, Index row, Index column) {
   return {matrix.row(row) + column, matrix.stride()};
 }
 
+/// A strip of b for the product to read: in `panel` if it is transposed or worth a copy, and otherwise where it lies.
 Tile<float> stage_strip(const DensePlan& plan, Range depth, Range strip, Index rows, Tile<float> panel) {
   if (plan.transpose == Transpose::right) {
     const Strided transposed{reinterpret_cast<std::byte*>(plan.b.data), DType::float32, sizeof(float),
@@ -46,7 +47,7 @@ void sum_rows(Tile<float> b, Index rows, Index columns, float* sums, bool adds) 
       HEADWISE_UNROLL for (int i = 0; i < 4; ++i) partial[i] += load(b.row(row + i) + lane);
     }
     for (; row < rows; ++row) partial[0] += load(b.row(row) + lane);
-    deliver(sums + lane, adds, (partial[0] + partial[1]) + (partial[2] + partial[3]));
+    store_or_add(sums + lane, adds, (partial[0] + partial[1]) + (partial[2] + partial[3]));
   }
 }
 
@@ -54,8 +55,8 @@ void multiply_block(const DensePlan& plan, Range rows, Range columns, Tile<float
   const bool left = plan.transpose == Transpose::left;
   const Index total_depth = left ? plan.a.rows : plan.a.columns;
   // Transposed, a tile of a takes a line at each step, and shares the cache with the strip.
-  const Index most_depth = left ? 160 : cpu::matmul_depth;
-  const Index depth_step = ceil_div(total_depth, ceil_div(total_depth, most_depth));
+  const Index max_depth = left ? 160 : cpu::matmul_depth;
+  const Index depth_step = ceil_div(total_depth, ceil_div(total_depth, max_depth));
   Prefetcher nothing;
   for (Index first = 0; first < total_depth; first += depth_step) {
     const Range depth{first, smaller(first + depth_step, total_depth)};

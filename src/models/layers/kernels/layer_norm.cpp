@@ -89,7 +89,7 @@ void normalize_backward(const Norm& norm, Matrix dy, Destination dx) {
       const Floats mean = splat(means[i]);
       const Floats slope = splat(slopes[i]);
       for_row(first + i, [&](Index at, Floats z, Floats g, auto inside) HEADWISE_LAMBDA {
-        deliver(dx.data + at, dx.adds, inside(multiply_add(z, slope, g - mean) * reciprocal));
+        store_or_add(dx.data + at, dx.adds, inside(multiply_add(z, slope, g - mean) * reciprocal));
       });
     }
   });
@@ -111,8 +111,8 @@ void norm_weight_gradients(const Norm& norm, Matrix dy, Range columns, Destinati
       }
     }
     HEADWISE_UNROLL for (int i = 0; i < Count; ++i) {
-      deliver(dscale.data + column + i * float_lanes, dscale.adds, scales[i]);
-      deliver(dshift.data + column + i * float_lanes, dshift.adds, shifts[i]);
+      store_or_add(dscale.data + column + i * float_lanes, dscale.adds, scales[i]);
+      store_or_add(dshift.data + column + i * float_lanes, dshift.adds, shifts[i]);
     }
   });
 }

@@ -40,7 +40,7 @@ HEADWISE_INLINE void for_each_vector(Range columns, const Body& body) {
   body(column, [&](Floats value, float other = 0) HEADWISE_LAMBDA { return used ? value : splat(other); });
 }
 
-HEADWISE_INLINE void deliver(float* destination, bool adds, Floats value) {
+HEADWISE_INLINE void store_or_add(float* destination, bool adds, Floats value) {
   store(destination, adds ? load(destination) + value : value);
 }
 

@@ -12,7 +12,7 @@ namespace headwise::ggml {
 namespace {
 
 constexpr const char* name = "Headwise";
-constexpr int most_threads = 1024;
+constexpr int max_threads = 1024;
 
 std::atomic<bool> was_offered_attention = false;
 
@@ -51,7 +51,7 @@ void set_abort_callback(ggml_backend_t backend, ggml_abort_callback callback, vo
 void set_threads(ggml_backend_t backend, int threads) {
   end_probe(backend);
   Stream& stream = stream_of(backend);
-  stream.threads = std::clamp(threads, 1, most_threads);
+  stream.threads = std::clamp(threads, 1, max_threads);
   if (++stream.graphs == 2 && !was_offered_attention) {
     say("idle: ", "fused attention is off (-fa on, or flash_attn=True), or the model has none on the CPU");
   }

@@ -109,7 +109,7 @@ bool CpuLibrary::run_trial(Trial& trial, int threads) {
 const char* CpuLibrary::reason_to_decline(const Tensor& operation) {
   // A fork may have put these places to other uses.
   if ((operation.src[rows_source] != nullptr && ggml_.flash_attn_ext_rows == nullptr) ||
-      (operation.op_params[most_visible] != 0 && !ggml_.has_most_visible)) {
+      (operation.op_params[n_kv_max] != 0 && !ggml_.has_n_kv_max)) {
     return unknown_input;
   }
   if (const char* reason = unsupported_reason(operation)) return reason;

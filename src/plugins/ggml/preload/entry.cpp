@@ -34,8 +34,8 @@ bool try_to_compute(CpuLibrary& library, const Threads& threads, const Tensor& o
 }
 
 bool take_part(CpuLibrary& library, const Threads& threads, const Tensor& operation) {
-  constexpr int most_threads = 1024;
-  if (threads.count > most_threads) return false;
+  constexpr int max_threads = 1024;
+  if (threads.count > max_threads) return false;
   if (threads.index > 0) return Crew::follow(&operation, threads.index);
   Crew& crew = Crew::lead(&operation, threads.count);
   const bool is_computed = try_to_compute(library, threads, operation, crew);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <string_view>
-#include <type_traits>
 
 namespace headwise::ggml {
 
@@ -25,7 +24,7 @@ Interface::Interface(Library& library) {
   is_complete = library.is_complete();
   find(add_sinks, "ggml_flash_attn_ext_add_sinks");
   find(flash_attn_ext_rows, "ggml_flash_attn_ext_rows");
-  has_most_visible = library.find<void()>("ggml_flash_attn_ext_set_n_kv_max") != nullptr;
+  has_n_kv_max = library.find<void()>("ggml_flash_attn_ext_set_n_kv_max") != nullptr;
   has_reference_mode = library.find<void()>("ggml_backend_cpu_set_use_ref") != nullptr;
 }
 

@@ -55,7 +55,7 @@ struct Interface {
   void (*add_sinks)(Tensor* operation, Tensor* sinks);
   Tensor* (*flash_attn_ext_rows)(void* context, Tensor* q, Tensor* k, Tensor* v, Tensor* mask, Tensor* rows,
                                  float scale, float max_bias, float softcap);
-  bool has_most_visible, has_reference_mode;
+  bool has_n_kv_max, has_reference_mode;
 };
 
 }  // namespace headwise::ggml
