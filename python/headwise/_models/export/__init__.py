@@ -34,9 +34,8 @@ def export(model: _core.Model, path: Path, to: str, inputs: Sequence[Path | None
         raise ValueError(f"cannot export to {to!r}; expected torch, keras or onnx")
     main, language = _main_file(path, target), json.loads(model.language())
     weights = main.with_suffix(".weights.npz")
-    described = ({".vocabulary.json": language} if language["source"] or language["classes"] else {}) | tokenizers(
-        model
-    )
+    described = {".vocabulary.json": language} if language["source"] or language["classes"] else {}
+    described |= tokenizers(model)
     written = [main, *[weights] * (target != "onnx"), *map(main.with_suffix, described)]
     for file in written:
         if file == path:
@@ -56,7 +55,6 @@ def export(model: _core.Model, path: Path, to: str, inputs: Sequence[Path | None
             drafts[main].write_text(source, encoding="utf-8")
             np.savez(drafts[weights], **arrays)  # type: ignore[arg-type]
         for suffix, content in described.items():
-            drafts[main.with_suffix(suffix)].write_text(
-                json.dumps(content, ensure_ascii=False, indent=1), encoding="utf-8"
-            )
+            text = json.dumps(content, ensure_ascii=False, indent=1)
+            drafts[main.with_suffix(suffix)].write_text(text, encoding="utf-8")
     return written

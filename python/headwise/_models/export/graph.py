@@ -58,9 +58,13 @@ class Graph:
         self.inputs = [node for node in self.nodes if node.op == "input"]
         self.output = self.nodes[-1]
 
-    def edge_shape(self, node: Node) -> list[int | str]:
+    def is_length_first(self, node: Node) -> bool:
+        """Whether the caller sees this input or output with its length before its batch."""
+        return node.is_sequence and not self.batch_first
+
+    def external_shape(self, node: Node) -> list[int | str]:
         """An input's or the output's shape as the caller sees it."""
         shape: list[int | str] = ["batch", *("length" if size is None else size for size in node["shape"])]
-        if node.is_sequence and not self.batch_first:
+        if self.is_length_first(node):
             shape[:2] = shape[1::-1]
         return shape

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from .graph import Graph, Node
 from .keras_parts import PARTS
-from .program import Block, Program, Step, call, describe_edges, indented, with_parts
+from .program import Block, Program, Step, call, describe_shapes, indented, with_parts
 
 _MODULE = '''"""{name} for Keras 3, exported by Headwise. `load()` returns it with its weights."""
 
@@ -23,7 +23,7 @@ WEIGHTS = Path(__file__).with_name({weights!r})
 {parts}def build():
     """Shapes:
 
-{edges}
+{shapes}
     """
 {body}
 
@@ -49,7 +49,7 @@ class _Writer:
         self._shared = {name for name, count in Counter(step.name for step in program.steps).items() if count > 1}
         self._defined: set[str] = set()
 
-    def _keep(self, name: str, node: Node) -> str:
+    def _store(self, name: str, node: Node) -> str:
         """Keras orders a layer's weights as Headwise does, and gives the heads an axis."""
         for index, (part, weight) in enumerate(node.weights.items()):
             if part == "output_weight":
@@ -70,14 +70,13 @@ class _Writer:
             dropout=node["dropout"] or None,
             use_bias=None if node["use_bias"] else False,
             rope=node["rope"] or None,
-            name=self._keep(name, node),
+            name=self._store(name, node),
         )
 
     def _block(self, name: str, block: Block, inputs: list[str]) -> str:
-        first = block.attentions[0]
         for kind, nodes in (("norm", block.norms), ("dense", block.denses)):
             for number, node in enumerate(nodes, 1):
-                self._keep(f"{name}_{kind}_{number}", node)
+                self._store(f"{name}_{kind}_{number}", node)
         arguments = []
         for variable, part, node in zip(inputs, ("attention", "cross"), block.attentions, strict=False):
             arguments += [variable, self._attention(f"{name}_{part}", node)]
@@ -87,16 +86,13 @@ class _Writer:
             name=_string(name),
             ff_dim=block.denses[0].width,
             activation=_string(block.activation),
-            dropout=first["dropout"] or None,
-            causal=first["causal"] or None,
-            norm_first=block.norm_first or None,
-            epsilon=block.unusual_epsilon,
-            padding=self.program.padding_of(first),
+            **block.settings,
+            padding=self.program.padding_of(block.attentions[0]),
             memory_padding=self.program.padding_of(block.memory),
         )
 
     def _layer(self, step: Step) -> str:
-        node, name = step.first, self._keep(step.name, step.first)
+        node, name = step.first, self._store(step.name, step.first)
         match node.op:
             case "embedding":
                 return call("layers.Embedding", str(node["vocabulary"]), str(node.width), name=name)
@@ -106,13 +102,8 @@ class _Writer:
                 return call("layers.LayerNormalization", epsilon=node["epsilon"], name=name)
             case "dense":
                 activation = None if step.activation == "linear" else _string(step.activation)
-                return call(
-                    "layers.Dense",
-                    str(node.width),
-                    activation=activation,
-                    use_bias=None if node["use_bias"] else False,
-                    name=name,
-                )
+                use_bias = None if node["use_bias"] else False
+                return call("layers.Dense", str(node.width), activation=activation, use_bias=use_bias, name=name)
             case "dropout":
                 return f"layers.Dropout({node['rate']})"
             case "activation":
@@ -125,6 +116,7 @@ class _Writer:
                 raise node.unknown()
 
     def expression(self, step: Step, inputs: list[str]) -> str:
+        """Source for a step's result. A layer that several steps share first gets a line of its own."""
         node, x = step.first, inputs[0]
         if step.block is not None:
             return self._block(step.name, step.block, inputs)
@@ -134,14 +126,10 @@ class _Writer:
             return f"masked_{node['kind']}({x}, {padding})"
         if node.op == "attention":
             layer = self._attention(step.name, node)
-            masks = {
-                "padding": self.program.padding_of(node.keys),
-                "causal": node["causal"] or None,
-                "window": node["window"],
-            }
-            return (
-                call("attend", layer, x, inputs[-1], **masks) if any(masks.values()) else f"{layer}({x}, {inputs[-1]})"
-            )
+            masks = self.program.masks_of(node)
+            if any(masks.values()):
+                return call("attend", layer, x, inputs[-1], **masks)
+            return f"{layer}({x}, {inputs[-1]})"
         if step.name not in self._shared:
             return f"{self._layer(step)}({x})"
         if step.name not in self._defined:
@@ -151,8 +139,8 @@ class _Writer:
 
 
 def _input(graph: Graph, node: Node, name: str) -> str:
-    shape = tuple(size if isinstance(size, int) else None for size in graph.edge_shape(node))
-    sizes = {"shape": shape[1:]} if graph.edge_shape(node)[0] == "batch" else {"batch_shape": shape}
+    shape = tuple(size if isinstance(size, int) else None for size in graph.external_shape(node))
+    sizes = {"shape": shape[1:]} if graph.external_shape(node)[0] == "batch" else {"batch_shape": shape}
     return call("keras.Input", **sizes, dtype='"int32"' if node["tokens"] else None, name=_string(name))
 
 
@@ -161,14 +149,12 @@ def keras_source(graph: Graph, weights_name: str) -> tuple[str, dict[str, NDArra
     writer = _Writer(program)
 
     def swapped(node: Node, name: str) -> str:
-        return f"ops.swapaxes({name}, 0, 1)" if node.is_sequence and not graph.batch_first else name
+        return f"ops.swapaxes({name}, 0, 1)" if graph.is_length_first(node) else name
 
     lines, names = writer.lines, list(program.parameters.values())
     lines += [f"{name} = {_input(graph, node, name)}" for node, name in program.parameters.items()]
     lines.append(f"inputs = {names[0]}" if len(names) == 1 else f"inputs = [{', '.join(names)}]")
-    lines += [
-        f"{name} = {swapped(node, name)}" for node, name in program.parameters.items() if swapped(node, name) != name
-    ]
+    lines += [f"{x} = {swapped(node, x)}" for node, x in program.parameters.items() if graph.is_length_first(node)]
     lines += program.mask_lines("ops.equal({}, 0)")
     for step in program.steps:
         before, inputs = program.begin(step)
@@ -179,7 +165,8 @@ def keras_source(graph: Graph, weights_name: str) -> tuple[str, dict[str, NDArra
     body = indented(lines, 1)
     parts = with_parts(PARTS, body)
     imports = "layers, ops" if "ops." in parts + body else "layers"
-    edges = describe_edges(graph, program)
-    return _MODULE.format(
-        name=program.name, imports=imports, weights=weights_name, parts=parts, edges=edges, body=body
-    ), writer.arrays
+    shapes = describe_shapes(graph, program)
+    source = _MODULE.format(
+        name=program.name, imports=imports, weights=weights_name, parts=parts, shapes=shapes, body=body
+    )
+    return source, writer.arrays

@@ -36,11 +36,9 @@ class _Writer:
     def _constant(self, value: Operand) -> str:
         if isinstance(value, str):
             return value
-        array = np.asarray(
-            value, np.float32 if isinstance(value, float) else np.int64 if isinstance(value, (int, list)) else None
-        )
+        dtype = np.float32 if isinstance(value, float) else np.int64 if isinstance(value, (int, list)) else None
         name = f"/{self._scope}/constant_{len(self.initializers)}"
-        self.initializers[name] = numpy_helper.from_array(array, name)
+        self.initializers[name] = numpy_helper.from_array(np.asarray(value, dtype), name)
         return name
 
     def op(self, kind: str, *inputs: Operand, **attributes: Any) -> str:
@@ -54,8 +52,9 @@ class _Writer:
             self.initializers[name] = numpy_helper.from_array(node.weights[part], name)
         return name
 
-    def at_edge(self, node: Node, value: str) -> str:
-        if self.graph.batch_first or not node.is_sequence:
+    def swap_batch_axis(self, node: Node, value: str) -> str:
+        """Between the caller's layout of an input or output and the graph's, which has the batch first."""
+        if not self.graph.is_length_first(node):
             return value
         return self.op("Transpose", value, perm=[1, 0, *range(2, len(node["shape"]) + 1)])
 
@@ -70,9 +69,8 @@ class _Writer:
         """Angles are reduced in float64, which late positions need."""
         positions = self.op("Unsqueeze", self.op("Cast", self._positions(x), to=TensorProto.DOUBLE), [1])
         angles = self.op("Add", self.op("Mul", positions, frequencies), phases)
-        return self.op(
-            "Sin", self.op("Cast", self.op("Mod", angles, np.array(2 * np.pi), fmod=1), to=TensorProto.FLOAT)
-        )
+        reduced = self.op("Mod", angles, np.array(2 * np.pi), fmod=1)
+        return self.op("Sin", self.op("Cast", reduced, to=TensorProto.FLOAT))
 
     def _rotate(self, x: str, heads: int, size: int) -> str:
         frequencies = 10000.0 ** (-np.arange(0, size, 2) / size)
@@ -80,26 +78,22 @@ class _Writer:
         positions = self.op("Expand", self._positions(x), self.op("Shape", x, end=2))
         return self.op("RotaryEmbedding", x, cos, sin, positions, num_heads=heads)
 
-    def _present(self, tokens: Node, axes: list[int]) -> str:
+    def _not_padding(self, tokens: Node, axes: list[int]) -> str:
         return self.op("Unsqueeze", self.op("Greater", self.values[tokens], 0), axes)
 
     def _any(self, flags: str, axis: int, keep: bool) -> str:
-        return self.op(
-            "Greater",
-            self.op("ReduceMax", self.op("Cast", flags, to=TensorProto.FLOAT), [axis], keepdims=int(keep)),
-            0.0,
-        )
+        numbers = self.op("Cast", flags, to=TensorProto.FLOAT)
+        return self.op("Greater", self.op("ReduceMax", numbers, [axis], keepdims=int(keep)), 0.0)
 
     def _visible(self, node: Node, x: str, keys: str) -> str:
         """[batch or 1, queries, keys]"""
         ahead = self.op("Sub", self._positions(keys), self.op("Unsqueeze", self._positions(x), [0, 2]))
         window = node["window"] or 2**62
-        band = self.op(
-            "And", self.op("Greater", ahead, -window), self.op("Less", ahead, 1 if node["causal"] else window)
-        )
-        return band if node.keys.padding is None else self.op("And", band, self._present(node.keys.padding, [1]))
+        limit = 1 if node["causal"] else window
+        band = self.op("And", self.op("Greater", ahead, -window), self.op("Less", ahead, limit))
+        return band if node.keys.padding is None else self.op("And", band, self._not_padding(node.keys.padding, [1]))
 
-    def _for_each_head(self, node: Node, x: str) -> str:
+    def _repeat_kv(self, node: Node, x: str) -> str:
         """ONNX Runtime 1.23 pairs grouped heads with the wrong keys, so each head gets a copy of its own."""
         if node["kv_heads"] == node["heads"]:
             return x
@@ -108,14 +102,11 @@ class _Writer:
         return self.op("Reshape", self.op("Gather", split, groups, axis=2), [0, 0, -1])
 
     def _attention(self, node: Node, x: str, keys: str) -> str:
-        q, k, v = (
-            self._project(node, x, "query_"),
-            self._project(node, keys, "key_"),
-            self._project(node, keys, "value_"),
-        )
+        q = self._project(node, x, "query_")
+        k, v = self._project(node, keys, "key_"), self._project(node, keys, "value_")
         if node["rope"]:
             q, k = self._rotate(q, node["heads"], node["key_dim"]), self._rotate(k, node["kv_heads"], node["key_dim"])
-        k, v = self._for_each_head(node, k), self._for_each_head(node, v)
+        k, v = self._repeat_kv(node, k), self._repeat_kv(node, v)
         heads = {"q_num_heads": node["heads"], "kv_num_heads": node["heads"]}
         if node.keys.padding is None and node["window"] is None and (len(node.inputs) == 1 or not node["causal"]):
             return self._project(node, self.op("Attention", q, k, v, is_causal=int(node["causal"]), **heads), "output_")
@@ -128,19 +119,18 @@ class _Writer:
         tokens, is_average = node.inputs[0].padding, node["kind"] == "average"
         if tokens is None:
             return self.op("ReduceMean" if is_average else "ReduceMax", x, [1], keepdims=0)
-        present = self._present(tokens, [2])
+        present = self._not_padding(tokens, [2])
         if not is_average:
             largest = self.op("ReduceMax", self.op("Where", present, x, -np.inf), [1], keepdims=0)
             return self.op("Where", self._any(present, 1, keep=False), largest, 0.0)
         count = self.op("ReduceSum", self.op("Cast", present, to=TensorProto.FLOAT), [1], keepdims=0)
-        return self.op(
-            "Div", self.op("ReduceSum", self.op("Where", present, x, 0.0), [1], keepdims=0), self.op("Max", count, 1.0)
-        )
+        total = self.op("ReduceSum", self.op("Where", present, x, 0.0), [1], keepdims=0)
+        return self.op("Div", total, self.op("Max", count, 1.0))
 
     def compute(self, node: Node) -> str:
         self._scope = node["layer"] if node.inputs else "inputs"
         if node.op == "input":
-            return self.at_edge(node, node["name"])
+            return self.swap_batch_axis(node, node["name"])
         x, other = self.values[node.inputs[0]], self.values[node.inputs[-1]]
         match node.op:
             case "embedding":
@@ -174,14 +164,13 @@ class _Writer:
                 raise node.unknown()
 
 
-def _edge(graph: Graph, node: Node, name: str) -> onnx.ValueInfoProto:
+def _value_info(graph: Graph, node: Node, name: str) -> onnx.ValueInfoProto:
     stream = node
     while stream.inputs:
         stream = stream.inputs[0]
-    shape = [f"{stream['name']}_length" if size == "length" else size for size in graph.edge_shape(node)]
-    return helper.make_tensor_value_info(
-        name, TensorProto.INT64 if node.fields.get("tokens") else TensorProto.FLOAT, shape
-    )
+    shape = [f"{stream['name']}_length" if size == "length" else size for size in graph.external_shape(node)]
+    dtype = TensorProto.INT64 if node.fields.get("tokens") else TensorProto.FLOAT
+    return helper.make_tensor_value_info(name, dtype, shape)
 
 
 def onnx_bytes(graph: Graph) -> bytes:
@@ -193,15 +182,11 @@ def onnx_bytes(graph: Graph) -> bytes:
     output = "output"
     while any(node["name"] == output for node in graph.inputs):
         output += "_"
-    result = writer.at_edge(graph.output, writer.values[graph.output])
+    result = writer.swap_batch_axis(graph.output, writer.values[graph.output])
     writer.nodes.append(helper.make_node("Identity", [result], [output]))
-    inputs = [_edge(graph, node, node["name"]) for node in graph.inputs]
-    body = helper.make_graph(
-        writer.nodes, graph.name, inputs, [_edge(graph, graph.output, output)], list(writer.initializers.values())
-    )
+    inputs = [_value_info(graph, node, node["name"]) for node in graph.inputs]
+    outputs = [_value_info(graph, graph.output, output)]
+    body = helper.make_graph(writer.nodes, graph.name, inputs, outputs, list(writer.initializers.values()))
     opsets = [helper.make_opsetid("", _OPSET)]
-    return bytes(
-        helper.make_model(
-            body, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="Headwise"
-        ).SerializeToString()
-    )
+    model = helper.make_model(body, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="Headwise")
+    return bytes(model.SerializeToString())

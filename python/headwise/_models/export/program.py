@@ -8,38 +8,15 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from . import keras_parts, torch_parts
 from .graph import Graph, Node
 
 _LINE_LENGTH = 120
-_TAKEN = frozenset(
-    [
-        "self",
-        "torch",
-        "nn",
-        "F",
-        "keras",
-        "layers",
-        "ops",
-        "np",
-        "math",
-        "Path",
-        "WEIGHTS",
-        "load",
-        "build",
-        "attend",
-        "block",
-        "rotate",
-        "sinusoids",
-        "masked_average",
-        "masked_max",
-        "Attention",
-        "Block",
-        "Positions",
-        "Visible",
-        "inputs",
-        "_",
-    ]
-)
+_IMPORTS = ("torch", "nn", "F", "keras", "layers", "ops", "np", "math", "Path")
+#: The names that exported source uses itself.
+_TAKEN = frozenset([*_IMPORTS, *torch_parts.PARTS, *keras_parts.PARTS, "WEIGHTS", "load", "build", "self", "inputs"])
+#: Python's own. `input` is the usual name of a model's argument, and may hide the built-in.
+_RESERVED = frozenset([*keyword.kwlist, *dir(builtins)]) - {"input"}
 
 
 @dataclass
@@ -53,10 +30,11 @@ class Block:
     norm_first: bool
 
     @property
-    def unusual_epsilon(self) -> float | None:
-        """None if it is the default of the exported blocks."""
-        epsilon = float(self.norms[0]["epsilon"])
-        return None if epsilon == 1e-5 else epsilon
+    def settings(self) -> dict[str, object]:
+        """The keywords that both frameworks' exported blocks take, with None for a default."""
+        attention, epsilon = self.attentions[0], float(self.norms[0]["epsilon"])
+        given = {"dropout": attention["dropout"], "causal": attention["causal"], "norm_first": self.norm_first}
+        return {name: x or None for name, x in given.items()} | {"epsilon": None if epsilon == 1e-5 else epsilon}
 
     @property
     def memory(self) -> Node | None:
@@ -119,6 +97,7 @@ def _block(nodes: list[Node]) -> Block:
 
 
 def _steps(graph: Graph) -> Iterator[Step]:
+    """One for each layer, or for each block of a layer that has blocks."""
     owners: dict[str, str] = {}
     computed = (node for node in graph.nodes if node.op != "input")
     for layer, group in itertools.groupby(computed, lambda node: node["layer"]):
@@ -127,20 +106,15 @@ def _steps(graph: Graph) -> Iterator[Step]:
         # A layer that reads a second sequence of tokens first embeds it.
         while len(nodes) > 1 and nodes[0].op in ("embedding", "positions"):
             node = nodes.pop(0)
-            yield Step(
-                owners[node["weights"][0]] if node.weights else f"{name}_positions_{len(nodes)}",
-                node,
-                node,
-                node.inputs,
-            )
+            own_name = owners[node["weights"][0]] if node.weights else f"{name}_positions_{len(nodes)}"
+            yield Step(own_name, node, node, node.inputs)
         if nodes[0]["block"] is not None:
             blocks = [list(members) for _, members in itertools.groupby(nodes, lambda node: node["block"])]
             for number, members in enumerate(blocks, 1):
                 block = _block(members)
                 inputs = [members[0].inputs[0], *filter(None, [block.memory])]
-                yield Step(
-                    f"{name}_block_{number}" if len(blocks) > 1 else name, members[0], members[-1], inputs, block
-                )
+                own_name = f"{name}_block_{number}" if len(blocks) > 1 else name
+                yield Step(own_name, members[0], members[-1], inputs, block)
         else:
             for node in nodes[1:]:
                 if node.op != "activation":
@@ -155,23 +129,19 @@ class Program:
     def __init__(self, graph: Graph) -> None:
         self.steps = list(_steps(graph))
         self._taken = {*_TAKEN, *(step.name for step in self.steps)}
-        self.name = self._fresh(graph.name)
-        self._variables = {node: self._fresh(node["name"]) for node in graph.inputs}
+        self.name = self._unique_name(graph.name)
+        self._variables = {node: self._unique_name(node["name"]) for node in graph.inputs}
         self.parameters = dict(self._variables)
         hidden = [node for node in graph.inputs if any(other.padding is node for other in graph.nodes)]
-        self._masks = {node: self._fresh(f"{self.parameters[node]}_padding") for node in hidden}
+        self._masks = {node: self._unique_name(f"{self.parameters[node]}_padding") for node in hidden}
         self._reads_left = Counter(node for step in self.steps for node in step.inputs)
         self._spare: list[str] = []
 
-    def _fresh(self, wish: str) -> str:
+    def _unique_name(self, wanted: str) -> str:
         """Users' names stay names: nothing but letters, digits and underscores reaches the source."""
-        base = re.sub(r"\W", "_", wish, flags=re.ASCII).lstrip("_0123456789") or "input"
+        base = re.sub(r"\W", "_", wanted, flags=re.ASCII).lstrip("_0123456789") or "input"
         candidates = itertools.chain([base], (f"{base}_{number}" for number in itertools.count(2)))
-        name = next(
-            name
-            for name in candidates
-            if not (name in self._taken or keyword.iskeyword(name) or (hasattr(builtins, name) and name != "input"))
-        )
+        name = next(name for name in candidates if name not in self._taken and name not in _RESERVED)
         self._taken.add(name)
         return name
 
@@ -181,6 +151,11 @@ class Program:
     def padding_of(self, node: Node | None) -> str | None:
         return None if node is None or node.padding is None else self._masks[node.padding]
 
+    def masks_of(self, attention: Node) -> dict[str, object]:
+        """The keywords of the exported `attend`, with None for a default."""
+        padding = self.padding_of(attention.keys)
+        return {"padding": padding, "causal": attention["causal"] or None, "window": attention["window"]}
+
     def variable(self, node: Node) -> str:
         return self._variables[node]
 
@@ -189,27 +164,23 @@ class Program:
         names = [self._variables[node] for node in step.inputs]
         self._reads_left.subtract(step.inputs)
         self._variables[step.last] = names[0]
-        if (
-            step.first.op == "add"
-            and self._reads_left[step.inputs[1]] == 0
-            and names[1] not in self.parameters.values()
-        ):
+        ends_residual = step.first.op == "add" and self._reads_left[step.inputs[1]] == 0
+        if ends_residual and names[1] not in self.parameters.values():
             self._spare.append(names[1])
         if self._reads_left[step.inputs[0]] == 0:
             return [], names
-        kept = self._variables[step.inputs[0]] = self._spare.pop() if self._spare else self._fresh("residual")
+        kept = self._variables[step.inputs[0]] = self._spare.pop() if self._spare else self._unique_name("residual")
         return [f"{kept} = {names[0]}"], names
 
 
-def describe_edges(graph: Graph, program: Program) -> str:
+def describe_shapes(graph: Graph, program: Program) -> str:
     """For a docstring."""
     lines = []
     for node in (*graph.inputs, graph.output):
         kind = " token ids" if node.fields.get("tokens") else ""
-        lines.append(
-            f"{program.parameters.get(node, 'returns')}: [{', '.join(map(str, graph.edge_shape(node)))}]{kind}"
-        )
-    return "\n".join(f"    {line}" for line in lines)
+        shape = ", ".join(map(str, graph.external_shape(node)))
+        lines.append(f"    {program.parameters.get(node, 'returns')}: [{shape}]{kind}")
+    return "\n".join(lines)
 
 
 def with_parts(parts: dict[str, str], source: str) -> str:
