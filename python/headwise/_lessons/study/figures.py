@@ -64,14 +64,8 @@ def _pruning(grid: Grid) -> Figure:
     groups = sorted((grid.by_heads | {grid.baseline[0].setup.heads: grid.baseline}).items())
     for index, (heads, runs) in enumerate(groups):
         if runs[0].pruned:
-            _band(
-                axes,
-                index,
-                f"trained with {heads}",
-                list(runs[0].pruned),
-                [list(run.pruned.values()) for run in runs],
-                marker="o",
-            )
+            accuracies = [list(run.pruned.values()) for run in runs]
+            _band(axes, index, f"trained with {heads}", list(runs[0].pruned), accuracies, marker="o")
     axes.set(title="D. Pruning, with no further training", xlabel="heads kept", ylabel="test accuracy")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.invert_xaxis()

@@ -26,10 +26,6 @@ class Finding(NamedTuple):
     why: str = ""
 
 
-def _finding(grid: Grid, reason: Callable[[Grid], str], claim: str, verdict: str, test: str, evidence: str) -> Finding:
-    return Finding(claim, verdict, test, evidence, reason(grid) if verdict == NOT_HELD else "")
-
-
 def accuracy(run: Run) -> float:
     return run.test_accuracy
 
@@ -69,44 +65,39 @@ def _each(groups: dict[int, list[Run]], label: str, measure: Measure, style: str
     return ". ".join(f"{label.format(key)}: {spread(runs, measure, style)}" for key, runs in groups.items()) + "."
 
 
-def _about_heads(grid: Grid) -> Iterable[Finding]:
+def _fastest(grid: Grid) -> Finding:
     groups = grid.by_heads
     pairs = [(groups[a], groups[b]) for a in (2, 4) if a in groups for b in groups if b not in (2, 4)]
-    yield _finding(
-        grid,
-        reasons.fastest,
+    return Finding(
         "2 and 4 heads learn fastest",
         _is_lower(pairs, steps, EARLY_INTERVAL / 2),
         "Both reach 99% validation accuracy in fewer steps than every other count.",
         "Steps, by heads. " + _each(groups, "With {}", steps, ".0f"),
     )
-    counts = list(groups.values())
-    yield _finding(
-        grid,
-        reasons.parameters,
+
+
+def _parameters(grid: Grid) -> Finding:
+    return Finding(
         "More heads add parameters",
-        _is_lower(pairwise(counts), lambda run: run.parameters, 0),
+        _is_lower(pairwise(grid.by_heads.values()), lambda run: run.parameters, 0),
         "The count rises with each step in heads.",
-        "Parameters, by heads. " + _each(groups, "With {}", lambda run: run.parameters, ",.0f"),
+        "Parameters, by heads. " + _each(grid.by_heads, "With {}", lambda run: run.parameters, ",.0f"),
     )
-    specialised = [2 * max(run.previous) > max(sum(run.previous), 1) for run in grid.baseline]
+
+
+def _specialisation(grid: Grid) -> Finding:
     weights = "; ".join(f"seed {run.seed}: {', '.join(f'{w:.2f}' for w in run.previous)}" for run in grid.baseline)
-    yield _finding(
-        grid,
-        reasons.specialisation,
+    return Finding(
         "One head specialises on the previous token",
-        _by_seeds(specialised),
+        _by_seeds([2 * max(run.previous) > max(sum(run.previous), 1) for run in grid.baseline]),
         "Of 4 heads, one puts over half its weight there, and more than the other three together.",
         f"Each head's weight on the previous token, for {weights}.",
     )
-    yield _redundancy(grid)
 
 
 def _redundancy(grid: Grid) -> Finding:
-    claim, test = (
-        "8 heads are redundant",
-        "They are no more accurate than 4, and pruning them to 4 costs under one point.",
-    )
+    claim = "8 heads are redundant"
+    test = "They are no more accurate than 4, and pruning them to 4 costs under one point."
     eight = grid.by_heads.get(8)
     if not eight:
         return Finding(claim, UNCLEAR, test, "The grid has no run with 8 heads.")
@@ -117,13 +108,17 @@ def _redundancy(grid: Grid) -> Finding:
         f"{spread(grid.baseline, accuracy, '.2%')} with 4, "
         f"and {spread(eight, lambda run: run.pruned[4], '.2%')} with 8 pruned to 4 and not trained again."
     )
-    return _finding(
-        grid,
-        reasons.redundancy,
-        claim,
-        _by_seeds([a and b for a, b in zip(no_gain, prunable, strict=True)]),
-        test,
-        evidence,
+    return Finding(claim, _by_seeds([a and b for a, b in zip(no_gain, prunable, strict=True)]), test, evidence)
+
+
+def _order_without_positions(grid: Grid) -> Finding:
+    having, lacking = grid.baseline, grid.without_positions
+    is_undertrained = min(map(accuracy, having)) < 0.9 and max(map(accuracy, lacking)) < 0.3
+    return Finding(
+        "Without positions, order cannot be learned",
+        UNCLEAR if is_undertrained else _by_seeds([run.test_accuracy < 0.3 for run in lacking]),
+        "Test accuracy stays under 30%, where the same model with positions passes 90%.",
+        f"It is {spread(lacking, accuracy, '.1%')} without, and {spread(having, accuracy, '.1%')} with. Chance is 5%.",
     )
 
 
@@ -132,23 +127,9 @@ def _structure(run: Run) -> float:
     return float(run.maps.max(axis=-1).mean())
 
 
-def _about_positions(grid: Grid) -> Iterable[Finding]:
+def _maps_without_positions(grid: Grid) -> Finding:
     having, lacking = grid.baseline, grid.without_positions
-    if min(map(accuracy, having)) < 0.9 and max(map(accuracy, lacking)) < 0.3:
-        verdict = UNCLEAR
-    else:
-        verdict = _by_seeds([run.test_accuracy < 0.3 for run in lacking])
-    yield _finding(
-        grid,
-        reasons.order_without_positions,
-        "Without positions, order cannot be learned",
-        verdict,
-        "Test accuracy stays under 30%, where the same model with positions passes 90%.",
-        f"It is {spread(lacking, accuracy, '.1%')} without, and {spread(having, accuracy, '.1%')} with. Chance is 5%.",
-    )
-    yield _finding(
-        grid,
-        reasons.maps_without_positions,
+    return Finding(
         "Without positions, the maps are disorganised",
         _is_lower([(lacking, having)], _structure, 0.1),
         "In maps averaged over samples, a row's largest weight is lower by 0.1 or more.",
@@ -157,41 +138,48 @@ def _about_positions(grid: Grid) -> Iterable[Finding]:
     )
 
 
-def _about_lengths(grid: Grid) -> Iterable[Finding]:
-    groups = list(grid.by_length.values())
-    rising = list(pairwise(groups))
-    for reason, claim, test, measure, margin, style, pairs in (
-        (
-            reasons.speed_by_length,
-            "learn more slowly",
-            "Steps to 99% rise with each length.",
-            steps,
-            EARLY_INTERVAL / 2,
-            ".0f",
-            rising,
-        ),
-        (
-            reasons.spread_by_length,
-            "spread attention",
-            "The heads' mean entropy, in nats, rises with each length.",
-            lambda run: run.entropy,
-            0.05,
-            ".2f",
-            rising,
-        ),
-        (
-            reasons.plateau,
-            "plateau lower",
-            "Test accuracy is half a point lower at the longest than at the shortest.",
-            accuracy,
-            ACCURACY_MARGIN,
-            ".2%",
-            [(groups[-1], groups[0])][: len(rising)],
-        ),
-    ):
-        evidence = _each(grid.by_length, "At length {}", measure, style)
-        yield _finding(grid, reason, f"Longer sequences {claim}", _is_lower(pairs, measure, margin), test, evidence)
+def _speed_by_length(grid: Grid) -> Finding:
+    return Finding(
+        "Longer sequences learn more slowly",
+        _is_lower(pairwise(grid.by_length.values()), steps, EARLY_INTERVAL / 2),
+        "Steps to 99% rise with each length.",
+        _each(grid.by_length, "At length {}", steps, ".0f"),
+    )
+
+
+def _spread_by_length(grid: Grid) -> Finding:
+    return Finding(
+        "Longer sequences spread attention",
+        _is_lower(pairwise(grid.by_length.values()), lambda run: run.entropy, 0.05),
+        "The heads' mean entropy, in nats, rises with each length.",
+        _each(grid.by_length, "At length {}", lambda run: run.entropy, ".2f"),
+    )
+
+
+def _plateau(grid: Grid) -> Finding:
+    shortest, *longer = grid.by_length.values()
+    return Finding(
+        "Longer sequences plateau lower",
+        _is_lower([(longer[-1], shortest)], accuracy, ACCURACY_MARGIN) if longer else UNCLEAR,
+        "Test accuracy is half a point lower at the longest than at the shortest.",
+        _each(grid.by_length, "At length {}", accuracy, ".2%"),
+    )
+
+
+#: What tests each claim, and what explains it if it does not hold.
+_CLAIMS = (
+    (_fastest, reasons.fastest),
+    (_parameters, reasons.parameters),
+    (_specialisation, reasons.specialisation),
+    (_redundancy, reasons.redundancy),
+    (_order_without_positions, reasons.order_without_positions),
+    (_maps_without_positions, reasons.maps_without_positions),
+    (_speed_by_length, reasons.speed_by_length),
+    (_spread_by_length, reasons.spread_by_length),
+    (_plateau, reasons.plateau),
+)
 
 
 def findings(grid: Grid) -> list[Finding]:
-    return [*_about_heads(grid), *_about_positions(grid), *_about_lengths(grid)]
+    found = ((test(grid), explain) for test, explain in _CLAIMS)
+    return [x._replace(why=explain(grid)) if x.verdict == NOT_HELD else x for x, explain in found]

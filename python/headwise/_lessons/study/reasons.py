@@ -12,7 +12,7 @@ from .runs import WIDTH, Grid, Run, steps
 _ALIKE = 0.8
 
 
-def _likeness(runs: list[Run]) -> float:
+def _correlation(runs: list[Run]) -> float:
     """The mean correlation between the maps of two heads of one run."""
     return fmean(
         np.corrcoef(run.maps.reshape(run.setup.heads, -1))[np.triu_indices(run.setup.heads, 1)].mean() for run in runs
@@ -24,10 +24,10 @@ def _on_previous(runs: list[Run]) -> float:
 
 
 def _how_heads_differ(runs: list[Run]) -> str:
-    likeness, heads = _likeness(runs), runs[0].setup.heads
-    if likeness >= _ALIKE:
-        return f"The {heads} heads all learn the same pattern: their maps correlate by {likeness:.2f}."
-    return f"The {heads} heads learn different patterns: their maps correlate by only {likeness:.2f}."
+    correlation, heads = _correlation(runs), runs[0].setup.heads
+    if correlation >= _ALIKE:
+        return f"The {heads} heads all learn the same pattern: their maps correlate by {correlation:.2f}."
+    return f"The {heads} heads learn different patterns: their maps correlate by only {correlation:.2f}."
 
 
 def fastest(grid: Grid) -> str:
@@ -39,7 +39,7 @@ def fastest(grid: Grid) -> str:
         f"The fewest steps are with {best}. The task asks one thing of attention, the previous token, and a head's "
         f"mean weight there is {weights}. {_how_heads_differ(most)}"
     )
-    if best == min(groups) and _likeness(most) >= _ALIKE:
+    if best == min(groups) and _correlation(most) >= _ALIKE:
         text += f" So more heads add no second question. They split the width, {WIDTH}, and each learns the one again."
     return text
 
@@ -57,11 +57,9 @@ def parameters(grid: Grid) -> str:
 
 def specialisation(grid: Grid) -> str:
     runs = grid.baseline
-    largest = fmean(max(run.previous) for run in runs)
-    text = (
-        f"{_how_heads_differ(runs)} The strongest puts {largest:.2f} there, and the mean is {_on_previous(runs):.2f}."
-    )
-    if _likeness(runs) >= _ALIKE:
+    largest, mean = fmean(max(run.previous) for run in runs), _on_previous(runs)
+    text = f"{_how_heads_differ(runs)} The strongest puts {largest:.2f} there, and the mean is {mean:.2f}."
+    if _correlation(runs) >= _ALIKE:
         text += (
             " Every head gains from finding that token, and nothing in the loss rewards one for leaving it to another."
         )

@@ -70,6 +70,7 @@ class Run:
 
 
 def steps(run: Run) -> float:
+    """Those to 99% validation accuracy, which are infinite if it never got there."""
     return math.inf if run.steps_to_99 is None else run.steps_to_99
 
 
@@ -83,6 +84,7 @@ def _accuracy(model: _core.Model, data: dict[str, Any]) -> float:
 
 
 def _measure(run: Run, sets: dict[str, dict[str, Any]]) -> None:
+    """Fills in a trained run's results. Only the runs that vary the heads are pruned."""
     run.test_accuracy = _accuracy(run.model, sets["test"])
     some = ModelRun(run.model, {"x": sets["test"]["x"][:_MAP_SAMPLES]})
     records = [some.layers(sample)[0] for sample in range(_MAP_SAMPLES)]

@@ -60,9 +60,8 @@ def _side(
     if count is not None:
         counts[f"{prefix}tokens"] = bounded_integer(f"{prefix}tokens", count, 1, MOST_TOKENS)
     if len(set(counts.values())) > 1:
-        raise ValueError(
-            " and ".join(f"{source} gives {n} tokens" for source, n in counts.items()) + "; they must agree"
-        )
+        given_counts = " and ".join(f"{source} gives {n} tokens" for source, n in counts.items())
+        raise ValueError(f"{given_counts}; they must agree")
     return Side(labels or numbered(max(counts.values()), prefix[:-1] or "token"), matrix) if counts else None
 
 
@@ -160,7 +159,7 @@ def write_worksheet(
             example = trained.on_sample(given, bounded_integer("sample", sample, 0, 2**62))
         else:
             x, other = sides()
-            example = trained.on_matrices(
-                x, other or _side("context", 4 if trained.is_cross else None, None, None), seed
-            )
+            if other is None and trained.is_cross:
+                other = Side(numbered(4, "context"))
+            example = trained.on_matrices(x, other, seed)
     write_workbook(target, example, blanks, solution, on_progress or (lambda done, total: None))

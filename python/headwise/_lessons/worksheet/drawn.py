@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from .example import Example, Matrix, Tokens, check_size, compute
 
 #: What a row's largest weight should be near.
-_AIM = 0.6
+_TARGET_WEIGHT = 0.6
 _MOST_DRAWS, _DRAW_BUDGET = 400, 400_000
 
 
@@ -26,7 +26,7 @@ def numbered(count: int, word: str) -> list[str]:
     return [f"{word} {number + 1}" for number in range(count)]
 
 
-def _below(count: int, generator: random.Random) -> int:
+def _random_below(count: int, generator: random.Random) -> int:
     """Only `random()` is promised to give the same numbers in every version of Python."""
     return int(generator.random() * count)
 
@@ -35,7 +35,7 @@ def draw_tokens(side: Side, width: int, generator: random.Random) -> Tokens:
     if side.matrix is not None:
         return Tokens(side.labels, side.matrix)
     # A word has one row, as in an embedding.
-    rows = {label: [_below(4, generator) - 1 for _ in range(width)] for label in side.labels}
+    rows = {label: [_random_below(4, generator) - 1 for _ in range(width)] for label in side.labels}
     return Tokens(side.labels, np.array([rows[label] for label in side.labels], np.float64))
 
 
@@ -44,12 +44,12 @@ def _draw_weight(rows: int, columns: int, generator: random.Random) -> Matrix:
     weight = np.zeros((rows, columns))
     shuffled = sorted(range(rows), key=lambda _: generator.random())
     for column in range(columns):
-        for row in (shuffled[column % rows], _below(rows, generator)):
-            weight[row, column] = (1, 1, -1)[_below(3, generator)]
+        for row in (shuffled[column % rows], _random_below(rows, generator)):
+            weight[row, column] = (1, 1, -1)[_random_below(3, generator)]
     return weight
 
 
-def _dullness(example: Example) -> float:
+def _penalty(example: Example) -> float:
     """Even or saturated weights, zeros and repeated rows teach less."""
     values = compute(example)
     has_choice = example.visible.sum(axis=1) > 1
@@ -57,7 +57,7 @@ def _dullness(example: Example) -> float:
     zeros = np.mean([np.mean(values[name] == 0) for name in ("scores", "V")])
     rows = values["weights"].reshape(-1, example.visible.shape[1])
     repeats = 1 - len({row.tobytes() for row in rows.round(3)}) / len(rows)
-    return float(np.abs(largest - _AIM).max(initial=0) + zeros / 2 + repeats)
+    return float(np.abs(largest - _TARGET_WEIGHT).max(initial=0) + zeros / 2 + repeats)
 
 
 def causal_mask(queries: int, keys: int, causal: bool) -> NDArray[np.bool_]:
@@ -85,4 +85,4 @@ def draw_example(
         return replace(example, weights={name: _draw_weight(*shape, generator) for name, shape in shapes.items()})
 
     work = weight_count * max(queries, keys) + queries * keys * width
-    return min((draw() for _ in range(min(_DRAW_BUDGET // work + 1, _MOST_DRAWS))), key=_dullness)
+    return min((draw() for _ in range(min(_DRAW_BUDGET // work + 1, _MOST_DRAWS))), key=_penalty)

@@ -64,11 +64,11 @@ def compute(example: Example) -> dict[str, Matrix]:
 
     values = {letter: project((example.input if letter == "Q" else example.keys).matrix, letter) for letter in "QKV"}
     for letter in "QK":
-        values[f"turned {letter}"] = values[letter].copy()
+        values[f"rotated {letter}"] = values[letter].copy()
         if example.rope:
-            _core.rotate(values[f"turned {letter}"], values["Q"].shape[1] // example.heads)
-    q = by_head(values["turned Q"], example.heads)
-    k, v = by_head(values["turned K"], example.kv_heads), by_head(values["V"], example.kv_heads)
+            _core.rotate(values[f"rotated {letter}"], values["Q"].shape[1] // example.heads)
+    q = by_head(values["rotated Q"], example.heads)
+    k, v = by_head(values["rotated K"], example.kv_heads), by_head(values["V"], example.kv_heads)
 
     masked, shape = Options(mask=example.visible), (example.heads, *example.visible.shape)
     of_all, of_visible = np.empty((2, 3, *shape))

@@ -88,12 +88,8 @@ def read_matrix(path: Path, name: str, sheet: str | None, encoding: str | None) 
     numbers = Numbers(table, numeric)
     matrix = np.array([[numbers.real(row, row.cells[index]) for index in numeric] for row in table.rows])
     labels = list(columns[labelling[0]]) if labelling else None
-    if (
-        labels
-        and labels[1:]
-        and labels[-1].lower().startswith(("total", "sum"))
-        and np.allclose(matrix[:-1].sum(axis=0), matrix[-1])
-    ):
+    is_named_total = labels is not None and len(labels) > 1 and labels[-1].lower().startswith(("total", "sum"))
+    if labels and is_named_total and np.allclose(matrix[:-1].sum(axis=0), matrix[-1]):
         _log.warning("%s, row %d: it is the total of the others, and is not read", path, table.rows[-1].number)
         return labels[:-1], matrix[:-1]
     return labels, matrix

@@ -47,9 +47,8 @@ class Sheet:
         #: Without a solution: the rows, from 1, that stay empty until someone has answered.
         self._awaited: set[int] = set()
         self._columns = max(len(step.columns) for step in steps)
-        self._is_whole = all((step.values % 1 == 0).all() for step in steps if step.formula is None) and not any(
-            step.kind == "rotation" for step in steps
-        )
+        has_rotation = any(step.kind == "rotation" for step in steps)
+        self._is_whole = not has_rotation and all((x.values % 1 == 0).all() for x in steps if x.formula is None)
 
     def _format(self, **style: Any) -> Any:
         key = tuple(style.items())
@@ -152,15 +151,15 @@ class Sheet:
         self._awaited.update(range(step.top + 1, step.top + 1 + len(step.rows)))
 
     def _awaited_by(self, formula: str) -> list[str]:
+        """The cells and ranges that a formula reads, and that stay empty until someone has answered."""
         ranges = re.findall(r"(?<![:$\w])(\$?[A-Z]+\$?(\d+)(?::[$\w]+)?)", formula) if self._awaited else []
         return list(dict.fromkeys(cells for cells, row in ranges if int(row) in self._awaited))
 
     def _shade(self, step: Step) -> None:
         scale = {"type": "2_color_scale", "min_type": "num", "max_type": "num", "min_value": 0, "min_color": "#FFFFFF"}
         top = 1 if len(step.columns) <= 8 else float(step.values.max()) or 1
-        self._sheet.conditional_format(
-            *self._area(step), scale | {"max_value": top, "max_color": _head_colour(step.head or 0, 0.75)}
-        )
+        scale |= {"max_value": top, "max_color": _head_colour(step.head or 0, 0.75)}
+        self._sheet.conditional_format(*self._area(step), scale)
 
     def _mark_answers(self, step: Step) -> None:
         """Answers are compared with hidden columns, since not every program lets a rule read another sheet."""

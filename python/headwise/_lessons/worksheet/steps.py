@@ -95,7 +95,7 @@ class Calculation:
         k = self._project("K", "Keys", context, "A key says what a token can be found by.")
         v = self._project("V", "Values", context, "A value is what a token passes on to those that look at it.")
         if example.rope:
-            q, k = self._turn("Q", q), self._turn("K", k)
+            q, k = self._rotate("Q", q), self._rotate("K", k)
         self._finish([self._add_head(head, q, k, v) for head in range(example.heads)])
 
     def _add(self, step: Step) -> Step:
@@ -144,7 +144,7 @@ class Calculation:
         step.column_heads = weight.column_heads
         return self._add(step)
 
-    def _turn(self, letter: str, source: Step) -> Step:
+    def _rotate(self, letter: str, source: Step) -> Step:
         size = self._key_size
         half = size // 2
 
@@ -156,10 +156,9 @@ class Calculation:
 
         sentence = "Pairs of a head's numbers turn by an angle that grows with the token's position."
         title, equation = f"{source.title} with rotary positions", f"{letter} ← rotate({letter}, position)"
-        step = Step(
-            "rotation", title, equation, sentence, self._values[f"turned {letter}"], source.rows, source.columns
-        )
-        step.formula, step.column_heads = formula, source.column_heads
+        values = self._values[f"rotated {letter}"]
+        step = Step("rotation", title, equation, sentence, values, source.rows, source.columns, formula)
+        step.column_heads = source.column_heads
         return self._add(step)
 
     def _add_head(self, head: int, q: Step, k: Step, v: Step) -> Step:
