@@ -1,4 +1,4 @@
-"""Keras's multi-head layer on Headwise's kernels. This file has every private name of Keras's that the layer uses."""
+"""Keras's multi-head layer on Headwise's kernels. This file has every private name of Keras's that Headwise uses."""
 
 import inspect
 import math
@@ -86,6 +86,18 @@ def _METHODS() -> bool:
     return bool(keras.ops.all(keras.ops.abs(output - keras.ops.convert_to_tensor(expected, "float32")) < 0.02))
 
 
+@assumption("keras", "_flatten_layers", purpose="lists a model's layers", otherwise="capture misses those in lists")
+def _FLATTEN_LAYERS() -> bool:
+    outer, middle, inner = layers = [keras.Layer(name="probe") for _ in range(3)]
+    outer.parts, middle.parts = [middle], [inner]
+    return set(outer._flatten_layers()) == set(layers)
+
+
+def _all_layers(model: Any) -> list[Any]:
+    """At any depth, for `capture`. The public `layers` gives one level, and only of a `keras.Model`."""
+    return list(model._flatten_layers()) if _FLATTEN_LAYERS.holds() else []
+
+
 @keras.saving.register_keras_serializable(package="headwise")
 class MultiHeadAttention(keras.layers.MultiHeadAttention):  # type: ignore[misc]
     """`keras.layers.MultiHeadAttention`, with the same arguments, weights and config.
@@ -136,9 +148,8 @@ class MultiHeadAttention(keras.layers.MultiHeadAttention):  # type: ignore[misc]
         if value_mask is not None:
             key_mask = value_mask if key_mask is None else key_mask & value_mask
         width = getattr(self, "_sliding_window", None)
-        return _Masks(
-            query_mask, key_mask, attention_mask, use_causal_mask, None if width is None else (width - 1, width - 1)
-        )
+        window = None if width is None else (width - 1, width - 1)
+        return _Masks(query_mask, key_mask, attention_mask, use_causal_mask, window)
 
     def _attend(
         self,
@@ -150,11 +161,9 @@ class MultiHeadAttention(keras.layers.MultiHeadAttention):  # type: ignore[misc]
         return_attention_scores: bool = False,
         use_causal_mask: bool = False,
     ) -> tuple[Any, Any]:
-        masks = (
-            attention_mask
-            if isinstance(attention_mask, _Masks)
-            else _Masks(pairs=attention_mask, causal=use_causal_mask)
-        )
+        masks = attention_mask
+        if not isinstance(masks, _Masks):
+            masks = _Masks(pairs=attention_mask, causal=use_causal_mask)
         # [batch axes..., heads, attention axes..., size], and then the attention axes as one.
         rank, axes = query.dim(), list(self.attention_axes)
         order = [axis for axis in range(rank - 1) if axis not in axes] + axes + [rank - 1]
@@ -195,6 +204,5 @@ def _flat_mask(mask: Any, leading_axes: int, query_shape: tuple[int, ...], key_s
     if inner == 2:
         return mask
     leading = mask.shape[:leading_axes]
-    return mask.expand(*leading, *query_shape, *key_shape).reshape(
-        *leading, math.prod(query_shape), math.prod(key_shape)
-    )
+    mask = mask.expand(*leading, *query_shape, *key_shape)
+    return mask.reshape(*leading, math.prod(query_shape), math.prod(key_shape))

@@ -254,6 +254,22 @@ def test_a_renamed_private_name_of_pytorchs_changes_no_result():
         assert (cause in said if cause else not said, was_served) == (True, is_served), said
 
 
+def test_capture_finds_the_layers_that_keras_keeps_in_lists(changed):
+    class Stack(keras.Layer):
+        def call(self, x):
+            return self.parts[0](x, x)
+
+    model, x = Stack(), torch.randn(1, 5, 8)
+    model.parts = [headwise.keras.MultiHeadAttention(2, 4)]
+    model(x)
+    with headwise.capture(model) as captured:
+        model(x)
+    assert captured.weights(0).shape == (2, 5, 5)
+    changed(keras.Layer, "_flatten_layers", lambda self, **_: [self])
+    with pytest.warns(headwise.FallbackWarning, match="has changed _flatten_layers"), headwise.capture(model):
+        pass
+
+
 @pytest.mark.parametrize("change", ["argument", "renamed", "behaviour", "setting"])
 def test_a_changed_keras_layer_gives_its_own_result(change, changed, calls):
     kind = keras.layers.MultiHeadAttention

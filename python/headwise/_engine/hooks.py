@@ -51,18 +51,8 @@ class Observer(Protocol):
     ) -> tuple[Any, Any]:
         """Runs `attend`, records it, and changes heads."""
 
-    def record_layer(
-        self,
-        layer: Hashable,
-        options: Any,
-        has_gradients: bool,
-        q: Any,
-        k: Any,
-        v: Any,
-        output: Any,
-        offset: int | None,
-    ) -> Any:
-        """Returns the heads' output, changed or not."""
+    def layer_hook(self, layer: Hashable, options: Any, has_gradients: bool) -> Callable[..., Any]:
+        """A function that gets copies of q, k, v and the heads' output, and the offset. It returns the new output."""
 
     def record_model(self, model: _core.Model, given: Any) -> _core.Model:
         """Returns the model to run in its place."""

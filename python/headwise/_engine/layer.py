@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -312,7 +311,7 @@ class _LayerCall:
         weights = framework.empty(weights_shape, self._x) if as_flag("return_weights", return_weights) else None
         results = [None if array is None else framework.check_input("a result", array) for array in (output, weights)]
         observer = hooks.observer.get()
-        on_heads = None if observer is None else partial(observer.record_layer, self._layer, self._options, record)
+        on_heads = None if observer is None else observer.layer_hook(self._layer, self._options, record)
         tape = self._tape if record else None
         native.forward(self._inputs, native_cache, self._options, results[0], results[1], tape, on_heads)
         return output if weights is None else (output, weights)

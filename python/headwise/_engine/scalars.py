@@ -26,13 +26,17 @@ def bounded_integer(name: str, value: Any, low: int, high: int) -> int:
     return number
 
 
+def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} is {value!r}; expected {' or '.join(map(repr, choices))}")
+
+
 def as_number(name: str, value: Any) -> float:
     if isinstance(value, float):
         return value
     is_array_scalar = getattr(value, "ndim", None) == 0 and isinstance(value.item(), numbers.Real)
-    if isinstance(value, bool) or not (
-        isinstance(value, numbers.Real) or is_array_scalar or type(value).__name__ == "SymFloat"
-    ):
+    is_real = isinstance(value, numbers.Real) or is_array_scalar or type(value).__name__ == "SymFloat"
+    if isinstance(value, bool) or not is_real:
         raise TypeError(f"{name} is {value!r}; expected a number")
     if getattr(value, "requires_grad", False):
         raise ValueError(f"{name} requires a gradient, which it cannot get; expected a plain number")
@@ -43,11 +47,8 @@ def as_number(name: str, value: Any) -> float:
 
 
 def as_flag(name: str, value: Any) -> bool:
-    if (
-        isinstance(value, (bool, np.bool_))
-        or type(value).__name__ == "SymBool"
-        or (isinstance(value, int) and value in (0, 1))
-    ):
+    is_boolean = isinstance(value, (bool, np.bool_)) or type(value).__name__ == "SymBool"
+    if is_boolean or (isinstance(value, int) and value in (0, 1)):
         return bool(value)
     raise TypeError(f"{name} is {value!r}; expected True or False")
 

@@ -15,7 +15,7 @@ from .head_stats import MEANS
 from .interventions import MEAN, Head, Interventions, as_heads, as_positions
 from .recorder import Recorder
 from .records import AttentionRecord
-from .rollout import roll_out, unsupported_reason
+from .rollout import Rollout, roll_out, unsupported_reason
 from .table import HeadTable, head_rows
 from .tokens import saved_tokenizer, token_labels
 
@@ -65,6 +65,8 @@ class Capture:
         self._name_or_path = getattr(model, "name_or_path", "")
         name = model.summary()["network"] if hasattr(model, "_core") else self._name_or_path
         self._title = name or type(model).__name__
+        #: That of the latest report, which `headwise inspect --json` prints too.
+        self._reported_rollout: Rollout | None = None
 
     def _count(self) -> int:
         if count := self._recorder.layer_count():
@@ -148,6 +150,7 @@ class Capture:
     def _labelled(
         self, sample: int, tokens: Sequence[str] | None, target_tokens: Sequence[str] | None, tokenizer: Any = None
     ) -> list[AttentionRecord]:
+        """The layers with their tokens: those that are given, or else the tokenizer's for the recorded ids."""
         from .page import label
 
         layers = self._layers(sample)
@@ -206,6 +209,7 @@ class Capture:
         position = None if position is None else as_integer("position", position)
         is_asked = as_flag("rollout", rollout) or position is not None
         rolled = roll_out(layers, position) if is_asked or not (is_figure or unsupported_reason(layers)) else None
+        self._reported_rollout = rolled
         if path is not None and is_figure:
             from .._io.plots import save_figure
             from . import figures

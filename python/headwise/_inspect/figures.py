@@ -55,12 +55,9 @@ def _draw_map(axes: Axes, layer: AttentionRecord, weights: Any, scale: ScalarMap
         axis.set_label_text(name, fontsize=8)
         axis.set_tick_params(labelsize=7, length=2)
         if tokens and len(tokens) <= _MOST_TICKS:
-            style: dict[str, Any] = {
-                "rotation": 90 * (name == "key"),
-                "fontsize": min(7, 150 / len(tokens)),
-                "parse_math": False,
-            }
-            axis.set_ticks(range(len(tokens)), list(map(_shown, tokens)), **style)
+            rotation, size = 90 * (name == "key"), min(7, 150 / len(tokens))
+            labels = list(map(_shown, tokens))
+            axis.set_ticks(range(len(tokens)), labels, rotation=rotation, fontsize=size, parse_math=False)
         else:
             axis.set_major_locator(MaxNLocator(5, integer=True))
 
@@ -81,8 +78,8 @@ def _chosen_maps(layers: list[AttentionRecord], chosen: list[tuple[int, int]]) -
     return figure
 
 
-def _colour_bar(figure: Figure, scale: ScalarMappable, label: str, axes: Any = None) -> None:
-    bar = figure.colorbar(scale, ax=axes or figure.axes, aspect=30)
+def _colour_bar(figure: Figure, scale: ScalarMappable, label: str) -> None:
+    bar = figure.colorbar(scale, ax=figure.axes, aspect=30)
     bar.set_label(label, fontsize=8, parse_math=False)
     bar.ax.tick_params(labelsize=7)
 
@@ -146,9 +143,8 @@ def _over_text(rolled: Rollout, tokens: list[str], label: str) -> Figure:
         x += length + 1
     height = y + line + 60
     figure = Figure(figsize=(_WIDTH, (height + 22) / 72))
-    axes = figure.add_axes(
-        (0.1 / _WIDTH, 0, 1 - 0.2 / _WIDTH, height / (height + 22)), xlim=(0, width), ylim=(height, 0)
-    )
+    box = (0.1 / _WIDTH, 0, 1 - 0.2 / _WIDTH, height / (height + 22))
+    axes = figure.add_axes(box, xlim=(0, width), ylim=(height, 0))
     axes.set_axis_off()
     top = float(np.nan_to_num(rolled.shares)[min(1, len(tokens) - 1) :].max()) or 1
     scale = ScalarMappable(PowerNorm(0.5, 0, top), colormaps["Blues"])
@@ -156,13 +152,9 @@ def _over_text(rolled: Rollout, tokens: list[str], label: str) -> Figure:
         axes.bar(x, line - 2, length, y, align="edge", color=scale.cmap(scale.norm(share)))
         colour = "white" if share > 0.4 * top else "black"
         axes.text(x + 2, y + line - 5, _shown(token, 40), fontsize=points, color=colour, parse_math=False)
-    bar = figure.colorbar(
-        scale,
-        cax=axes.inset_axes((0.2, 36 / height, 0.6, 7 / height)),
-        orientation="horizontal",
-        extend="max" if rolled.shares[0] > top else "neither",
-    )
-    first = f"; the first token has {rolled.shares[0]:.3g}" if rolled.shares[0] > top else ""
+    is_clipped, bar_axes = rolled.shares[0] > top, axes.inset_axes((0.2, 36 / height, 0.6, 7 / height))
+    bar = figure.colorbar(scale, cax=bar_axes, orientation="horizontal", extend="max" if is_clipped else "neither")
+    first = f"; the first token has {rolled.shares[0]:.3g}" if is_clipped else ""
     bar.set_label(label + first, fontsize=8, parse_math=False)
     bar.ax.tick_params(labelsize=7)
     bar.ax.xaxis.set_major_locator(MaxNLocator(4))
@@ -170,16 +162,15 @@ def _over_text(rolled: Rollout, tokens: list[str], label: str) -> Figure:
 
 
 def of_rollout(rolled: Rollout, media: Media) -> Figure:
+    """The shares over the picture, over the text, or else as a curve along the sound or the positions."""
     shares = rolled.shares
     label = "share that reaches " + (f"“{_shown(rolled.token)}”" if rolled.token else f"position {rolled.position}")
     if media.picture is not None:
         side = patch_side(len(shares))
         patches = shares[-side * side :].reshape(side, side)
         figure = Figure(figsize=(_WIDTH, 3), layout="compressed")
-        scale, (plain, shaded) = (
-            ScalarMappable(Normalize(np.nanmin(patches), np.nanmax(patches)), MAP_COLOURS),
-            figure.subplots(1, 2),
-        )
+        scale = ScalarMappable(Normalize(np.nanmin(patches), np.nanmax(patches)), MAP_COLOURS)
+        plain, shaded = figure.subplots(1, 2)
         picture = media.picture.resize((672, 672))
         for axes, shown in ((plain, picture), (shaded, picture.convert("L").convert("RGB"))):
             axes.imshow(shown, extent=(0, 1, 1, 0))

@@ -8,7 +8,7 @@ from .. import _core
 from .._engine.frameworks import framework_of
 from .._engine.options import OptionArguments, collect
 from .._engine.quantized import unwrapped
-from .._engine.scalars import as_integer
+from .._engine.scalars import as_integer, bounded_integer
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -19,7 +19,7 @@ _FIELDS = (*MEANS, "received", "pooled", "top_weights", "top_keys", "query_weigh
 _MOST_TOP, _MOST_TARGETS = 256, 8
 
 
-def _spread(name: str, given: Any, kinds: str, dtype: type, shape: tuple[int, ...]) -> Any:
+def _broadcast(name: str, given: Any, kinds: str, dtype: type, shape: tuple[int, ...]) -> Any:
     array = np.asarray(given)
     if array.dtype.kind not in kinds:
         raise TypeError(f"{name} has type {array.dtype}; expected {'numbers' if 'f' in kinds else 'integers'}")
@@ -69,19 +69,17 @@ def head_stats(
     if pooled is not None:
         shapes["pooled"] = _pooled_shape(pooled, queries, keys)
     if top is not None:
-        if not 1 <= as_integer("top", top) <= _MOST_TOP:
-            raise ValueError(f"top is {top}; expected 1 to {_MOST_TOP}")
-        shapes["top_weights"] = shapes["top_keys"] = (queries, top)
+        shapes["top_weights"] = shapes["top_keys"] = (queries, bounded_integer("top", top, 1, _MOST_TOP))
     inputs = {}
     if query_weights is not None:
-        inputs["query_weights"] = _spread("query_weights", query_weights, "biuf", np.float64, (*heads, queries))
+        inputs["query_weights"] = _broadcast("query_weights", query_weights, "biuf", np.float64, (*heads, queries))
         if not (np.asarray(query_weights) >= 0).all():
             raise ValueError("query_weights holds a negative number or NaN")
     if targets is not None:
         count = np.shape(targets)[-1] if np.ndim(targets) else 1
         if not 1 <= count <= _MOST_TARGETS:
             raise ValueError(f"targets has {count} keys for each query; expected 1 to {_MOST_TARGETS}")
-        inputs["targets"] = _spread("targets", targets, "iu", np.int32, (*heads, queries, count))
+        inputs["targets"] = _broadcast("targets", targets, "iu", np.int32, (*heads, queries, count))
         if (np.asarray(targets) >= keys).any():
             raise ValueError(f"targets holds {np.asarray(targets).max()}, and there are {keys} keys")
         shapes["on_targets"] = (count,)

@@ -102,14 +102,14 @@ class Interventions:
             elif source.ndim > 1 and source.shape[-2] == record.queries:
                 source = source[..., rows, :]
             given, wanted = list(source.shape), [*own.shape[:-2], len(rows), own.shape[-1]]
-            if len(given) > len(wanted) or any(
-                a not in (1, b) for a, b in zip(given[::-1], wanted[::-1], strict=False)
-            ):
+            sizes = zip(given[::-1], wanted[::-1], strict=False)
+            if len(given) > len(wanted) or any(a not in (1, b) for a, b in sizes):
                 raise ValueError(f"replace gives head {layer}.{head} the shape {given}, which does not fit {wanted}")
             own[..., rows, :] = like(output, source)
         return output
 
     def _from_run(self, layer: int, head: int, outputs: NDArray[Any], prompt: int, places: list[int]) -> NDArray[Any]:
+        """One head's outputs at these positions of another run, whose prompt has `prompt` tokens."""
         if self._positions is None and prompt != self._prompts[layer]:
             raise ValueError(
                 f"layer {layer} has {self._prompts[layer]} tokens here, and {prompt} in the other run; "
@@ -128,6 +128,7 @@ class Interventions:
 
 
 def _of_layer(name: str, pairs: Iterable[Head], layer: int, count: int) -> list[int]:
+    """The heads that `pairs` name in a layer that has `count`."""
     heads = sorted(head for number, head in pairs if number == layer)
     if heads and heads[-1] >= count:
         raise ValueError(f"{name} names head {heads[-1]} of layer {layer}, which has {count} heads, from 0")

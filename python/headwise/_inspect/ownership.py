@@ -24,6 +24,15 @@ def is_called_within_itself(module: Any) -> bool:
     return any(code is methods[0] for code in methods[1:])
 
 
+def _keras_layers(model: Any) -> list[Any]:
+    """A Keras model keeps some of its layers in plain lists, where PyTorch does not find them."""
+    if not isinstance(model, getattr(sys.modules.get("keras"), "Layer", ())):
+        return []
+    from ..keras import _all_layers
+
+    return _all_layers(model)
+
+
 class Ownership:
     """`model` owns the calls whose innermost model is it or a part of it. A function, or None, owns every call."""
 
@@ -32,8 +41,7 @@ class Ownership:
         self._kinds = (*self._module_kinds, Model)
         parts = [model]
         if isinstance(model, self._module_kinds):
-            # A Keras model keeps some of its layers in plain lists.
-            parts = [*model.modules(), *getattr(model, "_flatten_layers", list)()]  # type: ignore[attr-defined]
+            parts = [*model.modules(), *_keras_layers(model)]  # type: ignore[attr-defined]
         else:  # PyTorch cannot list this one among a module's parts, so there it counts as its caller.
             self._kinds += (MultiHeadAttention,)
         self._parts = {id(part): part for part in parts} if isinstance(model, self._kinds) else None

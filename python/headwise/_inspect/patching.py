@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from .._engine.scalars import check_choice
 from .._models.model import Model
 from .interventions import MEAN, Interventions, as_positions
 from .recorder import Recorder
@@ -77,12 +78,8 @@ def patch(
         positions: The tokens at which a head is changed. All by default.
         on_progress: Gets the heads done so far, and their total.
     """
-    for name, given, choices in (
-        ("method", method, ("exact", "attribution")),
-        ("ablation", ablation, ("mean", "zero")),
-    ):
-        if given not in choices:
-            raise ValueError(f"{name} is {given!r}; expected {' or '.join(map(repr, choices))}")
+    check_choice("method", method, ("exact", "attribution"))
+    check_choice("ablation", ablation, ("mean", "zero"))
     places, torch = as_positions(positions), sys.modules.get("torch")
     if method == "attribution" and (torch is None or isinstance(model, Model)):
         raise ValueError('attribution needs a PyTorch model; use method="exact"')

@@ -59,9 +59,8 @@ class Pretrained:
             raise ValueError(f"{command} takes a model that reads text, and {self.name} takes {self.takes}")
 
     def most_tokens(self) -> int | None:
-        positions = getattr(self.config, "max_position_embeddings", None) or getattr(
-            self.config, "max_target_positions", None
-        )
+        config = self.config
+        positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
         return None if positions is None else int(min(positions, self.tokenizer.model_max_length))
 
     def encode(self, text: str) -> torch.Tensor:
@@ -73,14 +72,14 @@ class Pretrained:
             ids = self.tokenizer(text, return_tensors="pt", truncation=True, max_length=limit).input_ids
         return ids
 
-    def see(self, picture: Any) -> dict[str, Any]:
+    def encode_image(self, picture: Any) -> dict[str, Any]:
         # Without a crop, the patches lie on the whole picture as the page shows it.
         processor = self._load(transformers.AutoImageProcessor)
         side = self.config.image_size if getattr(processor, "do_center_crop", False) else None
         whole = {"do_center_crop": False, "size": {"height": side, "width": side}} if side else {}
         return dict(processor(picture, return_tensors="pt", **whole))
 
-    def hear(self, samples: Any, rate: int) -> dict[str, Any]:
+    def encode_audio(self, samples: Any, rate: int) -> dict[str, Any]:
         import soxr
 
         extractor = self._load(transformers.AutoFeatureExtractor)
@@ -92,6 +91,7 @@ class Pretrained:
         return dict(extractor(soxr.resample(samples, rate, own), sampling_rate=own, return_tensors="pt"))
 
     def decoder_ids(self, inputs: dict[str, Any], target: str | None) -> Any:
+        """Those of `target`, or else of what the model generates greedily."""
         if target is None:
             options = {"max_new_tokens": _MOST_GENERATED, "do_sample": False, "return_dict_in_generate": True}
             return self.model.generate(**inputs, **options)["sequences"]
@@ -118,9 +118,9 @@ def run_pretrained(
     if target is not None and not loaded.decodes:
         raise ValueError(f"--target is for an encoder-decoder, which {name} is not")
     if image is not None:
-        inputs = loaded.see(labels["image"])
+        inputs = loaded.encode_image(labels["image"])
     elif audio is not None:
-        inputs = loaded.hear(*labels["audio"])
+        inputs = loaded.encode_audio(*labels["audio"])
     else:
         inputs = {"input_ids": loaded.encode(text or "")}
         labels["tokens"] = token_labels(loaded.tokenizer, inputs["input_ids"][0].tolist())
@@ -134,6 +134,7 @@ def run_pretrained(
 
 @torch.no_grad()
 def score_pretrained(name: str, length: int | None, samples: int, seed: int) -> HeadTable:
+    """Each head's scores for `headwise heads`, on random tokens that are then repeated."""
     loaded = Pretrained(name, "text")
     loaded.require_text("heads")
     tokenizer = loaded.tokenizer
@@ -198,10 +199,8 @@ def patch_pretrained(
     elif "logits_to_keep" in inspect.signature(model.forward).parameters:
         extra = {"logits_to_keep": 1}  # type: ignore[dict-item]
     follows_a_word = not texts[0][-1:].isspace()
-    answer, against = (
-        _one_token(loaded, option, text, follows_a_word)
-        for option, text in zip(("--answer", "--against"), answers, strict=True)
-    )
+    answer = _one_token(loaded, "--answer", answers[0], follows_a_word)
+    against = _one_token(loaded, "--against", answers[1], follows_a_word)
     if answer == against or torch.equal(clean, corrupt):
         raise ValueError(f"{'--answer and --against' if answer == against else '--clean and --corrupt'} are the same")
 

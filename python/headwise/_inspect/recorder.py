@@ -28,13 +28,14 @@ from .tokens import token_embeddings
 class _Call:
     """One call of attention, as each capture gets it in turn."""
 
-    q: Any
-    k: Any
+    #: Copies, since a cache changes in place.
+    q: NDArray[Any]
+    k: NDArray[Any]
     v: Any
     options: Options
-    #: The `headwise.MultiHeadAttention` that made it, and whether that needs its output unchanged for its gradients.
+    #: The `headwise.MultiHeadAttention` that made it, and whether that has gradients, which need its own output.
     owner: Hashable | None = None
-    is_fixed: bool = False
+    has_gradients: bool = False
     #: By the captures so far.
     silenced: set[int] = field(default_factory=set)
 
@@ -85,7 +86,7 @@ class Recorder:
         self._checkpoints_around: list[Checkpoint] = []
         self._repeat_depth = 0
         #: In a checkpoint's second run, the layers' numbers as they came in the first.
-        self._script: Iterator[int] | None = None
+        self._replayed_numbers: Iterator[int] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_lock"}
@@ -120,6 +121,8 @@ class Recorder:
 
     def _enter(self, name: str, embeds: bool, module: Any, arguments: tuple[Any, ...]) -> None:
         """A module's forward pre-hook. The outermost module begins a new run."""
+        if not self._follows(module):
+            return
         run = self._pass
         is_running = any(x is module for x, _ in run.stack)
         if is_running and is_called_within_itself(module):
@@ -131,7 +134,10 @@ class Recorder:
         if embeds and arguments and not arguments[0].is_floating_point():
             run.ids = arguments[0].cpu().numpy().copy()
 
-    def _leave(self, module: Any) -> None:
+    def _leave(self, module: Any, *_: Any) -> None:
+        """A module's forward hook."""
+        if not self._follows(module):
+            return
         run = self._pass
         if run.stack and run.stack[-1][0] is module:
             run.stack.pop()
@@ -140,19 +146,11 @@ class Recorder:
 
     @contextmanager
     def recording(self, model: Any) -> Iterator[None]:
-        def enter(name: str, embeds: bool, module: Any, arguments: tuple[Any, ...]) -> None:
-            if self._follows(module):
-                self._enter(name, embeds, module, arguments)
-
-        def leave(module: Any, *_: Any) -> None:
-            if self._follows(module):
-                self._leave(module)
-
         table = token_embeddings(model)
         with ExitStack() as undo:
             for name, module in model.named_modules() if hasattr(model, "named_modules") else ():
                 embeds = table is not None and dict(module.named_parameters(recurse=False)).get("weight") is table
-                undo.enter_context(hooked(module, partial(enter, name, embeds), leave))
+                undo.enter_context(hooked(module, partial(self._enter, name, embeds), self._leave))
             with self._observing(Ownership(model)):
                 yield
 
@@ -173,15 +171,15 @@ class Recorder:
 
     def _prepare_repeats(self, number: int, is_changed: bool) -> None:
         """Makes each checkpoint around this call change the same heads in its second run, whenever that comes."""
-        for keeper, attribute in open_checkpoints(is_changed):
-            if self._ownership is None or any(keeper is x.keeper for x in self._checkpoints_around):
+        for state, attribute in open_checkpoints(is_changed):
+            if self._ownership is None or any(state is x.state for x in self._checkpoints_around):
                 continue
             if attribute is not None:
-                if not isinstance(repeat := getattr(keeper, attribute), _Repeat):
-                    setattr(keeper, attribute, repeat := _Repeat(repeat))
+                if not isinstance(repeat := getattr(state, attribute), _Repeat):
+                    setattr(state, attribute, repeat := _Repeat(repeat))
                 repeat.note(self, self._ownership, number)
-            elif is_changed and keeper.next_functions:
-                keeper.register_prehook(refusal_unless(lambda: self in _in_force()))
+            elif is_changed and state.next_functions:
+                state.register_prehook(refusal_unless(lambda: self in _in_force()))
 
     def watches_caller(self) -> bool:
         return bool(self._watchers())
@@ -200,9 +198,6 @@ class Recorder:
             else replace(native[number], silenced=sorted(h for n, h in self._native_silences if n == number))
             for number in (range(self.layer_count()) if numbers is None else numbers)
         ]
-
-    def _silenced(self, number: int, record: AttentionRecord) -> list[int]:
-        return self.interventions.silenced(number, record.heads)
 
     def _sample(self, number: int, sample: int) -> AttentionRecord:
         return self._steps[number].joined(sample) if number in self._steps else self._calls[number].sample(sample)
@@ -234,13 +229,14 @@ class Recorder:
         return output.reshape(*call.batch, *output.shape[1:]), call.queries
 
     def _finish(self, numbers: list[int] | None) -> None:
+        """Gives `on_finished` the samples of these layers, or of all, before a new run replaces them."""
         if self._on_finished is not None:
             for number, record in self.every_sample(numbers):
                 self._on_finished(number, record)
 
     def _place(self, run: _Pass, owner: Hashable | None) -> tuple[int, str]:
         """A layer is a module, or the nth call of one that is used twice."""
-        if self._script is not None and (number := next(self._script, None)) is not None:
+        if self._replayed_numbers is not None and (number := next(self._replayed_numbers, None)) is not None:
             return number, f"call {number}"
         place = run.stack[-1][1] if run.stack else None
         run.occurrences[place] += 1
@@ -248,7 +244,7 @@ class Recorder:
         number = self._numbers.setdefault(key, len(self._numbers))
         return number, place or f"call {number}"
 
-    def _relate(self, run: _Pass, record: AttentionRecord) -> None:
+    def _add_tokens(self, run: _Pass, record: AttentionRecord) -> None:
         """Fills in what a call does not show: its tokens, and the padding of cross-attention's queries."""
         shape, latest = (*record.batch, record.queries), run.latest
         if run.ids is not None and run.ids.shape == shape:
@@ -268,20 +264,22 @@ class Recorder:
         run = self._pass
         number, name = self._place(run, call.owner)
         record, earlier = AttentionRecord.of_call(name, call.q, call.k, call.options), self._calls.get(number)
-        if call.is_fixed and (self._silenced(number, record) or run.interventions.replaces(number)):
+        silenced = run.interventions.silenced(number, record.heads)
+        is_changed = bool(silenced) or run.interventions.replaces(number)
+        if call.has_gradients and is_changed:
             raise ValueError(
                 "headwise.MultiHeadAttention has no gradients with heads silenced or replaced; use torch.no_grad()"
             )
-        self._prepare_repeats(number, bool(self._silenced(number, record)) or run.interventions.replaces(number))
+        self._prepare_repeats(number, is_changed)
         # A run's first call decides, since cross-attention looks the same in a step and for one new token.
         if run.is_step is None or not run.stack:
             run.is_step = record.queries == 1 and bool(record.real_keys().sum(-1).max(initial=0) > 1)
         is_step = run.is_step and earlier is not None and (record.queries, record.batch) == (1, earlier.batch)
-        self._relate(run, record)
+        self._add_tokens(run, record)
         if not is_step:
             run.interventions.begin(number)
         output = self._changed(number, record, output)
-        call.silenced.update(self._silenced(number, record))
+        call.silenced.update(silenced)
         if run.interrupted is not None:
             return output
         self.interventions, record.silenced = run.interventions, sorted(call.silenced)
@@ -301,7 +299,7 @@ class Recorder:
         interventions = self._pass.interventions
         interventions.add_to_mean(number, record, output)
         output = interventions.replaced(number, record, output)
-        if silenced := self._silenced(number, record):
+        if silenced := interventions.silenced(number, record.heads):
             output = output * 1  # Autograd has saved the original.
             (output if output.ndim > 2 else output[None])[..., silenced, :, :] = 0
         return output
@@ -317,23 +315,18 @@ class Recorder:
             output, lse = attend(q, k, v, options, want_lse)
         finally:
             hooks.observer.reset(token)
-        return _observed(watchers, _Call(q, k, v, options), output), lse
+        if watchers:
+            output = _observed(watchers, _Call(copy_of(q), copy_of(k, options.key_kind), v, options), output)
+        return output, lse
 
-    def record_layer(
-        self,
-        layer: Hashable,
-        options: Options,
-        has_gradients: bool,
-        q: Any,
-        k: Any,
-        v: Any,
-        output: Any,
-        offset: int | None,
-    ) -> Any:
+    def layer_hook(self, layer: Hashable, options: Options, has_gradients: bool) -> Callable[..., Any]:
         """For `headwise.MultiHeadAttention`."""
-        return _observed(
-            self._watchers(), _Call(q, k, v, options._replace(offset=offset), layer, has_gradients), output
-        )
+
+        def on_heads(q: Any, k: Any, v: Any, output: Any, offset: int | None) -> Any:
+            call = _Call(q, k, v, options._replace(offset=offset), layer, has_gradients)
+            return _observed(self._watchers(), call, output)
+
+        return on_heads
 
     def record_model(self, model: _core.Model, given: Any) -> _core.Model:
         """For `headwise.Model`."""
@@ -388,7 +381,7 @@ class _Repeat:
             undo.callback(hooks.observer.reset, hooks.observer.set(None))
             for ownership, (stand_in, numbers) in self._captures.items():
                 recorder = stand_in()
-                recorder._script = iter(numbers)
+                recorder._replayed_numbers = iter(numbers)
                 undo.enter_context(recorder._observing(ownership))
             return self._function(*args, **kwargs)
 

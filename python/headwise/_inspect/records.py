@@ -59,8 +59,7 @@ class AttentionRecord:
 
     @classmethod
     def of_call(cls, name: str, q: Any, k: Any, options: Options) -> "AttentionRecord":
-        """q and k are copied, since a cache changes in place. Masks and biases, which can be large, are not."""
-        q, k = copy_of(q), copy_of(k, options.key_kind)
+        """q and k are as from `copy_of`. Masks and biases, which can be large, are not copied."""
         given = as_keywords(options._replace(dropout=0.0, seed=None, key_kind=None, value_kind=None))
         keywords = {name: to_numpy(value) for name, value in given.items()}
         is_cross = (q.shape[-2] != k.shape[-2] and not options.causal) or any(
@@ -142,12 +141,8 @@ class AttentionRecord:
 
         options = {name: pick(value, len(_AXES.get(name, ()))) for name, value in self.options.items()}
         axes = {"q": 3, "k": 3, "v": 3, "output": 3, "query_ids": 1, "key_ids": 1, "given_real_queries": 1}
-        return replace(
-            self,
-            options=options,
-            batch_size=math.prod(batch),
-            **{name: pick(getattr(self, name), n) for name, n in axes.items()},
-        )
+        arrays = {name: pick(getattr(self, name), count) for name, count in axes.items()}
+        return replace(self, options=options, batch_size=math.prod(batch), **arrays)
 
     def head(self, index: int) -> "AttentionRecord":
         """One head of one sample."""

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 
 class Checkpoint(NamedTuple):
-    """`keeper` holds the function to repeat as its `attribute`. That is None for any other autograd function."""
+    """`state` holds the function to repeat as its `attribute`. That is None for any other autograd function."""
 
-    keeper: Any
+    state: Any
     attribute: str | None
 
 

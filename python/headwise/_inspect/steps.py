@@ -69,9 +69,9 @@ class Steps:
 
         def join(name: str, axis: int, count: int) -> Any:
             head, *rest = parts = [getattr(part, name) for part in (prompt, *steps)]
-            return (
-                None if any(x is None for x in parts) else np.concatenate([head.take(range(count), axis), *rest], axis)
-            )
+            if any(x is None for x in parts):
+                return None
+            return np.concatenate([head.take(range(count), axis), *rest], axis)
 
         ids = join("query_ids", 0, prompt.queries)
         return replace(

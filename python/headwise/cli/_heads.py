@@ -18,7 +18,7 @@ from .._io.files import FIGURE_SUFFIXES, check_writable
 from ._models import Network, files_of, is_ours, load_with_heads
 from ._output import console, print_json, progress_bar, require
 
-_LEADERS = 8
+_TOP_HEADS = 8
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="A .png, .svg or .pdf figure, or a .csv file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print a list, with an entry for each head.")]
 
@@ -48,8 +48,8 @@ def _write(output: Path | None, table: HeadTable, columns: Sequence[str], label:
     print(f"Wrote {output}.", file=sys.stderr)
 
 
-def _print_leaders(title: str, table: HeadTable, column: str, sign: int = 1) -> None:
-    rows = sorted((row for row in table if sign * row[column] > 0), key=lambda row: -sign * row[column])[:_LEADERS]
+def _print_top_heads(title: str, table: HeadTable, column: str, sign: int = 1) -> None:
+    rows = sorted((row for row in table if sign * row[column] > 0), key=lambda row: -sign * row[column])[:_TOP_HEADS]
     print(f"{title:<10}", "  ".join(f"{row['layer']}.{row['head']} ({row[column]:.2f})" for row in rows) or "none")
 
 
@@ -75,6 +75,7 @@ def _role(scores: Any) -> Text:
 
 
 def _score_ours(path: str, network: str, length: int | None, samples: int, seed: int) -> HeadTable:
+    """As `score_pretrained`, for a `.neural` model."""
     from .._models.data.spec import DataSpec
 
     model = load_with_heads(path, network, seed)
@@ -116,7 +117,7 @@ def heads(
         print_json(for_json(table))
         return
     for score in SCORES:
-        _print_leaders(score, table, score)
+        _print_top_heads(score, table, score)
     legend = "By head: Previous, Duplicate, Induction or else first, with the score in tenths, from 0.2 on."
     _print_grid(legend, [list(map(_role, row)) for row in np.stack([table.grid(score) for score in SCORES], -1)])
 
@@ -159,8 +160,8 @@ def patch(
     if as_json:
         print_json(for_json(effects))
         return
-    _print_leaders("for", effects, "effect")
-    _print_leaders("against", effects, "effect", -1)
+    _print_top_heads("for", effects, "effect")
+    _print_top_heads("against", effects, "effect", -1)
     grid = effects.grid("effect")
     least = np.nan_to_num(np.abs(grid)).max() / 20
     cells = [

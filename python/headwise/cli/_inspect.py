@@ -39,6 +39,16 @@ def _as_json(name: str, captured: Capture, labels: dict[str, Any], sample: int) 
     return {"model": name, "tokens": tokens, "target_tokens": labels.get("target_tokens"), "heads": heads}
 
 
+def _rollout(captured: Capture, position: int | None, sample: int) -> Any:
+    """The report's, if one was written, since it takes a pass over every layer."""
+    if captured._reported_rollout is not None:
+        return captured._reported_rollout.shares
+    with progress_bar() as advance:
+        return captured.rollout(
+            position, sample=sample, on_progress=lambda done, total: advance(done, total, "rolling out")
+        )
+
+
 def inspect(
     model: Annotated[str, typer.Argument(help="A transformers model's name or folder, or a model of ours.")],
     text: Annotated[str | None, typer.Option(help="The text to run it on.")] = None,
@@ -114,9 +124,5 @@ def inspect(
     if as_json:
         result = _as_json(model, captured, labels, sample)
         if rollout or position is not None:
-            with progress_bar() as advance:
-                shares = captured.rollout(
-                    position, sample=sample, on_progress=lambda done, total: advance(done, total, "rolling out")
-                )
-            result["rollout"] = for_json(shares.tolist())
+            result["rollout"] = for_json(_rollout(captured, position, sample).tolist())
         print_json(result)

@@ -64,10 +64,9 @@ def unwinding_on_termination() -> Iterator[None]:
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        severity = (
-            "" if hasattr(record, "is_diagnostic") else "note: " if record.levelno == logging.INFO else "warning: "
-        )
-        print(printable(severity + record.getMessage()), file=sys.stderr)
+        severity = "note: " if record.levelno == logging.INFO else "warning: "
+        prefix = "" if hasattr(record, "is_diagnostic") else severity
+        print(printable(prefix + record.getMessage()), file=sys.stderr)
 
 
 def show_notes() -> None:

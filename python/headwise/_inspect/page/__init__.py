@@ -3,7 +3,6 @@
 import base64
 import html
 import io
-import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -55,7 +54,7 @@ def label(
 ) -> list[AttentionRecord]:
     """Gives each side of a layer the tokens of its length. Where both fit, a decoder's own take the target's."""
     given = {"tokens": tokens, "target_tokens": target_tokens}
-    lengths = {x.shape[-2] for layer in layers for x in (layer.q, layer.k)}
+    lengths = {length for layer in layers for length in (layer.queries, layer.keys)}
     for name, labels in given.items():
         if labels is not None and (isinstance(labels, str) or len(labels) not in lengths):
             raise ValueError(
@@ -64,15 +63,14 @@ def label(
 
     def choose(length: int, prefers_target: bool) -> list[str] | None:
         choices = (target_tokens, tokens) if prefers_target else (tokens, target_tokens)
-        return next(
-            (list(map(str, labels)) for labels in choices if labels is not None and len(labels) == length), None
-        )
+        fitting = (labels for labels in choices if labels is not None and len(labels) == length)
+        return next((list(map(str, labels)) for labels in fitting), None)
 
     labelled = []
     for layer in layers:
         decodes = "decoder" in layer.name.lower()
-        queries = choose(layer.q.shape[-2], decodes or layer.is_cross) or layer.query_tokens
-        keys = choose(layer.k.shape[-2], decodes and not layer.is_cross) or layer.key_tokens
+        queries = choose(layer.queries, decodes or layer.is_cross) or layer.query_tokens
+        keys = choose(layer.keys, decodes and not layer.is_cross) or layer.key_tokens
         labelled.append(replace(layer, query_tokens=queries, key_tokens=keys))
     return labelled
 
@@ -85,10 +83,11 @@ def _packed(array: NDArray[Any], dtype: str) -> str:
 
 
 def _is_short(layer: AttentionRecord) -> bool:
-    return bool(layer.q.shape[-2] * layer.k.shape[-2] <= _FULL_SIDE**2)
+    return layer.queries * layer.keys <= _FULL_SIDE**2
 
 
 def _describe(number: int, layer: AttentionRecord, top: int, chosen: set[tuple[int, int]]) -> dict[str, Any]:
+    """One layer as the page's script reads it. A long head that is not `chosen` keeps `top` weights in each row."""
     is_short = _is_short(layer)
     stats = layer.stats(pooled=64 if is_short else 128, top=None if is_short else top)
     heads = []
@@ -106,7 +105,7 @@ def _describe(number: int, layer: AttentionRecord, top: int, chosen: set[tuple[i
             head["topWeights"] = _packed(stats["top_weights"][index], "<f2")
             head["topKeys"] = _packed(stats["top_keys"][index], "<i4")
         heads.append(head)
-    sizes = {"queries": layer.q.shape[-2], "keys": layer.k.shape[-2], "pooledShape": stats["pooled"].shape[-2:]}
+    sizes = {"queries": layer.queries, "keys": layer.keys, "pooledShape": stats["pooled"].shape[-2:]}
     return {"name": layer.name, "cross": layer.is_cross, "first": int(layer.first_keys()[0]), "heads": heads, **sizes}
 
 
@@ -119,20 +118,18 @@ def _picture(picture: Image.Image) -> str:
 def render(
     title: str, layers: list[AttentionRecord], chosen: set[tuple[int, int]], media: Media, rolled: Rollout | None
 ) -> Page:
-    weights = sum(math.prod(x.shape[-2] for x in (layers[number].q, layers[number].k)) for number, _ in chosen)
+    weights = sum(layers[number].queries * layers[number].keys for number, _ in chosen)
     if weights > _MOST_CHOSEN_WEIGHTS:
         raise ValueError(f"the chosen heads have {weights:,} weights, and a page's limit is {_MOST_CHOSEN_WEIGHTS:,}")
-    long_rows = sum(layer.heads * layer.q.shape[-2] for layer in layers if not _is_short(layer))
+    long_rows = sum(layer.heads * layer.queries for layer in layers if not _is_short(layer))
     top = min(max(_TOP_BUDGET // max(long_rows, 1), _LEAST_TOP), _MOST_TOP)
+    # Layers share their texts. Each is its tokens, or just their number.
     texts: dict[tuple[str, ...] | int, int] = {}
     described: list[dict[str, Any]] = []
     for number, layer in enumerate(layers):
-        sides = {"queryText": (layer.query_tokens, layer.q), "keyText": (layer.key_tokens, layer.k)}
-        places = {
-            side: texts.setdefault(tuple(tokens) if tokens else x.shape[-2], len(texts))
-            for side, (tokens, x) in sides.items()
-        }
-        described.append(_describe(number, layer, top, chosen) | places)
+        query_text = texts.setdefault(tuple(layer.query_tokens or ()) or layer.queries, len(texts))
+        key_text = texts.setdefault(tuple(layer.key_tokens or ()) or layer.keys, len(texts))
+        described.append(_describe(number, layer, top, chosen) | {"queryText": query_text, "keyText": key_text})
     data: dict[str, Any] = {
         "layers": described,
         "texts": list(texts),
