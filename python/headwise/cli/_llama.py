@@ -33,9 +33,9 @@ def run(
     source: _Source = None,
 ) -> None:
     """Run a program with Headwise's attention, such as: headwise llama run -- ollama serve"""
-    from ..llama_cpp._programs import become
+    from ..llama_cpp._programs import exec_program
 
-    become(command, source)
+    exec_program(command, source)
 
 
 @app.command()

@@ -7,10 +7,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._engine.options import TABLE, OptionArguments, Options, arrays_of, collect
-from .._engine.scalars import as_flag
+from .._engine.scalars import as_flag, check_choice
 from ..torch import _device, _dispatch, _framework, _kernels, _tensors
 from ._agreement import Facts, checked_group, checksum, exchange, outline, require_same
-from ._layouts import Chunk, check_layout, chunks_of
+from ._layouts import LAYOUTS, Chunk, chunks_of
 from ._ring import Ring, RingAttention
 from ._route import plan_route, reach_of
 from ._sharding import Gather
@@ -102,7 +102,7 @@ def attention(
     group = checked_group(group)
 
     def prepare() -> tuple[tuple[list[Tensor], Options], Facts]:
-        check_layout(layout)
+        check_choice("layout", layout, LAYOUTS)
         as_flag("return_lse", return_lse)
         inputs = [_tensors.autocast(_tensors.check_input(name, x)) for name, x in (("q", q), ("k", k), ("v", v))]
         checked = collect(_framework, q, options)
@@ -127,7 +127,6 @@ def attention(
     rank, reach = group.rank(), reach_of(query_chunks, sum(keys), checked)
     route = plan_route(key_chunks, reach, rank, checked)
     ring = Ring(group, query_chunks[rank], key_chunks[rank], reach[rank], route, sum(keys), (*batch, q.shape[-2], size))
-    output, lse = RingAttention.apply(
-        q, k, v, checked.bias, checked.sinks, checked._replace(bias=None, sinks=None), ring
-    )
+    others = checked._replace(bias=None, sinks=None)
+    output, lse = RingAttention.apply(q, k, v, checked.bias, checked.sinks, others, ring)
     return (output, lse) if return_lse else output

@@ -15,11 +15,6 @@ class Chunk(NamedTuple):
     size: int
 
 
-def check_layout(layout: object) -> None:
-    if not isinstance(layout, str) or layout not in LAYOUTS:
-        raise ValueError(f"layout is {layout!r}; expected 'contiguous' or 'zigzag'")
-
-
 def even_lengths(length: int, ranks: int) -> list[int]:
     return [length // ranks + (rank < length % ranks) for rank in range(ranks)]
 

@@ -80,16 +80,15 @@ class Ring:
     def _empty(span: range, like: tuple[Tensor, ...]) -> Keys:
         return Keys(span, tuple(x.new_empty(*x.shape[:-2], len(span), x.shape[-1]) for x in like))
 
-    def _travel(self, k: Tensor, v: Tensor) -> Iterator[tuple[Step | None, list[Keys]]]:
+    def _circulate(self, k: Tensor, v: Tensor) -> Iterator[tuple[Step | None, list[Keys]]]:
         """Gives this rank's own keys, and then what it reads in each step, with the next step's under way."""
         own = self._own(k, v)
         held = at_home = {(self.group.rank(), part): keys for part, keys in enumerate(own)}
         current: tuple[Step | None, list[Keys]] = None, own
         for step in self.route:
             arriving = [(transfer, self._empty(transfer.keys, (k, v))) for transfer in step.receives]
-            requests = self._start(
-                [(transfer, held[transfer[:2]].cut(transfer.keys)) for transfer in step.sends], arriving, 0
-            )
+            leaving = [(transfer, held[transfer[:2]].cut(transfer.keys)) for transfer in step.sends]
+            requests = self._start(leaving, arriving, 0)
             yield current
             _wait(requests)
             held = at_home | {transfer[:2]: keys for transfer, keys in arriving}
@@ -114,7 +113,7 @@ class Ring:
         if options.sinks is not None:  # A sink is one more key, with a value of zero.
             sinks = _per_row(options.sinks, statistics)
             statistics[..., 0], statistics[..., 1] = sinks, sinks != -torch.inf
-        for _, transfers in self._travel(k, v):
+        for _, transfers in self._circulate(k, v):
             for keys in transfers:
                 for rows, _, call in self._blocks(q, keys, options):
                     so_far = output[..., rows, :], statistics[..., rows, :]
@@ -149,7 +148,7 @@ class Ring:
             for transfer, gradients in returning:
                 _add(own[transfer.part].cut(transfer.keys).tensors, gradients.tensors)
 
-        for step, transfers in self._travel(k, v):
+        for step, transfers in self._circulate(k, v):
             totals = own if step is None else [self._empty(keys.span, (dk, dv)).zeroed() for keys in transfers]
             for keys, total in zip(transfers, totals, strict=True):
                 differentiate(keys, total)

@@ -63,7 +63,9 @@ def _hulls(bounds: NDArray[np.int64], keys: range) -> NDArray[np.int64]:
     return np.stack([clipped[..., 0].min(1), clipped[..., 1].max(1)], -1)
 
 
-def _journeys(reach: Reach, owner: int, keys: range, both_ways: bool) -> Iterator[tuple[int, NDArray[np.int64]]]:
+def _needs_by_direction(
+    reach: Reach, owner: int, keys: range, both_ways: bool
+) -> Iterator[tuple[int, NDArray[np.int64]]]:
     """For each direction round the ring, the span that the rank at each distance from 1 on needs."""
     ranks, needs = len(reach), _hulls(reach, keys)
     forward = ranks // 2 if both_ways else ranks - 1
@@ -71,7 +73,7 @@ def _journeys(reach: Reach, owner: int, keys: range, both_ways: bool) -> Iterato
         yield direction, needs[(owner + direction * np.arange(1, hops + 1)) % ranks]
 
 
-def _onward(needs: NDArray[np.int64], distance: int) -> range:
+def _forwarded(needs: NDArray[np.int64], distance: int) -> range:
     """What has to make the hop to the rank at `distance`: whatever it and those after it need."""
     rest = needs[distance - 1 :]
     return range(int(rest[:, 0].min()), int(rest[:, 1].max())) if len(rest) else range(0)
@@ -83,11 +85,11 @@ def _lap(pieces: list[list[range]], reach: Reach, rank: int, both_ways: bool) ->
     steps = [Step() for _ in range(ranks - 1)]
     for owner, theirs in enumerate(pieces):
         for part, piece in enumerate(theirs):
-            for direction, needs in _journeys(reach, owner, piece, both_ways):
+            for direction, needs in _needs_by_direction(reach, owner, piece, both_ways):
                 distance = (rank - owner) * direction % ranks
-                if keys := _onward(needs, distance + 1):
+                if keys := _forwarded(needs, distance + 1):
                     steps[distance].sends.append(Transfer(owner, part, keys, (rank + direction) % ranks))
-                if distance > 0 and (keys := _onward(needs, distance)):
+                if distance > 0 and (keys := _forwarded(needs, distance)):
                     steps[distance - 1].receives.append(Transfer(owner, part, keys, (rank - direction) % ranks))
                     if keys := range(*needs[distance - 1]):
                         steps[distance - 1].reads.append(Transfer(owner, part, keys, owner))

@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._engine.scalars import bounded_integer
+from .._engine.scalars import bounded_integer, check_choice
 from ..torch._tensors import check_input
 from ._agreement import Facts, checked_group, exchange, outline, require_same
-from ._layouts import Chunk, check_layout, chunks_of, even_lengths
+from ._layouts import LAYOUTS, Chunk, chunks_of, even_lengths
 
 
 def _select(whole: Tensor, dim: int, chunks: Sequence[Chunk]) -> Tensor:
@@ -18,7 +18,7 @@ def _select(whole: Tensor, dim: int, chunks: Sequence[Chunk]) -> Tensor:
 
 
 def _checked_dim(x: Tensor, dim: Any, layout: str) -> int:
-    check_layout(layout)
+    check_choice("layout", layout, LAYOUTS)
     rank = check_input("x", x).dim()
     return bounded_integer("dim", dim, -rank, rank - 1) % rank
 
@@ -40,13 +40,11 @@ class Gather(torch.autograd.Function):
         padded[: len(own)] = own
         if padded.numel() > 0:
             # As bytes, since Gloo does not take every type.
-            dist.all_gather(
-                [part.view(-1).view(torch.uint8) for part in slices], padded.view(-1).view(torch.uint8), group
-            )
+            targets = [part.view(-1).view(torch.uint8) for part in slices]
+            dist.all_gather(targets, padded.view(-1).view(torch.uint8), group)
         order = sorted((chunk, rank) for rank, theirs in enumerate(chunks) for chunk in theirs)
-        return torch.cat(
-            [slices[rank].narrow(0, chunk.start, chunk.size).movedim(0, dim) for chunk, rank in order], dim
-        )
+        parts = [slices[rank].narrow(0, chunk.start, chunk.size).movedim(0, dim) for chunk, rank in order]
+        return torch.cat(parts, dim)
 
     @staticmethod
     @torch.autograd.function.once_differentiable

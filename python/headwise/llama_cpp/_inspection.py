@@ -12,7 +12,8 @@ _WRAPPERS = ("chrt", "env", "ionice", "nice", "nohup", "numactl", "stdbuf", "tas
 _OFF = ("0", "off", "false", "disabled")
 
 
-def _holds(program: Path, text: str) -> bool:
+def _contains(program: Path, text: str) -> bool:
+    """Whether the program is an ELF file that has this text among its bytes."""
     if not os.access(program, os.R_OK):
         return False
     with program.open("rb") as file:
@@ -35,8 +36,8 @@ def unreachable_reason(program: Path) -> str | None:
     if program.stat().st_mode & 0o6000:
         return "it is set-user-ID or set-group-ID, so Linux does not preload libraries into it"
     # Ollama has a plain ggml inside, and loads a faster one as a library.
-    has_own_ggml = _holds(program, "FLASH_ATTN_EXT") and not _holds(program, "OLLAMA_HOST")
-    if has_own_ggml and not _holds(program, "libggml-base"):
+    has_own_ggml = _contains(program, "FLASH_ATTN_EXT") and not _contains(program, "OLLAMA_HOST")
+    if has_own_ggml and not _contains(program, "libggml-base"):
         return "it has ggml linked statically. Use a build with shared libraries (-DBUILD_SHARED_LIBS=ON)"
     return None
 
@@ -57,10 +58,11 @@ def _chosen_value(arguments: Sequence[str]) -> str | None:
 
 
 def fused_attention(program: Path, arguments: Sequence[str], environment: Mapping[str, str]) -> FusedAttention:
-    if _holds(program, "OLLAMA_HOST"):
+    """A program is recognised by the flags and variables that its file names."""
+    if _contains(program, "OLLAMA_HOST"):
         is_off = environment.get("OLLAMA_FLASH_ATTENTION", "").lower() in _OFF
         return FusedAttention(turned_off_by="OLLAMA_FLASH_ATTENTION" if is_off else None)
-    if _holds(program, "--diffusion-fa"):
+    if _contains(program, "--diffusion-fa"):
         return FusedAttention(() if {"--diffusion-fa", "--fa"} & set(arguments) else ("--diffusion-fa",))
     if flags := [word for word in arguments if word in ("-nfa", "--no-flash-attn")]:
         return FusedAttention(turned_off_by=flags[0])
@@ -68,10 +70,12 @@ def fused_attention(program: Path, arguments: Sequence[str], environment: Mappin
         return FusedAttention(turned_off_by=f"-fa {value}" if value in _OFF else None)
     if (value := environment.get("LLAMA_ARG_FLASH_ATTN")) is not None:
         return FusedAttention(turned_off_by="LLAMA_ARG_FLASH_ATTN" if value in _OFF else None)
-    if _holds(program, "--flash-attn <0|1>"):  # llama-bench, until it too got `auto`.
+    if _contains(program, "--flash-attn <0|1>"):  # llama-bench, until it too got `auto`.
         return FusedAttention(("-fa", "1"))
     # Since September 2025 llama.cpp's default is `auto`, which is on unless a GPU lacks it. That is left alone.
-    if _holds(program, "LLAMA_ARG_FLASH_ATTN") and not _holds(program, "on|off|auto"):
+    if _contains(program, "LLAMA_ARG_FLASH_ATTN") and not _contains(program, "on|off|auto"):
         return FusedAttention(environment={"LLAMA_ARG_FLASH_ATTN": "1"})
-    is_older_whisper = _holds(program, "libwhisper") and _holds(program, "--flash-attn") and not _holds(program, "-nfa")
+    is_older_whisper = (
+        _contains(program, "libwhisper") and _contains(program, "--flash-attn") and not _contains(program, "-nfa")
+    )
     return FusedAttention(("-fa",) if is_older_whisper else ())

@@ -19,14 +19,14 @@ def _say(line: str) -> None:
     print(f"headwise: {line}", file=sys.stderr, flush=True)
 
 
-def _preloading(library: Path) -> dict[str, str]:
+def _preload_environment(library: Path) -> dict[str, str]:
     entries = {"LD_PRELOAD": str(library)}
     if " " in str(library):  # LD_PRELOAD cannot hold a space.
         entries = {"LD_PRELOAD": library.name, "LD_LIBRARY_PATH": str(library.parent)}
     return {name: ":".join(filter(None, (os.environ.get(name), entry))) for name, entry in entries.items()}
 
 
-def _with_backend(program: Path, source: Path | None) -> dict[str, str]:
+def _backend_environment(program: Path, source: Path | None) -> dict[str, str]:
     if source is not None:
         headers = _headers.of_tree(source)
     else:
@@ -35,10 +35,10 @@ def _with_backend(program: Path, source: Path | None) -> dict[str, str]:
     other = os.environ.get("GGML_BACKEND_PATH")
     if other and Path(other).parent != backend.parent:
         raise ValueError(f"GGML_BACKEND_PATH already names {other}, and ggml loads only one back end so; unset it")
-    return {"GGML_BACKEND_PATH": str(backend), **_preloading(backend)}
+    return {"GGML_BACKEND_PATH": str(backend), **_preload_environment(backend)}
 
 
-def become(command: Sequence[str], source: Path | None) -> NoReturn:
+def exec_program(command: Sequence[str], source: Path | None) -> NoReturn:
     """The program takes this process over, and so its signals and its exit status."""
     found = shutil.which(command[0])
     if found is None:
@@ -49,7 +49,9 @@ def become(command: Sequence[str], source: Path | None) -> NoReturn:
     # A script may start Ollama, and no other program reads this.
     environment = {"OLLAMA_FLASH_ATTENTION": "1", **os.environ, **fused.environment}
     is_preloaded = source is None and _preload.LIBRARY.is_file()
-    environment |= _preloading(_preload.library_path()) if is_preloaded else _with_backend(program, source)
+    environment |= (
+        _preload_environment(_preload.library_path()) if is_preloaded else _backend_environment(program, source)
+    )
     if reason := _inspection.unreachable_reason(program):
         _say(f"{program} runs without Headwise: {reason}")
         environment = dict(os.environ)

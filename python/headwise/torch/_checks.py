@@ -11,10 +11,8 @@ from .. import _core
 from .._engine.options import TABLE, Options, arrays_of
 from . import _compat
 
-#: The extension reads uint16 as bfloat16.
-_NUMPY_TYPES = {getattr(torch, name): name for name in ("float32", "float64", "float16", "bool", "int32", "int64")} | {
-    torch.bfloat16: "uint16"
-}
+_NUMPY_TYPES = {getattr(torch, name): name for name in ("float32", "float64", "float16", "bool", "int32", "int64")}
+_NUMPY_TYPES[torch.bfloat16] = "uint16"  # The extension reads that as bfloat16.
 
 
 def _stand_in(name: str, dtype: torch.dtype, shape: tuple[int, ...], kind: str | None = None) -> Any:

@@ -303,9 +303,8 @@ def _operator(name: str, purpose: str, positional: str, behaves: Callable[[Any],
 
     def check() -> bool:
         operator = getattr(torch.ops.aten, name).default
-        return [x.name for x in operator._schema.arguments if not x.kwarg_only] == positional.split() and behaves(
-            operator
-        )
+        names = [x.name for x in operator._schema.arguments if not x.kwarg_only]
+        return names == positional.split() and behaves(operator)
 
     return Assumption("torch", f"aten::{name}", purpose, "the switch leaves that operator to PyTorch", check)
 

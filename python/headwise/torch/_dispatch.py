@@ -104,11 +104,11 @@ def reason_to_decline(q: Tensor, k: Tensor, v: Tensor, is_trained: bool, is_fuse
     """
     if reason := unsupported_reason(q, v) or _device.unsupported_reason(q):
         return reason
-    reason = _slower(q, k, is_trained) if is_fused else None
+    reason = _when_slower(q, k, is_trained) if is_fused else None
     return None if reason is None or is_strict() else f"PyTorch is faster {reason}"
 
 
-def _slower(q: Tensor, k: Tensor, is_trained: bool) -> str | None:
+def _when_slower(q: Tensor, k: Tensor, is_trained: bool) -> str | None:
     """docs/speed.md has the measurements. Tiny calls are left out on purpose: handing one back costs more still."""
     queries, size = q.shape[-2:]
     if q.dtype.itemsize == 2:

@@ -21,12 +21,15 @@ def _operations(named: Mapping[str, Any], output: Sequence[int], counts: tuple[i
     return int(2 * math.prod(output[:-1]) * keys * sizes)
 
 
+def _forward(*shapes: Any, out_shape: Any) -> int:
+    return _operations(_ops.bind(_ops.FORWARD, shapes), out_shape[0], (1, 1))
+
+
+def _backward(*shapes: Any, out_shape: Any) -> int:
+    named = _ops.bind(_ops.BACKWARD, shapes)
+    return _operations(named, named["output"], (3, 2))
+
+
 def register() -> None:
-    flop_counter.register_flop_formula(torch.ops.headwise.attention)(
-        lambda *shapes, out_shape: _operations(_ops.bind(_ops.FORWARD, shapes), out_shape[0], (1, 1))
-    )
-    flop_counter.register_flop_formula(torch.ops.headwise.attention_backward)(
-        lambda *shapes, out_shape: _operations(
-            _ops.bind(_ops.BACKWARD, shapes), shapes[_ops.BACKWARD.index("output")], (3, 2)
-        )
-    )
+    flop_counter.register_flop_formula(torch.ops.headwise.attention)(_forward)
+    flop_counter.register_flop_formula(torch.ops.headwise.attention_backward)(_backward)

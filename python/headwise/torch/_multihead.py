@@ -69,9 +69,8 @@ class MultiheadAttention(nn.MultiheadAttention):
         batch_first = self.batch_first or nested is not None
 
         q, k, v = (self._split_heads(x, batched, batch_first) for x in self._project(query, key, value))
-        mask, bias = _merge_masks(
-            attn_mask, key_padding_mask, (q.shape[0], self.num_heads, q.shape[2], k.shape[2]), batched
-        )
+        scores_shape = (q.shape[0], self.num_heads, q.shape[2], k.shape[2])
+        mask, bias = _merge_masks(attn_mask, key_padding_mask, scores_shape, batched)
         k, v, added = self._prepend_constant_keys(k, v)
         if added:
             mask = None if mask is None else functional.pad(mask, (added, 0), value=True)
@@ -81,9 +80,8 @@ class MultiheadAttention(nn.MultiheadAttention):
             is_kept_by_stock = not (need_weights or dropout or is_causal or bias.requires_grad)
             bias = bias if is_kept_by_stock and key_padding_mask is None else _drop_in.snapshot(bias)
         seed = _tensors.as_seed(None, query) if dropout > 0 and need_weights else None
-        options = Options(
-            mask, bias, seed=seed, causal=bool(is_causal) and attn_mask is None, offset=added, dropout=dropout
-        )
+        causal = bool(is_causal) and attn_mask is None
+        options = Options(mask, bias, seed=seed, causal=causal, offset=added, dropout=dropout)
 
         attended = _dispatch.attend(q, k, v, options, False)[0]
         attended = attended.transpose(1, 2) if batch_first or not batched else attended.permute(2, 0, 1, 3)
@@ -173,9 +171,8 @@ def _merge_masks(
         ("key_padding_mask", padding, [(batch, keys) if batched else (keys,)]),
     ):
         if given is not None and not any(tuple(given.shape) == shape for shape in shapes):
-            raise ValueError(
-                f"{name} has shape {list(given.shape)}; expected {' or '.join(str(list(shape)) for shape in shapes)}"
-            )
+            expected = " or ".join(str(list(shape)) for shape in shapes)
+            raise ValueError(f"{name} has shape {list(given.shape)}; expected {expected}")
         if given is not None and given.dtype != torch.bool and not given.is_floating_point():
             raise TypeError(
                 f"{name} has type {given.dtype}; expected bool, where True hides, or floating-point numbers"
@@ -207,23 +204,21 @@ def convert(model: Model) -> Model:
     custom = sorted({type(layer).__name__ for layer in others})
     if len(others) == len(layers):
         raise ValueError(
-            f"{type(model).__name__} has no torch.nn.MultiheadAttention to convert. {_right_switch(model, custom)}"
+            f"{type(model).__name__} has no torch.nn.MultiheadAttention to convert. {_advice(model, custom)}"
         )
     if custom:
         report_fallback(f"convert() leaves subclasses of nn.MultiheadAttention as they are: {', '.join(custom)}")
     for layer in stock:
         # A parametrization makes a subclass with a property for each of its tensors, which copies of the layer share.
-        own = type(layer)
-        layer.__class__ = (
-            type(own.__name__, (MultiheadAttention,), dict(vars(own)))
-            if parametrize.is_parametrized(layer)
-            else MultiheadAttention
-        )
+        if parametrize.is_parametrized(layer):
+            layer.__class__ = type(type(layer).__name__, (MultiheadAttention,), dict(vars(type(layer))))
+        else:
+            layer.__class__ = MultiheadAttention
         layer.register_forward_pre_hook(_keep_forward_in_use)
     return model
 
 
-def _right_switch(model: nn.Module, subclasses: list[str]) -> str:
+def _advice(model: nn.Module, subclasses: list[str]) -> str:
     """Advice for a model that `convert` has nothing to do with."""
     packages = {base.__module__.partition(".")[0] for module in model.modules() for base in type(module).__mro__}
     if "transformers" in packages:

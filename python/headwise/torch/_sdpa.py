@@ -61,14 +61,8 @@ def scaled_dot_product_attention(
         else:
             raise TypeError(f"attn_mask has type {attn_mask.dtype}; expected bool or floating-point numbers")
     dropout = as_number("dropout_p", dropout_p)
-    options = Options(
-        mask=mask,
-        bias=bias,
-        causal=causal,
-        offset=offset,
-        scale=None if scale is None else as_number("scale", scale),
-        dropout=dropout,
-    )
+    scale = None if scale is None else as_number("scale", scale)
+    options = Options(mask, bias, causal=causal, offset=offset, scale=scale, dropout=dropout)
     if not _drop_in.is_recorded(query, key, value, bias):
         output: Tensor = _dispatch.attend(query, key, value, options, False)[0]
         return output

@@ -70,9 +70,8 @@ def _map_forward(info: Any, in_axes: Sequence[Any], *arguments: Any) -> Results:
     has_heads = any(named[name] is not None and _example(named[name], axes[name]).dim() > 2 for name in "qkv")
     present = (True, named["want_lse"], named["want_statistics"])
     results = zip(_ops.attention(*(folded[name] for name in _ops.FORWARD)), present, strict=True)
-    return tuple(x.squeeze(1) if kept and not has_heads else x for x, kept in results), tuple(
-        0 if kept else None for kept in present
-    )
+    outputs = tuple(x.squeeze(1) if kept and not has_heads else x for x, kept in results)
+    return outputs, tuple(0 if kept else None for kept in present)
 
 
 def _map_backward(info: Any, in_axes: Sequence[Any], *arguments: Any) -> Results:

@@ -159,6 +159,5 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, want_lse: bool, ro
 def _needs_no_mask_of_pairs(call: Call) -> bool:
     """Whether the positions make no mask with a row for each query."""
     options = call.options
-    return is_top_left_causal(call, WHOLE) or (
-        options.left is None and options.right is None and options.segments is None
-    )
+    is_global = options.left is None and options.right is None and options.segments is None
+    return is_global or is_top_left_causal(call, WHOLE)

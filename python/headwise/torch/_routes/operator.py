@@ -14,9 +14,8 @@ from . import backward, composite
 
 def attend(q: Tensor, k: Tensor, v: Tensor | None, options: Options, want_lse: bool, rows: Tensor | None) -> Any:
     # Under vmap a tensor does not show that it needs a gradient.
-    is_trained = needs_gradient(tensors_of(q, k, v, options)) or (
-        bool(_compat.transforms()) and torch.is_grad_enabled()
-    )
+    may_be_trained = bool(_compat.transforms()) and torch.is_grad_enabled()
+    is_trained = may_be_trained or needs_gradient(tensors_of(q, k, v, options))
     output, lse, _ = _ops.attention(*_ops.arguments(q, k, v, seeded(options, q), rows, want_lse, is_trained))
     return output, lse if want_lse else None
 

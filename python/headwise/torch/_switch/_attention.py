@@ -37,9 +37,8 @@ def _is_plainly_valid(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, caus
             return False
     if mask is None:
         return True
-    return (
-        not causal and mask.dtype in (torch.bool, torch.float32, q.dtype) and 2 <= mask.dim() <= max(q.dim(), k.dim())
-    )
+    has_usual_type = mask.dtype in (torch.bool, torch.float32, q.dtype)
+    return has_usual_type and not causal and 2 <= mask.dim() <= max(q.dim(), k.dim())
 
 
 def _tag_compiler_cache(is_on: bool) -> None:

@@ -25,6 +25,9 @@ def _as_numbers(k: Any, v: Any, options: Options) -> tuple[Any, Any, Options]:
 
 
 class _Sequence(NamedTuple):
+    """One sequence of a ragged call."""
+
+    number: int
     queries: slice
     #: In its pages, if it has any.
     keys: slice
@@ -36,9 +39,20 @@ class _Sequence(NamedTuple):
         return None if x is None else x[self.queries].transpose(0, 1)
 
     def of_keys(self, x: Any) -> Any:
-        return (
-            None if x is None else (x if self.pages is None else x[self.pages].flatten(0, 1))[self.keys].transpose(0, 1)
-        )
+        if x is None:
+            return None
+        return (x if self.pages is None else x[self.pages].flatten(0, 1))[self.keys].transpose(0, 1)
+
+    def parts(self, tensors: Sequence[Any]) -> list[Any]:
+        """Its views of q, k, v, the bias, the sinks and any upstream gradients. A ragged call has no bias."""
+        q, k, v, _, sinks, *upstream = tensors
+        inputs = [self.of_queries(q), self.of_keys(k), self.of_keys(v), None, _own_heads(sinks, self.number)]
+        return [*inputs, *map(self.of_queries, upstream)]
+
+    def add_gradients(self, totals: Sequence[Any], own: Sequence[Any]) -> None:
+        for total, gradient in zip(self.parts(totals), own, strict=True):
+            if total is not None and gradient is not None:
+                total.add_(gradient)
 
 
 def _own_heads(x: Any, sequence: int) -> Any:
@@ -66,7 +80,7 @@ def _sequences(k: Tensor, options: Options) -> Iterator[_Sequence]:
             sinks=_own_heads(options.sinks, index),
             seed=None if options.seed is None else options.seed.long() + (index << 32),
         )
-        yield _Sequence(slice(first, end), slice(first_key, first_key + length), pages, own)
+        yield _Sequence(index, slice(first, end), slice(first_key, first_key + length), pages, own)
 
 
 def attend(
@@ -95,15 +109,6 @@ def checked_attend(
     return attend(q, k, v, options if is_exported else seeded(options, q), want_lse, rows)
 
 
-def _add_shares(totals: Sequence[Any], shares: Sequence[Any], one: _Sequence, index: int) -> None:
-    """Both are for q, k, v, the bias, the sinks, and perhaps the two upstream gradients."""
-    for place, (total, share) in enumerate(zip(totals, shares, strict=True)):
-        if total is None or share is None:
-            continue
-        own = _own_heads(total, index) if place == 4 else (one.of_keys if place in (1, 2) else one.of_queries)(total)
-        own.add_(share)
-
-
 def gradients(
     q: Tensor,
     k: Tensor,
@@ -121,10 +126,10 @@ def gradients(
         raise ValueError("block_table was given, but a call on pages has no gradients")
     arguments = zip((q, k, v, None, options.sinks), wanted, strict=True)
     totals = [x.new_zeros(x.shape) if is_wanted and x is not None else None for x, is_wanted in arguments]
-    for index, one in enumerate(_sequences(k, options)):
+    for one in _sequences(k, options):
         inputs = one.of_queries(q), one.of_keys(k), one.of_keys(v), one.options, None
         upstream = one.of_queries(output_gradient), one.of_queries(lse_gradient)
-        _add_shares(totals, gradients(*inputs, *upstream, wanted), one, index)
+        one.add_gradients(totals, gradients(*inputs, *upstream, wanted))
     return totals
 
 
@@ -139,16 +144,6 @@ def second_gradients(
         results = chunks.second_gradients([q, k, v, *others], plain, rows, cotangents)
         return [x if kept else None for x, kept in zip(results, has_gradient, strict=True)]
     totals = [x.new_zeros(x.shape) if kept else None for x, kept in zip(inputs, has_gradient, strict=True)]
-    for index, one in enumerate(_sequences(k, options)):
-        own, own_cotangents = (
-            [
-                one.of_queries(x[0]),
-                *map(one.of_keys, x[1:3]),
-                None,
-                _own_heads(x[4], index),
-                *map(one.of_queries, x[5:]),
-            ]
-            for x in (inputs, cotangents)
-        )
-        _add_shares(totals, second_gradients(own, one.options, None, own_cotangents), one, index)
+    for one in _sequences(k, options):
+        one.add_gradients(totals, second_gradients(one.parts(inputs), one.options, None, one.parts(cotangents)))
     return totals

@@ -31,12 +31,8 @@ def output_shape(q: Tensor, k: Tensor, v: Tensor | None, options: Options, rows:
     while len(heads) > 1 and heads[0] == 1:
         heads.pop(0)
     batches = [x.shape[:-3] for x in inputs]
-    return [
-        *(batches[0] if all(batch == batches[0] for batch in batches) else torch.broadcast_shapes(*batches)),
-        *heads[:1],
-        q.shape[-2] if rows is None else rows.shape[0],
-        columns,
-    ]
+    batch = batches[0] if all(x == batches[0] for x in batches) else torch.broadcast_shapes(*batches)
+    return [*batch, *heads[:1], q.shape[-2] if rows is None else rows.shape[0], columns]
 
 
 def _with_rank(x: Any, axes: int, batch_axes: int) -> Any:

@@ -69,7 +69,7 @@ class _Pass:
         """The block's weights, `[..., heads, rows, keys]`. Cap, bias, ALiBi, masks and sinks apply in turn."""
         call, options = self.call, self.call.options
         scores = times(self.queries(block), self.k[..., block.keys, :].transpose(-1, -2))
-        visible, capped, lift = call.visible(block), None, None
+        visible, capped, alibi_shift = call.visible(block), None, None
         if options.softcap is not None:
             capped = torch.tanh(scores / options.softcap)
             scores = capped * options.softcap
@@ -77,15 +77,14 @@ class _Pass:
             bias = call.pairs_of(options.bias, block)
             visible = bias != -math.inf if visible is None else visible & (bias != -math.inf)
             if bias.dtype.itemsize > scores.dtype.itemsize:  # A finite bias must not round to one that hides.
-                bias = bias.clamp(torch.finfo(scores.dtype).min, torch.finfo(scores.dtype).max).where(
-                    bias.isfinite(), bias
-                )
+                limits = torch.finfo(scores.dtype)
+                bias = bias.clamp(limits.min, limits.max).where(bias.isfinite(), bias)
             scores = scores + bias.to(scores.dtype)
         if options.alibi is not None:  # From the nearest key, so that a far position does not absorb the scores.
             _, position, key = call.indices(block)
             distance, slope = (position - key).abs(), options.alibi.to(scores.dtype)[..., None, None]
             nearest = (distance if visible is None else distance.where(visible, 2**42)).amin(-1, keepdim=True)
-            scores, lift = scores - slope * (distance - nearest), -slope * nearest
+            scores, alibi_shift = scores - slope * (distance - nearest), -slope * nearest
 
         sees = None if visible is None else visible.any(-1, keepdim=True)
         if visible is not None and sees is not None:
@@ -96,12 +95,12 @@ class _Pass:
         lse = sink_weight = None
         if want_lse or options.sinks is not None:
             lse = scores.logsumexp(-1, keepdim=True)
-            lse = lse if lift is None else lse + lift
+            lse = lse if alibi_shift is None else lse + alibi_shift
             lse = lse if sees is None else lse.where(sees, -math.inf)
         if lse is not None and options.sinks is not None:
             sinks = options.sinks.to(scores.dtype)[..., None, None].expand_as(lse)
-            lead = (lse - sinks).where(sinks != -math.inf, math.inf)
-            weights, sink_weight = weights * lead.sigmoid(), (-lead).sigmoid()
+            log_odds = (lse - sinks).where(sinks != -math.inf, math.inf)
+            weights, sink_weight = weights * log_odds.sigmoid(), (-log_odds).sigmoid()
             lse = torch.stack([lse, sinks]).logsumexp(0)
         return _Softmax(weights, self._dropout(block, weights), lse, sink_weight, capped)
 
@@ -112,9 +111,8 @@ class _Pass:
         if seed is None:
             return functional.dropout(torch.ones_like(weights), rate)
         query, _, key = self.call.indices(block)
-        return kept_by_dropout(seed, rate, self.call.heads, query, key).to(weights.dtype) * (
-            1 / (1 - rate) if rate < 1 else 0
-        )
+        kept = kept_by_dropout(seed, rate, self.call.heads, query, key)
+        return kept.to(weights.dtype) * (1 / (1 - rate) if rate < 1 else 0)
 
     def forward(self, block: Block, want_lse: bool) -> tuple[Tensor, Tensor | None]:
         softmax = self.softmax(block, want_lse)
