@@ -40,14 +40,16 @@ def test_sentence_transformers(tmp_path, monkeypatch):
     seen = []
     layer = next(x for x in names["model"].modules() if type(x).__name__ == "BertIntermediate")
     layer.register_forward_pre_hook(lambda _, given: seen.append(given[0].shape[:2]))
-    names["model"].encode(TEXTS)
-    assert seen == [(1, sum(map(len, stock.tokenizer(TEXTS).input_ids)))]
+    texts = [TEXTS[0] * 10, *TEXTS[1:] * 15]
+    names["model"].encode(texts)
+    lengths = [len(x) for x in stock.tokenizer(texts).input_ids]
+    assert seen == [(1, lengths[0]), (30, max(lengths[1:]))]
 
     exec(reranking, names)
     pairs = [("What is attention?", text) for text in TEXTS]
     expected = CrossEncoder("cross-encoder/ms-marco-MiniLM-L6-v2").predict(pairs)
     np.testing.assert_allclose(names["scores"], expected, atol=1e-4)
-    assert passes(lambda: names["reranker"].predict(pairs)) == [6, 0]
+    assert passes(lambda: names["reranker"].predict(pairs[1:])) == [6, 0]
 
 
 def test_workers_run_on_headwise():
@@ -58,7 +60,7 @@ def test_workers_run_on_headwise():
 
 
 def encode_and_count(model):
-    return passes(lambda: model.encode(TEXTS))
+    return passes(lambda: model.encode(TEXTS[1:]))
 
 
 def assert_same_as_stock(code, names, stock_call, layers):

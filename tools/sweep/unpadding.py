@@ -51,7 +51,13 @@ def _calls(model: Any, inputs: dict[str, Any]) -> Iterator[tuple[str, Callable[[
 
     def generated(model: Any) -> list[torch.Tensor]:
         mask = padding("right" if model.config.is_encoder_decoder else "left")
-        settings = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "num_beams": 1, "use_cache": True}
+        settings: dict[str, Any] = {
+            "max_new_tokens": 3,
+            "min_new_tokens": 3,
+            "do_sample": False,
+            "num_beams": 1,
+            "use_cache": True,
+        }
         settings |= {"output_logits": True, "return_dict_in_generate": True, "attention_mask": mask}
         return run(lambda **x: model.generate(**x, **settings)["logits"], {"input_ids": inputs["input_ids"]})
 

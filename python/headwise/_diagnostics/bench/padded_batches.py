@@ -76,7 +76,8 @@ class _Job(NamedTuple):
 
 
 _BATCHES = [(32, 0.29), (32, 0.5), (32, 0.87), (32, 128), (1, 12)]
-_JOBS = [_Job("MiniLM", *job, *batch) for job in (("inference", _infer), ("training", _train)) for batch in _BATCHES]
+_JOBS = [_Job("MiniLM", "inference", _infer, *batch) for batch in _BATCHES]
+_JOBS += [_Job("MiniLM", "training", _train, *batch) for batch in _BATCHES]
 _JOBS += [_Job("MPNet", "inference", _infer, *batch) for batch in ((32, 0.23), (8, 128), (1, 12))]
 _JOBS += [_Job("SmolLM2", "first token", _first_token, *batch) for batch in ((16, 0.3), (8, 128))]
 

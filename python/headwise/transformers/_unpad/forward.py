@@ -31,8 +31,8 @@ def _parameters(kind: Any) -> dict[str, None]:
     return names | _parameters(above) if above and passes_on else names
 
 
-def takes_tokens(model: nn.Module) -> bool:
-    return _parameters(type(model)).keys() >= {"input_ids", "attention_mask"}
+def takes_tokens(model: Any) -> bool:
+    return _parameters(model.__class__).keys() >= {"input_ids", "attention_mask"}
 
 
 def is_innermost(model: nn.Module) -> bool:
@@ -42,7 +42,7 @@ def is_innermost(model: nn.Module) -> bool:
 class Forward:
     """It stands in the module's own `__dict__`, so that the class, and with it saving, is as before."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: Any) -> None:
         self.module, self.replaced = module, vars(module).get("forward")
 
     @property
@@ -86,14 +86,14 @@ class ModelForward(Forward):
         if torch.compiler.is_compiling():
             warn("it is being compiled or exported")
             return self.original(*args, **kwargs)
-        named = dict(zip(_parameters(type(self.module)), args, strict=False)) | kwargs
+        named = dict(zip(_parameters(self.module.__class__), args, strict=False)) | kwargs
         run = Run(self.module, named, self.findings)
         if (outer := current_run.get()) is not None and outer.holds(self.module):
             run.outer = outer
         return self.call(run, args, kwargs)
 
     def call(self, run: Run, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        declared = _parameters(type(self.module))
+        declared = _parameters(self.module.__class__)
 
         def forward(named: Mapping[str, Any]) -> Any:
             return self.original(*args, **kwargs) if named is run.arguments else self.original(**named)
