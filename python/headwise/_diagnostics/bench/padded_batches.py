@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor
 
 from ...transformers import unpad
+from ..compare.texts import mixed_lengths
 from . import memory
 from .workload import OURS, Workload, is_installed, relative_difference
 
@@ -19,13 +20,6 @@ _NAMES = {
     "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
 _SHORTEST, _LONGEST = 8, 256
-
-
-def _lengths(texts: int, real_share: float) -> Tensor:
-    """From the shortest to the longest, along the power curve that fills `real_share` of the slots."""
-    powers = torch.logspace(-3, 1, 1000)[:, None]
-    curves = (_SHORTEST + (_LONGEST - _SHORTEST) * torch.linspace(0, 1, texts) ** powers).round().long()
-    return curves[(curves.sum(1) - real_share * texts * _LONGEST).abs().argmin()][torch.randperm(texts)]
 
 
 def _embeddings(model: Any, tokens: Tensor, mask: Tensor) -> Tensor:
@@ -66,7 +60,10 @@ class _Job(NamedTuple):
 
     def batch(self) -> tuple[Tensor, Tensor]:
         torch.manual_seed(0)
-        lengths = _lengths(self.texts, self.filling) if self.filling < 1 else torch.full([self.texts], self.filling)
+        if self.filling < 1:
+            lengths = torch.from_numpy(mixed_lengths(self.texts, _SHORTEST, _LONGEST, self.filling))
+        else:
+            lengths = torch.full([self.texts], self.filling)
         mask = (torch.arange(int(lengths.max())) < lengths[:, None]).long()
         return torch.randint(1000, 30000, mask.shape) * mask, mask
 
