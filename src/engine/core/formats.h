@@ -35,7 +35,7 @@ inline constexpr Format formats[] = {
 
 /// A row of the table, for use in constant expressions. Kernels must not refer to the table at run time, since its
 /// functions would then be compiled with their instructions.
-template <DType Kind>
+template <DType Kind>  // NOLINTNEXTLINE(modernize-avoid-c-style-cast): it takes the argument for a cast
 inline constexpr Format format_v = formats[static_cast<int>(Kind) - static_cast<int>(formats[0].type)];
 
 /// For messages: "q8_0 or q4_0".

@@ -76,7 +76,7 @@ consteval ProductKind product_of(std::string_view isa, Instruction instruction) 
 
 /// The products of one pass. Null stands for multiply-adds in the kernels' own type.
 struct Products {
-  /// For q·kᵀ, and for all the others.
+  /// For q·kᵀ, and for the others: P·V in the forward pass, and four in the backward pass.
   const ProductKind* scores = nullptr;
   const ProductKind* others = nullptr;
 

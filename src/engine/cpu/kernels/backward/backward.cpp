@@ -3,6 +3,8 @@
 //
 //   Sᵀ = K·Qᵀ     dPᵀ = V·dOᵀ     dS = P·(dP − delta)     dQᵀ += Kᵀ·dSᵀ     dV += Pᵀ·dO     dK += dSᵀ·Q
 //
+// A task is a Cell (cpu/plans.h): some of one key head's rows, on some of its keys.
+//
 // Without v, the result was the weights, and dP is read from their gradient.
 //
 // Memory traffic: q, the output and its gradient are read once, and dq written once. k and v are read, and the
@@ -36,7 +38,7 @@ class Backward {
         scratch_values_(take_padded<T>(worker, tile_keys_, problem_.value_size)),
         weights_(take_padded<T>(worker, tile_keys_ + margin, block_rows_)),
         score_gradients_(take_padded<T>(worker, tile_keys_ + margin, block_rows_)),
-        mod_slopes_(problem_.score_mod.is_active() ? worker.take<T>(tile_keys_ * width) : nullptr) {}
+        mod_derivatives_(problem_.score_mod.is_active() ? worker.take<T>(tile_keys_ * width) : nullptr) {}
 
   /// Takes a cell's blocks of rows from the last to the first, which is the order that every schedule sums them in.
   void run(const Cell& cell, const Cell* next) {
@@ -87,16 +89,17 @@ class Backward {
       qk_.load_queries();
       rows_.load_rows();
     }
-    // The sums of dk and dv begin and end tile by tile, while they are in the cache.
-    const bool begins = rows.end == problem_.unit_rows();
-    const bool ends = rows.begin == 0;
-    for_each_tile(begins || ends ? cell_.keys : keys, backward_tile_keys, [&](Range tile) {
-      if (begins) clear_dk_and_dv(tile);
+    // Blocks go from the last rows to the first. So the last block clears the sums of dk and dv, and the first writes
+    // them. Both do so tile by tile, while the sums are in the cache.
+    const bool clears = rows.end == problem_.unit_rows();
+    const bool writes = rows.begin == 0;
+    for_each_tile(clears || writes ? cell_.keys : keys, backward_tile_keys, [&](Range tile) {
+      if (clears) clear_dk_and_dv(tile);
       if (const Range seen = intersect(tile, keys); !seen.empty()) {
         prefetch_next(rows, seen, keys);
         run_tile(seen);
       }
-      if (ends) write_dk_and_dv(tile);
+      if (writes) write_dk_and_dv(tile);
       return true;
     });
     if (plan_.dq && cell_.keys.end == problem_.keys) write_dq();
@@ -147,7 +150,7 @@ class Backward {
     if (k.data == nullptr) k = Transfer<T>::stage(keys, seen.size(), problem_.head_size, scratch_keys_);
     if (problem_.v && needs_scores_gradient_)
       products_.load_values(matrix(problem_.v, unit_, seen.begin), seen.size(), scratch_values_);
-    block_.hash_keys(seen);
+    block_.prepare_dropout(seen);
     for (const Panel<T>& panel : block_) {
       const Visible& visible = visible_[panel.first / width];
       if (!visible.keys.empty()) differentiate_scores(panel, visible, visible.keys.begin - seen.begin);
@@ -161,9 +164,9 @@ class Backward {
     const Range keys = visible.keys;
     const Tile<T> weights = weights_.from(skip, panel.first);
     const Tile<T> gradients = score_gradients_.from(skip, panel.first);
-    qk_.score(panel, visible, skip, weights, prefetcher_, mod_slopes_);
+    qk_.score(panel, visible, skip, weights, prefetcher_, mod_derivatives_);
     if (!needs_scores_gradient_) {
-      apply_softmax<false, true>(panel, keys, weights, gradients);
+      apply_softmax</*WithGradients=*/false, /*MayDrop=*/true>(panel, keys, weights, gradients);
       return;
     }
     if (problem_.v) {
@@ -175,26 +178,27 @@ class Backward {
                               keys.size(), 1, gradients);
     }
     if (problem_.dropout.active) {
-      apply_softmax<true, true>(panel, keys, weights, gradients);
+      apply_softmax</*WithGradients=*/true, /*MayDrop=*/true>(panel, keys, weights, gradients);
     } else {
-      apply_softmax<true, false>(panel, keys, weights, gradients);
+      apply_softmax</*WithGradients=*/true, /*MayDrop=*/false>(panel, keys, weights, gradients);
     }
     if (plan_.dbias) {
       Operand dbias = plan_.dbias;
       dbias.data += cell_.bias_copy;
       Transfer<T>::add_panel(gradients, keys.size(), 1, block_.rows_of(dbias, panel, &Row::query, keys.begin));
     }
-    // The chain rule through the ScoreMod. A hidden key's slope may be NaN, and its gradient must stay 0.
-    for (Index key = 0; mod_slopes_ != nullptr && key < keys.size(); ++key) {
+    // The chain rule through the ScoreMod. A hidden key's derivative may be NaN, and its gradient must stay 0.
+    for (Index key = 0; mod_derivatives_ != nullptr && key < keys.size(); ++key) {
       for (Index lane = 0; lane < panel.width; lane += lanes<T>) {
         const Vec<T> gradient = load(gradients.row(key) + lane);
         store(gradients.row(key) + lane,
-              gradient == T{0} ? Vec<T>{} : gradient * load(mod_slopes_ + key * width + lane));
+              gradient == T{0} ? Vec<T>{} : gradient * load(mod_derivatives_ + key * width + lane));
       }
     }
   }
 
-  /// Turns S into P after dropout, and dP into dS.
+  /// Turns S into P after dropout and, `WithGradients`, dP into dS. Without `MayDrop`, the loop has no code for
+  /// dropout.
   template <bool WithGradients, bool MayDrop>
   void apply_softmax(const Panel<T>& panel, Range keys, Tile<T> weights, Tile<T> gradients) const {
     const auto kept_scale = static_cast<T>(problem_.dropout.kept_scale);
@@ -251,7 +255,7 @@ class Backward {
     bool hides_keys = false;
     for (const Panel<T>& panel : block_) {
       const Visible& visible = visible_[panel.first / width];
-      // A key that shares a lane may also meet rows that see only its neighbour.
+      // Packed keys come in pairs, so a product also reads the hidden neighbour of a visible key.
       hides_keys |= visible.masked || visible.biased ||
                     intersect(visible.keys, panel.all).size() < visible.keys.size() ||
                     (plan_.products.terms_in_lane() > 1 && visible.keys.size() < seen.size());
@@ -372,7 +376,7 @@ class Backward {
   /// Pᵀ and dSᵀ for the whole block on one tile.
   Tile<T> weights_, score_gradients_;
   /// The derivative of an active ScoreMod, for one panel on one tile.
-  T* mod_slopes_;
+  T* mod_derivatives_;
   /// The running sums of a cell that is a whole unit, and so shares them with no other.
   T* own_sums_ = nullptr;
   Cell cell_;

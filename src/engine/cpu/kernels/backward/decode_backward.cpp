@@ -46,7 +46,7 @@ class DecodeBackward {
         weights_(take_rows<T>(worker, count_, decode_tile_keys)),
         score_gradients_(take_rows<T>(worker, count_, decode_tile_keys)),
         scratch_(take_rows<T>(worker, decode_tile_keys, larger(problem_.head_size, problem_.value_size))),
-        mod_slopes_(problem_.score_mod.is_active() ? worker.take<T>(decode_tile_keys) : nullptr),
+        mod_derivatives_(problem_.score_mod.is_active() ? worker.take<T>(decode_tile_keys) : nullptr),
         rows_(worker.take<Row>(count_)),
         softmaxes_(worker.take<Softmax<T>>(count_)),
         deltas_(worker.take<T>(count_)),
@@ -151,7 +151,7 @@ class DecodeBackward {
   /// Turns a row's products into P.
   void recompute_weights(Index index, Range tile) {
     T* weights = weights_.row(index);
-    few_rows_.apply_options(unit_.entry, rows_[index], tile, weights, mod_slopes_);
+    few_rows_.apply_options(unit_.entry, rows_[index], tile, weights, mod_derivatives_);
     const Softmax<T> softmax = softmaxes_[index];
     in_steps<4>(ceil_div(tile.size(), lanes<T>), [&]<int Count>(Constant<Count>, Index first) HEADWISE_LAMBDA {
       Vec<T> x[Count];
@@ -173,9 +173,9 @@ class DecodeBackward {
       dbias.data += cell_.bias_copy;
       add_to_row(gradients, tile.size(), 1, dbias);
     }
-    for (Index key = 0; mod_slopes_ != nullptr && key < tile.size(); key += lanes<T>) {
+    for (Index key = 0; mod_derivatives_ != nullptr && key < tile.size(); key += lanes<T>) {
       const Vec<T> gradient = load(gradients + key);
-      store(gradients + key, gradient == T{0} ? Vec<T>{} : gradient * load(mod_slopes_ + key));
+      store(gradients + key, gradient == T{0} ? Vec<T>{} : gradient * load(mod_derivatives_ + key));
     }
   }
 
@@ -222,7 +222,7 @@ class DecodeBackward {
   Index count_;
   FewRows<T> few_rows_;
   Tile<T> output_gradients_, own_dq_, weights_, score_gradients_, scratch_;
-  T* mod_slopes_;
+  T* mod_derivatives_;
   Cell cell_;
   Unit unit_{};
   Tile<T> dq_{};

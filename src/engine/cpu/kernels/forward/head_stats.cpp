@@ -102,7 +102,7 @@ class HeadStatsKernel {
 
   /// Adds a tile's weights to every statistic.
   void add_tile(Range tile, Tile<T> k) {
-    block_.hash_keys(tile);
+    block_.prepare_dropout(tile);
     for (Index key = 0; key < round_up(tile.size(), lanes<T>); ++key) columns_[key] = Vec<T>{};
     for (const Panel<T>& panel : block_) {
       const Visible visible = block_.visible(panel, tile);

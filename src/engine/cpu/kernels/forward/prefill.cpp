@@ -4,6 +4,9 @@
 //   Sᵀ = K·Qᵀ [keys × rows]     m′ = max(m, S)     P = e^(S − m′)     r = e^(m − m′)
 //   l = r·l + Σ P               Oᵀ = r·Oᵀ + Vᵀ·Pᵀ [value size × rows]
 //
+// A task is a block of rows, a panel is as many of them as fit across a register tile, and a unit is one key head with
+// the rows of its query heads. scores/query_block.h knows which keys each row sees, and products/ how to multiply.
+//
 // Memory traffic: q is read and the output written once; k and v are read once for each block of rows. One
 // panel's scores for one tile stay in the level-1 cache, and the block's q and output in level 2.
 #include "engine/cpu/kernels/forward/task.h"
@@ -57,7 +60,7 @@ class Prefill {
   static constexpr std::uint64_t all_rows = ~std::uint64_t{0};
 
   struct PanelState {
-    /// A bit for each row that the pass under way is to write. The pass skips a panel that has none.
+    /// A bit for each row that the next call of `attend` is to compute and write. It skips a panel that has none.
     std::uint64_t pending;
     /// Whether the panel's output holds anything yet.
     bool started;
@@ -127,8 +130,8 @@ class Prefill {
     }
   }
 
-  /// As in a latent cache, whose values need then be neither fetched nor converted again.
-  [[nodiscard]] bool starts_keys(const Source& v, const Source& k) const {
+  /// Whether each value is the first columns of its key, as in a latent cache. It is then fetched and converted once.
+  [[nodiscard]] bool is_prefix_of(const Source& v, const Source& k) const {
     return plan_.value_size <= problem_.head_size && v.coincides_with(k);
   }
 
@@ -136,12 +139,12 @@ class Prefill {
     const Source k = keys_of(problem_, block_.unit()).from(tile.begin);
     const Source v = values_of(problem_, block_.unit()).from(tile.begin);
     const Tile<T> keys = qk.load_keys(k, tile.size(), scratch_keys_, Walk::along_rows);
-    if (keys.data == scratch_keys_.data && starts_keys(v, k)) {
+    if (keys.data == scratch_keys_.data && is_prefix_of(v, k)) {
       pv.load_values(keys.strided(), tile, scratch_values_);
     } else if (plan_.value_size > 0) {
       pv.load_values(v, tile, scratch_values_);
     }
-    block_.hash_keys(tile);
+    block_.prepare_dropout(tile);
   }
 
   /// The online softmax for the vector of rows from `lane` on: updates m and l, turns S into P, and returns r.
@@ -167,7 +170,7 @@ class Prefill {
     const Source k = keys_of(problem_, unit).from(keys.begin);
     const Source v = values_of(problem_, unit).from(keys.begin);
     prefetcher_.add(k, keys.size(), problem_.head_size);
-    if (!starts_keys(v, k)) prefetcher_.add(v, keys.size(), plan_.value_size);
+    if (!is_prefix_of(v, k)) prefetcher_.add(v, keys.size(), plan_.value_size);
   }
 
   /// During a tile, fetches the next one. During the last, fetches the output and the start of the next task.
@@ -240,6 +243,7 @@ class Prefill {
   PolicyContext<T> context_;
   Prefetcher prefetcher_;
   Tile<T> scratch_keys_, scratch_values_;
+  /// The products Q·Kᵀ and P·V.
   ScoreProduct<T>& qk_;
   ValueProduct<T>&pv_, &exact_pv_;
   /// Sᵀ, and then Pᵀ, of one panel on one tile.

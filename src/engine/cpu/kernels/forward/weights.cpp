@@ -33,7 +33,7 @@ void weights(const ForwardPlan& plan, Worker& worker) {
       const Tile<T> k = staged.empty() ? scratch_keys
                                        : Transfer<T>::stage(all_keys.from(staged.begin), staged.size(),
                                                             problem.head_size, scratch_keys);
-      block.hash_keys(tile);
+      block.prepare_dropout(tile);
       for (const Panel<T>& panel : block) {
         const Visible visible = block.visible(panel, tile);
         const Range keys = visible.keys;

@@ -39,7 +39,7 @@ class BFloat16Scores final : public ScoreProduct<float> {
   }
 
   void score(const Panel<float>& panel, const Visible& visible, Index skip, Tile<float> scores, Prefetcher& prefetcher,
-             float* mod_slopes) const override {
+             float* mod_derivatives) const override {
     for_each_stair(panel, visible, [&](Range keys, Index lane) {
       run_packed(kind_,
                  {.a = keys_.from(skip + keys.begin),
@@ -51,7 +51,7 @@ class BFloat16Scores final : public ScoreProduct<float> {
                   .factor = factor_},
                  prefetcher);
     });
-    block_.apply_options(panel, visible, scores, mod_slopes);
+    block_.apply_options(panel, visible, scores, mod_derivatives);
   }
 
  private:

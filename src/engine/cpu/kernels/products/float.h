@@ -18,8 +18,8 @@ class FloatScores final : public ScoreProduct<T> {
   }
 
   void score(const Panel<T>& panel, const Visible& visible, Index skip, Tile<T> scores, Prefetcher& prefetcher,
-             T* mod_slopes) const override {
-    block_.score(panel, visible, keys_.from(skip), scores, prefetcher, mod_slopes);
+             T* mod_derivatives) const override {
+    block_.score(panel, visible, keys_.from(skip), scores, prefetcher, mod_derivatives);
   }
 
  private:

@@ -46,9 +46,9 @@ class Int16Scores final : public ScoreProduct<float> {
   }
 
   void score(const Panel<float>& panel, const Visible& visible, Index skip, Tile<float> scores, Prefetcher& prefetcher,
-             float* mod_slopes) const override {
+             float* mod_derivatives) const override {
     if (!are_accurate(panel, {skip, skip + visible.keys.size()}))
-      return block_.score(panel, visible, float_keys_.from(skip), scores, prefetcher, mod_slopes);
+      return block_.score(panel, visible, float_keys_.from(skip), scores, prefetcher, mod_derivatives);
     for_each_stair(panel, visible, [&](Range keys, Index lane) {
       run_packed(kind_,
                  {.a = keys_.from(skip + keys.begin),
@@ -61,7 +61,7 @@ class Int16Scores final : public ScoreProduct<float> {
                   .row_scales = key_scales_ + skip + keys.begin},
                  prefetcher);
     });
-    block_.apply_options(panel, visible, scores, mod_slopes);
+    block_.apply_options(panel, visible, scores, mod_derivatives);
   }
 
   ScoreProduct& exact() override { return exact_; }

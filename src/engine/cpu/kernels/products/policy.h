@@ -28,12 +28,13 @@ class ScoreProduct {
  public:
   /// Packs the queries of the block's rows.
   virtual void load_queries() = 0;
-  /// Packs a tile of keys. `scratch` has room for it as T, and must outlast its scores. Returns the keys as T, fit for
-  /// `walk`, or no data if the policy does not have them so.
+  /// Packs a tile of keys. `scratch` has room for it as T, and must outlast its scores. If the policy has the
+  /// keys as T, it returns them for the caller to use too, and otherwise a null tile. `walk` says how the caller reads
+  /// them.
   virtual Tile<T> load_keys(const Source& k, Index count, Tile<T> scratch, Walk walk) = 0;
   /// As QueryBlock::score. The first visible key is the tile's number `skip`.
   virtual void score(const Panel<T>& panel, const Visible& visible, Index skip, Tile<T> scores, Prefetcher& prefetcher,
-                     T* mod_slopes) const = 0;
+                     T* mod_derivatives) const = 0;
   /// A policy with the accuracy of T, which shares this one's loaded queries.
   virtual ScoreProduct& exact() { return *this; }
 };
@@ -42,7 +43,7 @@ class ScoreProduct {
 template <class T>
 class ValueProduct {
  public:
-  /// A panel's scores need so many rows of room before and after them, since packing pads them to whole steps.
+  /// The spare rows before and after a panel's scores. Packing pads the scores to an instruction's whole steps.
   static constexpr Index margin = 32;
 
   /// Whether the panel is worth this policy's packing. If not, it takes the exact products.
@@ -62,12 +63,12 @@ class ValueProduct {
   }
 };
 
-/// The four products that the backward pass has beside the scores. Each takes the Product that it would be in T, and
-/// changes it to what it has packed. `skip` is the tile's number of the first visible key.
+/// The four products that the backward pass has beside the scores. The caller describes each as a plain Product
+/// on T. The policy swaps in its packed operands, and runs it. `skip` is the tile's number of the first visible key.
 template <class T>
 class GradientProducts {
  public:
-  /// P and dS need so many rows of room after them, since AMX reads whole registers of rows.
+  /// The spare rows after P and dS, since AMX reads whole registers of rows.
   static constexpr Index margin = lanes<T>;
 
   /// Packs rows of q, dO or dOᵀ in place, as the right operand of a product.

@@ -89,7 +89,7 @@ void FewRows<T>::add_weighted(Tile<T> weights, Index rows, const Stream& right, 
 }
 
 template <class T>
-void FewRows<T>::apply_options(Index entry, const Row& row, Range tile, T* scores, T* mod_slopes) const {
+void FewRows<T>::apply_options(Index entry, const Row& row, Range tile, T* scores, T* mod_derivatives) const {
   const Vec<T> hidden = splat(minus_infinity<T>);
   const auto update = [&](const auto& function) HEADWISE_LAMBDA {
     for (Index key = 0; key < tile.size(); key += lanes<T>) store(scores + key, function(load(scores + key), key));
@@ -102,7 +102,7 @@ void FewRows<T>::apply_options(Index entry, const Row& row, Range tile, T* score
     const ScoreMod<T> mod = problem_.score_mod.template as<T>();
     update([&](Vec<T> score, Index key) {
       const Vec<T> slope = mod.apply(score, VectorTanh{});
-      if (mod_slopes != nullptr) store(mod_slopes + key, slope);
+      if (mod_derivatives != nullptr) store(mod_derivatives + key, slope);
       return score;
     });
   }

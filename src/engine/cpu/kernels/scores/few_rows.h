@@ -40,9 +40,9 @@ class FewRows {
   static void add_weighted(Tile<T> weights, Index rows, const Stream& right, const T* rescale, Tile<T> sums,
                            StreamPrefetcher& prefetcher);
 
-  /// Turns a row's products into its scores, with −∞ up to the end of the last vector. `mod_slopes`, if given, gets an
-  /// active ScoreMod's derivative.
-  void apply_options(Index entry, const Row& row, Range tile, T* scores, T* mod_slopes = nullptr) const;
+  /// Turns a row's products into its scores, with −∞ up to the end of the last vector. `mod_derivatives`, if given,
+  /// gets an active ScoreMod's derivative.
+  void apply_options(Index entry, const Row& row, Range tile, T* scores, T* mod_derivatives = nullptr) const;
 
  private:
   void point_at_scratch(Index count, Index columns, Stream& stream) const;

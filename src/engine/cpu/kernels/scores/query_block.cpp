@@ -131,21 +131,22 @@ Index QueryBlock<T>::score_vectors(Range tile) const {
 
 template <class T>
 void QueryBlock<T>::score(const Panel<T>& panel, const Visible& visible, Tile<T> k, Tile<T> scores,
-                          Prefetcher& prefetcher, T* mod_slopes) const {
+                          Prefetcher& prefetcher, T* mod_derivatives) const {
   // Sᵀ = K·(scale·Q)ᵀ
   for_each_stair(panel, visible, [&](Range keys, Index lane) HEADWISE_LAMBDA {
     Product<T>{k.from(keys.begin), queries(panel).from(0, lane), scores.from(keys.begin, lane),
                keys.size(),        problem_.head_size,           panel.width - lane}
         .run(prefetcher);
   });
-  apply_options(panel, visible, scores, mod_slopes);
+  apply_options(panel, visible, scores, mod_derivatives);
 }
 
 template <class T>
-void QueryBlock<T>::apply_options(const Panel<T>& panel, const Visible& visible, Tile<T> scores, T* mod_slopes) const {
+void QueryBlock<T>::apply_options(const Panel<T>& panel, const Visible& visible, Tile<T> scores,
+                                  T* mod_derivatives) const {
   const Range keys = visible.keys;
   const Vec<T> hidden = splat(minus_infinity<T>);
-  if (problem_.score_mod.is_active()) apply_score_mod(panel, keys.size(), scores, mod_slopes);
+  if (problem_.score_mod.is_active()) apply_score_mod(panel, keys.size(), scores, mod_derivatives);
   if (problem_.alibi) add_alibi(panel, keys, scores);
   if (visible.biased) {
     combine_with(problem_.bias, panel, keys, scores,
@@ -229,7 +230,7 @@ void QueryBlock<T>::hide_outside_ranges(const Panel<T>& panel, Range keys, Tile<
 }
 
 template <class T>
-void QueryBlock<T>::hash_keys(Range tile) {
+void QueryBlock<T>::prepare_dropout(Range tile) {
   if (!problem_.dropout.active) return;
   hashed_from_ = tile.begin;
   for (Index key = tile.begin; key < tile.end; ++key) key_hashes_[key - tile.begin] = problem_.dropout.key_hash(key);

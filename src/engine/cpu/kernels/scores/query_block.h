@@ -51,6 +51,7 @@ struct Visible {
   /// For each vector, how many of `keys` it needs. On a causal diagonal these rise like stairs.
   Index counts[tile_vectors] = {};
 
+  /// `counts`, for a product to stop early by, or null if every vector needs all the keys.
   [[nodiscard]] HEADWISE_INLINE const Index* stairs() const { return counts[0] < keys.size() ? counts : nullptr; }
 };
 
@@ -86,14 +87,15 @@ class QueryBlock {
   /// About how many vectors of scores the block has on a tile.
   [[nodiscard]] Index score_vectors(Range tile) const;
 
-  /// `k` and `scores` start at the first visible key. `mod_slopes`, if given, gets an active ScoreMod's derivative.
+  /// `k` and `scores` start at the first visible key. `mod_derivatives`, if given, gets an active ScoreMod's
+  /// derivative.
   void score(const Panel<T>& panel, const Visible& visible, Tile<T> k, Tile<T> scores, Prefetcher& prefetcher,
-             T* mod_slopes = nullptr) const;
+             T* mod_derivatives = nullptr) const;
   /// The part of that which follows the product.
-  void apply_options(const Panel<T>& panel, const Visible& visible, Tile<T> scores, T* mod_slopes) const;
+  void apply_options(const Panel<T>& panel, const Visible& visible, Tile<T> scores, T* mod_derivatives) const;
 
-  /// Gets ready to drop out weights of these keys.
-  void hash_keys(Range tile);
+  /// Hashes these keys for `kept` and `drop`.
+  void prepare_dropout(Range tile);
 
   /// All ones in the lanes that dropout keeps, from the block's row `first` on.
   [[nodiscard]] HEADWISE_INLINE auto kept(Index first, Index key) const {
