@@ -11,7 +11,7 @@ namespace headwise::runtime {
 namespace {
 
 /// What a causal model looks back over if nothing else limits it.
-constexpr Index most_context = 1024;
+constexpr Index max_context = 1024;
 
 /// `scores` are logits, or else probabilities. Adding Gumbel noise and taking the largest draws from their softmax.
 std::int32_t choose(const float* scores, Range candidates, bool are_logits, double temperature, Random& random) {
@@ -79,7 +79,7 @@ void generate_ids(const State& state, std::string_view text, const GenerateOptio
   const Ids given = read_tokens(state, text, context);
   if (given.empty()) fail("the text has no tokens");
   Ids tokens = decodes ? Ids{Vocabulary::start} : given;
-  const Index usual = !decodes && vocabulary ? state.language.length : most_context;
+  const Index usual = !decodes && vocabulary ? state.language.length : max_context;
   const Index window = std::min({longest(state, decodes ? 1 : 0), usual, std::ssize(tokens) + options.max_tokens});
   Samples samples = one_sample(decodes ? std::vector{fitted(state, given), Ids(window)} : std::vector(1, Ids(window)));
   const Workload workload(state, samples, context);
@@ -155,7 +155,7 @@ std::vector<Ids> translate_within(const State& state, const Column& sources, std
 std::vector<Ids> translate_rows(const State& state, const Column& sources, Range rows, const GenerateOptions& options,
                                 const Context& context, const Progress& progress) {
   constexpr Index first_window = 32;
-  const Index limit = std::min({longest(state, 1), most_context, options.max_tokens});
+  const Index limit = std::min({longest(state, 1), max_context, options.max_tokens});
   std::vector<Ids> results(rows.size());
   std::vector<Index> pending;
   for (Index row = rows.begin; row < rows.end; ++row) pending.push_back(row);

@@ -14,7 +14,7 @@ using Unit = Vocabulary::Unit;
 /// For a causal model whose length is free.
 constexpr Index default_window = 128;
 /// Up to this many ids, a language model is taken to be one of characters.
-constexpr Index most_character_ids = 1000;
+constexpr Index max_character_ids = 1000;
 
 const Node& input_node(const State& state, std::size_t input) {
   return state.graph.nodes[state.analysis.inputs[input].node];
@@ -147,7 +147,7 @@ void learn_vocabulary(State& state, const std::vector<std::string>& texts, const
     return Vocabulary::learn({unit.value_or(usual), folding, has_markers}, from, ids, watch);
   };
   if (task == TextTask::causal) {
-    const Unit usual = output_size <= most_character_ids ? Unit::characters : Unit::words;
+    const Unit usual = output_size <= max_character_ids ? Unit::characters : Unit::words;
     language.source = language.target = learn(usual, false, texts, output_size);
   } else if (task == TextTask::encoder_decoder && embedding_of(state, 0).weights == embedding_of(state, 1).weights) {
     std::vector<std::string> both = texts;

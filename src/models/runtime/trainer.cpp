@@ -19,8 +19,8 @@
 namespace headwise::runtime {
 namespace {
 
-constexpr Index most_accumulators = 16;
-constexpr Index most_accumulator_floats = Index{32} << 20;
+constexpr Index max_accumulators = 16;
+constexpr Index max_accumulator_floats = Index{32} << 20;
 
 void shuffle(std::vector<Index>& samples, std::uint64_t seed) {
   Random random(seed);
@@ -140,7 +140,7 @@ class Trainer {
  private:
   [[nodiscard]] Index choose_accumulators(Index micro_batches) const {
     const Index affordable =
-        clamped(most_accumulator_floats / larger(state_.layout.dense_size(), 1), 1, most_accumulators);
+        clamped(max_accumulator_floats / larger(state_.layout.dense_size(), 1), 1, max_accumulators);
     return smaller(micro_batches, static_cast<Index>(std::bit_floor(static_cast<std::uint64_t>(affordable))));
   }
 
