@@ -114,8 +114,10 @@ void bind_direct(nb::module_& module) {
              .new_empty = interned("new_empty")};
   });
   module.def("is_fallback_forced", is_fallback_forced);
-  module.def("are_plain",
-             [](const nb::args& tensors) { return std::all_of(tensors.begin(), tensors.end(), is_plain_tensor); });
+  module.def("are_plain", [](const nb::args& tensors) {
+    // NOLINTNEXTLINE(modernize-use-ranges): nanobind's iterators do not make a range
+    return std::all_of(tensors.begin(), tensors.end(), is_plain_tensor);
+  });
   module.def("describe_call", describe_call, "q"_a.none(), "k"_a.none(), "v"_a.none(), "options"_a,
              "is_grad_enabled"_a);
   module.def("attend_directly", attend_directly);

@@ -22,7 +22,7 @@ void bind_machine(nb::module_& module) {
     });
   });
   module.def("simulated_seconds", [](int threads, const nb::callable& call) {
-    Simulation simulation(threads);
+    const Simulation simulation(threads);
     call();
     return simulation.seconds();
   });

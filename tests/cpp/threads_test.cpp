@@ -90,7 +90,7 @@ TEST(Threads, KeepLargeScratchOnlyWhileTheyNeedIt) {
 TEST(Threads, AreSimulatedOnTheCallerWithTheSameBits) {
   const Case input = plain_case({{2}, 2, 2, 70, 70, 16, 16});
   const Results expected = run(input, cpu::backend);
-  Simulation simulation(64);
+  const Simulation simulation(64);
   EXPECT_EQ(run(input, cpu::backend), expected);
   const Context context{.threads = 1};
   Team team(context);

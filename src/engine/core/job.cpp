@@ -33,8 +33,11 @@ void Job::run() {
 }
 
 void Job::start_workers() {
-  if (workers_ == 1) return work();
-  team_.executor_.run(workers_, [](void* job) noexcept { static_cast<Job*>(job)->work(); }, this);
+  if (workers_ == 1) {
+    work();
+  } else {
+    team_.executor_.run(workers_, [](void* job) noexcept { static_cast<Job*>(job)->work(); }, this);
+  }
 }
 
 void Job::work() noexcept {

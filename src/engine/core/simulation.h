@@ -34,7 +34,8 @@ class Simulation final : public Scheduler {
  private:
   int threads_;
   Scheduler* outer_ = nullptr;
-  double seconds_ = 0;
+  /// Teams add to it through their own pointer, while its owner may hold it as a constant.
+  mutable double seconds_ = 0;
 };
 
 /// When the last of `workers` is done, if each takes the next claim as soon as it is free.

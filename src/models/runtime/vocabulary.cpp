@@ -162,7 +162,8 @@ void Vocabulary::encode(std::string_view text, Ids& ids, Watch& watch) const {
 std::string Detokenizer::next(std::int32_t id) {
   const std::string& token = vocabulary_.tokens().at(id);
   if (vocabulary_.rules().unit != Vocabulary::Unit::words) return token;
-  const char32_t mark = mark_of(token), last_mark = mark_of(last_);
+  const char32_t mark = mark_of(token);
+  const char32_t last_mark = mark_of(last_);
   const bool closes = (mark == '"' && in_double_quotes_) || (mark == '\'' && in_single_quotes_);
   // After one of these marks, a hyphen is a minus sign.
   const bool is_hyphen = mark == '-' && !is_one_of(last_mark, U",:;=");

@@ -47,8 +47,10 @@ class Int16Scores final : public ScoreProduct<float> {
 
   void score(const Panel<float>& panel, const Visible& visible, Index skip, Tile<float> scores, Prefetcher& prefetcher,
              float* mod_derivatives) const override {
-    if (!are_accurate(panel, {skip, skip + visible.keys.size()}))
-      return block_.score(panel, visible, float_keys_.from(skip), scores, prefetcher, mod_derivatives);
+    if (!are_accurate(panel, {skip, skip + visible.keys.size()})) {
+      block_.score(panel, visible, float_keys_.from(skip), scores, prefetcher, mod_derivatives);
+      return;
+    }
     for_each_stair(panel, visible, [&](Range keys, Index lane) {
       run_packed(kind_,
                  {.a = keys_.from(skip + keys.begin),

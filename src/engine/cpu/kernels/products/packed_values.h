@@ -31,9 +31,6 @@ class PackedValues : public ValueProduct<float> {
   /// Magnitudes and norms count as at least this, so that a row that underflows is flagged.
   static constexpr float min_norm = 0x1p-60F;
 
-  /// Packs up to a vector's count of values, as Pack::rows does.
-  virtual void pack(Tile<float> values, Index count, Tile<float> packed, Index lead, Floats magnitudes) const = 0;
-
   /// How many keys come before this one in the instruction's step.
   [[nodiscard]] Index lead_of(Index key) const { return key & (kind_.step() - 1); }
   [[nodiscard]] const float* magnitudes_from(Index key) const { return magnitudes_ + (key - first_key_); }
@@ -45,6 +42,9 @@ class PackedValues : public ValueProduct<float> {
   float* tile_squares_;
 
  private:
+  /// Packs up to a vector's count of values, as Pack::rows does.
+  virtual void pack(Tile<float> values, Index count, Tile<float> packed, Index lead, Floats magnitudes) const = 0;
+
   float max_score_;
   /// Steps lie on fixed boundaries, wherever the tile begins, so that a row's bits do not depend on its block.
   Index first_key_ = 0;
