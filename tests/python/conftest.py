@@ -56,6 +56,19 @@ def free_calls(monkeypatch):
     monkeypatch.setattr("headwise.transformers._unpad.split.call_cost", lambda _: 0)
 
 
+@pytest.fixture
+def in_groups(free_calls, monkeypatch):
+    """`unpad` then packs no model."""
+    monkeypatch.setattr("headwise.transformers._unpad.install._may_pack", lambda _: False)
+
+
+@pytest.fixture(params=["packing", "groups"])
+def is_packed(request):
+    if request.param == "groups":
+        request.getfixturevalue("in_groups")
+    return request.param == "packing"
+
+
 @pytest.fixture(params=["kernels", "composite"])
 def path(request, monkeypatch):
     """Runs a test on the kernels, and again on the path for other devices, in blocks of a few queries."""

@@ -94,6 +94,13 @@ def test_a_pickled_transformers_model(name):
         torch.testing.assert_close(model(**saved["inputs"])[0], saved["output"])
         found = headwise.status(model)
         assert (found.served, found.unpadded) == (True, name != "switched")
+        if name != "switched":
+            seen, layers = [], next(x for x in model.modules() if isinstance(x, torch.nn.ModuleList))
+            part = next(x for x in layers.modules() if isinstance(x, torch.nn.Linear))
+            with part.register_forward_pre_hook(lambda _, given, seen=seen: seen.append(given[0].shape[:2])):
+                model(**saved["inputs"])
+            # Of 11 real tokens. BERT's pooler also reads the padding that starts a row.
+            assert found.unpadded_by == "packing" and seen == [(1, 11 if name == "unpadded_decoder" else 12)]
 
 
 @needs_their_writer

@@ -1,3 +1,5 @@
+"""`unpad` in groups of like length, and what it refuses."""
+
 import copy
 import inspect
 import itertools
@@ -13,11 +15,10 @@ from model_checks import assert_close
 from test_transformers import DECODERS, ENCODERS, SMALL, T5, TOKENS
 
 import headwise
-import headwise.torch
 from headwise.transformers import unpad
 from headwise.transformers._unpad.groups import plan_groups
 
-pytestmark = pytest.mark.usefixtures("free_calls")
+pytestmark = pytest.mark.usefixtures("in_groups")
 NARROW = SMALL | {"intermediate_size": 48}
 CONFIGS = ENCODERS | DECODERS
 CONFIGS |= {
@@ -69,6 +70,10 @@ def span(mask, from_first=True):
     """The tokens from each row's first real one, or from its start, to its last real one. No row is cut below two."""
     rows = ["".join(map(str, row)).rstrip("0") for row in mask.long().tolist()]
     return sum(max(len(row.lstrip("0") if from_first else row), 2) for row in rows)
+
+
+def computed(mask, is_packed, from_first=True):
+    return int(mask.sum()) if is_packed else span(mask, from_first)
 
 
 def assert_same_gradients(ours, stock):
@@ -342,22 +347,6 @@ def test_what_is_no_model_is_refused():
         unpad(torch.nn.Linear(2, 2))
 
 
-@pytest.mark.parametrize("name", ["bert", "mpnet"])
-def test_the_status_says_what_is_served_and_unpadded(name):
-    ours, stock = map(headwise.status, twins(name=name))
-    assert (stock.served, stock.unpadded, set(stock.with_host)) == (False, False, {"attention", "padding"})
-    assert (ours.served, ours.unpadded) == (name == "bert", True)
-    assert ours.with_host == ({} if name == "bert" else {"attention": stock.with_host["attention"]})
-    assert ("does not call registered attention" in str(stock)) == (name == "mpnet")
-
-
-def test_the_trial_is_not_counted_even_under_the_switch(calls):
-    with headwise.torch.enabled():
-        for name in ("bert", "mpnet"):
-            twins(name=name)
-    assert calls() == (0, 0, 0)
-
-
 @given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 20)), min_size=1, max_size=7), st.integers(0, 40))
 def test_the_groups_cover_each_text_with_the_least_work(texts, cost):
     starts, ends = torch.tensor([sorted(x) for x in texts]).T
@@ -378,7 +367,7 @@ def test_the_groups_cover_each_text_with_the_least_work(texts, cost):
 def test_a_batch_is_split_only_where_that_saves_more_than_a_call_costs(lengths, expected, monkeypatch):
     monkeypatch.undo()
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    model, mask = twins()[0], torch.arange(512) < torch.tensor(lengths)[:, None]
+    model, mask = twins(name="mpnet")[0], torch.arange(512) < torch.tensor(lengths)[:, None]
     seen = tokens_seen(model)
     model(mask.long(), mask)
     assert seen == expected

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers as hf
 from model_checks import assert_close
-from test_unpad import CONFIGS, assert_same_gradients, batch, span, tokens_seen, twins
+from test_unpad import CONFIGS, assert_same_gradients, batch, computed, tokens_seen, twins
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
@@ -49,7 +49,7 @@ class DualEncoder(hf.BertPreTrainedModel):
 
 
 @torch.no_grad()
-def test_two_texts_in_one_call_keep_their_own_tokens():
+def test_two_texts_in_one_call_keep_their_own_tokens(is_packed):
     (ours, stock), ids = both(DualEncoder), batch()["input_ids"]
     seen = tokens_seen(ours)
     short, long, full, fewer = mask_of(3, 5, 2), mask_of(9, 16, 4), mask_of(16, 16, 16), mask_of(7, 1)
@@ -57,7 +57,7 @@ def test_two_texts_in_one_call_keep_their_own_tokens():
         document = {"input_ids": ids.flip(1)[: len(masks[1])], "attention_mask": masks[1]}
         seen.clear()
         actual, expected = (model(ids, masks[0], document) for model in (ours, stock))
-        assert type(actual) is Pair and sum(seen) == sum(map(span, masks))
+        assert type(actual) is Pair and sum(seen) == sum(computed(x, is_packed) for x in masks)
         for x, y, mask in zip(actual, expected, masks, strict=True):
             assert_close(x[mask == 1], y[mask == 1])
     encoded = torch.randn(3, 16, 32)
@@ -104,7 +104,7 @@ def test_calls_do_not_meet(callee, caller):
 
 @torch.no_grad()
 def test_a_capture_of_another_model_leaves_this_one_in_groups():
-    model = twins()[0]
+    model = twins(name="mpnet")[0]
     with headwise.capture(copy.deepcopy(model)):
         seen = tokens_seen(model)
         model(batch()["input_ids"], mask_of(16, 5, 2))
@@ -166,7 +166,7 @@ def label_at(row, position):
     ],
 )
 @torch.no_grad()
-def test_the_loss_is_the_stock_one_and_runs_padded_only_if_it_must(kind, padding, labels, reads_padding):
+def test_the_loss_is_the_stock_one_and_runs_padded_only_if_it_must(kind, padding, labels, reads_padding, is_packed):
     ours, stock = {
         "shifted": lambda: twins(hf.AutoModelForCausalLM, "llama"),
         "unshifted": lambda: both(hf.BartForCausalLM, BART),
@@ -181,12 +181,12 @@ def test_the_loss_is_the_stock_one_and_runs_padded_only_if_it_must(kind, padding
             loss = ours(**inputs)[0]
     else:
         loss = ours(**inputs)[0]
-    assert sum(seen) == (48 if reads_padding else span(inputs["attention_mask"], kind != "unshifted"))
+    assert sum(seen) == (48 if reads_padding else computed(inputs["attention_mask"], is_packed, kind != "unshifted"))
     assert_close(loss, stock(**inputs)[0], 1e-6)
 
 
 @torch.no_grad()
-def test_generation_goes_on_from_a_padding_token_as_in_the_stock_model():
+def test_generation_goes_on_from_a_padding_token_as_in_the_stock_model(is_packed):
     models, inputs = twins(hf.AutoModelForCausalLM, "llama"), batch("right")
     settings = {"max_new_tokens": 2, "use_cache": False, "output_logits": True, "return_dict_in_generate": True}
     assert_close(*(torch.stack(model.generate(**inputs, **settings).logits) for model in models))
@@ -220,7 +220,7 @@ def test_the_trial_leaves_the_ranges_of_quantization_alone():
 @pytest.mark.filterwarnings("ignore:.*deprecated")
 @pytest.mark.parametrize("storing", [lambda x: torch.empty(x.shape, dtype=x.dtype).copy_(x.detach()), torch.Tensor.cpu])
 @pytest.mark.parametrize("way", ["reentrant", "not reentrant", "wrapped before", "wrapped after"])
-def test_checkpointing_under_a_hook_that_offloads(way, storing):
+def test_checkpointing_under_a_hook_that_offloads(way, storing, is_packed):
     stock = hf.BertModel(copy.deepcopy(CONFIGS["bert"]), add_pooling_layer=False).train()
     for module in stock.modules():
         if isinstance(module, nn.Dropout):
@@ -239,12 +239,12 @@ def test_checkpointing_under_a_hook_that_offloads(way, storing):
         with torch.autograd.graph.saved_tensors_hooks(storing, lambda x: x):
             states = model(**inputs)[0]
         states[real][:, 0].sin().sum().backward()
-    assert sum(seen) == 2 * span(real)
+    assert sum(seen) == 2 * computed(real, is_packed)
     assert_same_gradients(ours, stock)
     assert_close(copy.deepcopy(ours)(**inputs)[0][real], states[real])
 
 
-def test_the_caller_may_fill_its_mask_again_before_the_backward_pass():
+def test_the_caller_may_fill_its_mask_again_before_the_backward_pass(is_packed):
     models, inputs = twins(hf.AutoModelForTokenClassification), batch()
     for model in models:
         mask = inputs["attention_mask"].bool()
@@ -254,7 +254,7 @@ def test_the_caller_may_fill_its_mask_again_before_the_backward_pass():
     assert_same_gradients(*models)
 
 
-def test_a_hooks_own_error_reaches_the_caller():
+def test_a_hooks_own_error_reaches_the_caller(is_packed):
     model = twins()[0]
     model.encoder.layer[1].output.register_forward_hook(lambda *_: int("nothing"))
     with pytest.raises(ValueError, match="nothing"):

@@ -38,7 +38,7 @@ class Holder(nn.Module):
         (lambda _, x: x[..., 0, :] * x[:, -1], [0, -1]),
     ],
 )
-def test_a_module_around_the_model_reads_the_stock_ends_and_pays_for_no_others(read, ends):
+def test_a_module_around_the_model_reads_the_stock_ends_and_pays_for_no_others(read, ends, is_packed):
     stock = Holder(read).eval()
     ours = unpad(copy.deepcopy(stock))
     seen = tokens_seen(ours)
@@ -50,7 +50,8 @@ def test_a_module_around_the_model_reads_the_stock_ends_and_pays_for_no_others(r
         sum(x.sum() for x in outputs).backward()
         shown = inputs["attention_mask"].bool()
         shown[:, ends] = True
-        assert sum(seen) == span(shown, from_first=False)  # BERT's pooler reads the first.
+        # BERT's pooler reads the first.
+        assert sum(seen) == (shown.sum() + (~shown[:, 0]).sum() if is_packed else span(shown, from_first=False))
         assert torch.equal(ours.bert(**inputs)[0].any(-1), shown)
     assert_same_gradients(ours, stock)
 
@@ -91,13 +92,13 @@ class OwnNames(First):
 
 
 @pytest.mark.parametrize("kind", [First, Last, OwnNames])
-def test_a_subclass_needs_no_further_keywords(kind):
+def test_a_subclass_needs_no_further_keywords(kind, is_packed):
     stock = kind(copy.deepcopy(CONFIGS["bert"])).eval()
     ours = unpad(copy.deepcopy(stock))
     seen = tokens_seen(ours)
     for inputs in (batch("left"), batch("right")):
         assert_close(ours(*inputs.values()), stock(*inputs.values()))
-    assert sum(seen) == (32 + 48 if kind is Last else 48 + 23)
+    assert max(seen) < 48 if is_packed else sum(seen) == (32 + 48 if kind is Last else 48 + 23)
 
 
 @pytest.mark.parametrize(("kind", "config"), [(hf.CLIPModel, hf.CLIPConfig), (hf.SiglipModel, hf.SiglipConfig)])
@@ -124,9 +125,9 @@ class PassesOn(hf.BertModel):
         return super().forward(*args, **kwargs)[0] * 2
 
 
-def test_a_subclass_that_passes_its_arguments_on():
+def test_a_subclass_that_passes_its_arguments_on(is_packed):
     stock, inputs = PassesOn(copy.deepcopy(CONFIGS["bert"])).eval(), batch()
     ours = unpad(copy.deepcopy(stock))
     seen = tokens_seen(ours)
     assert_close(ours(*inputs.values()), stock(**inputs) * inputs["attention_mask"][..., None])
-    assert seen == [16, 5, 2]
+    assert seen == ([22] if is_packed else [16, 5, 2])

@@ -12,9 +12,12 @@ class Status:
     unpadded: bool = False
     #: What stays with the host, such as "attention", "padding" or the name of a part, and why.
     with_host: Mapping[str, str] = field(default_factory=dict)
+    #: How a model of transformers leaves it out: by "packing", by "groups", or by "groups and packing" in its parts.
+    unpadded_by: str | None = None
 
     def __str__(self) -> str:
         served = "Attention runs on Headwise." if self.served else "Attention does not run on Headwise."
-        unpadded = "Padding is skipped." if self.unpadded else "Padding is computed."
+        how = f" by {self.unpadded_by}" if self.unpadded_by else ""
+        unpadded = f"Padding is skipped{how}." if self.unpadded else "Padding is computed."
         reasons = (f"  With the host: {part}, since {reason}" for part, reason in self.with_host.items())
         return "\n".join([f"{served} {unpadded}", *reasons])

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .._engine import hooks
 from .._engine.hosts import constant_when_compiled
 from .._engine.options import Options
 from ..torch import _dispatch, _tensors
@@ -16,6 +17,7 @@ from ..torch._routes import composite
 from . import _compat
 from ._inputs import KEYWORDS, call_of
 from ._model_code import eager_attention, unknown_keyword
+from ._packed_texts import texts_of
 
 
 @constant_when_compiled
@@ -47,6 +49,14 @@ def attention_forward(
         place, name = _place_of_eager(type(module), reason)
         return getattr(sys.modules[place], name)(module, query, key, value, attention_mask, *args, **given)
     given |= dict(zip(KEYWORDS, args, strict=False))
+    wants_maps = given.get("output_attentions") or any(x.endswith("attentions") for x in _compat.recorded_outputs())
+    if (texts := texts_of(attention_mask)) is not None:
+        if any(given.get(x) is not None for x in ("position_bias", "indices")) or key.shape[2] != query.shape[2]:
+            raise ValueError(f"{type(module).__name__} has a position bias or keys of its own, which cannot be packed")
+        if texts.options is None or wants_maps or hooks.is_observed():  # Maps keep the tokens' usual places.
+            q, k, v = (texts.packing.padded(x.transpose(1, 2)).transpose(1, 2) for x in (query, key, value))
+            output, weights = attention_forward(module, q, k, v, texts.padded_mask, **given)
+            return texts.packing.packed(output), weights
     q, k, v, options = call_of(module, query, key, value, attention_mask, given)
 
     attend: Callable[..., Any] = _dispatch.attend
@@ -61,7 +71,7 @@ def attention_forward(
         output = attend(q, k, v, options, False)[0]
         unused = query.shape[2] - len(q)
         return (functional.pad(output, (0, 0, 0, 0, 0, unused)) if unused else output).unsqueeze(0), None
-    if given.get("output_attentions") or any(name.endswith("attentions") for name in _compat.recorded_outputs()):
+    if wants_maps:
         output, weights = _dispatch.attend_through_weights(q, k, v, options, attend)
     else:
         output, weights = attend(q, k, v, options, False)[0], None

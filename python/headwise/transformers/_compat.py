@@ -369,8 +369,24 @@ def PAGES() -> bool:
     return is_same and _were_called(UPDATE_PAGES) and callable(FullAllocator.get_cache_for_block_table)
 
 
+# Layers and their checkpoints.
+
+#: The base class of most models' layers. Without it, they are found by their place in a list.
+MARKED_LAYER = _find("transformers.modeling_layers:GradientCheckpointingLayer") or ()
+#: The name of a layer inside PyTorch's wrappers for checkpointing and offloading.
+WRAPPED_LAYER = "_checkpoint_wrapped_module"
+#: Where transformers' layers and PyTorch's wrapper keep the function that checkpoints.
+CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
+
+
+def is_checkpointed(model: nn.Module) -> bool:
+    """transformers' own property for this has changed its name."""
+    return model.training and any(getattr(x, "gradient_checkpointing", False) for x in model.modules())
+
+
 def is_checkpointed_reentrantly(model: nn.Module) -> bool:
     """If the keyword cannot be found, it may be."""
-    functions = (vars(x).get("_gradient_checkpointing_func") for x in model.modules())
-    is_on = model.training and getattr(model, "is_gradient_checkpointing", False)
+    functions = (vars(x).get(CHECKPOINT_FUNCTIONS[0]) for x in model.modules())
+    functions = (getattr(x, "checkpoint", x) for x in functions)  # Packing wraps it.
+    is_on = is_checkpointed(model)
     return is_on and not any(getattr(x, "keywords", {}).get("use_reentrant") is False for x in functions)

@@ -10,6 +10,7 @@ from ..torch import _compat, _device, _tensors
 from ._cache.paged import ragged_call, with_past
 from ._lazy_tensor import as_stored
 from ._masks import options_of
+from ._packed_texts import texts_of
 
 #: The keywords of an attention function that `call_of` honours. Those on the first line may come by position.
 KEYWORDS: tuple[str, ...] = ("dropout", "scaling", "is_causal", "softcap", "s_aux", "sliding_window", "position_bias")
@@ -19,7 +20,7 @@ KEYWORDS += ("sinks", "indices", "output_attentions")
 def call_of(
     module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, given: dict[str, Any]
 ) -> tuple[Tensor, Tensor, Tensor, Options]:
-    """q, k, v and the options. A step of continuous batching is a ragged call. Sinks for each query keep four axes."""
+    """q, k, v and the options. Continuous batching and packing are ragged. Sinks for each query keep four axes."""
     key, value = with_past(module, key, value, given)
     requests, indices = given.get("headwise_requests"), given.get("indices")
     if given.get("block_indices") is not None or (indices is not None and (requests is not None or mask is None)):
@@ -27,6 +28,8 @@ def call_of(
     queries, keys, key_kind, value_kind = query.shape[2], key.shape[2], None, None
     if requests is not None:
         query, key, value, options = ragged_call(requests, query, key, value)
+    elif (texts := texts_of(mask)) is not None and texts.options is not None:
+        (query, key, value), options = (x.squeeze(0).transpose(0, 1) for x in (query, key, value)), texts.options
     else:
         if mask is not None:
             options = _from_mask(mask if indices is None else _selected(mask, indices, keys), query, keys)

@@ -7,12 +7,12 @@ from ..torch._switch._state import is_on
 from . import _attention, _loading
 from ._compat import NAME, implementation
 from ._model_code import is_caller
-from ._unpad.forward import installed_forward
+from ._unpad.forward import ModelForward, installed_forward
 from ._unpad.install import outermost_models
 
 
 def status_of(module: nn.Module) -> Status:
-    served = unpadded = False
+    served, ways = False, set()
     with_host: dict[str, str] = {}
     for model in outermost_models(module):
         names = {implementation(x.config) for x in _loading.models_in(model)}
@@ -26,8 +26,8 @@ def status_of(module: nn.Module) -> Status:
             served = True
         else:
             with_host["attention"] = _loading.unsupported_reason(model) or f'it is not switched to "{NAME}"'
-        if installed_forward(model) is None:
+        if not isinstance(forward := installed_forward(model), ModelForward):
             with_host["padding"] = "the model has not been given to unpad"
         else:
-            unpadded = True
-    return Status(served, unpadded, with_host)
+            ways.add("packing" if forward.findings.packs and NAME in names else "groups")
+    return Status(served, bool(ways), with_host, " and ".join(sorted(ways)) or None)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from .._compat import is_checkpointed
 from .groups import Group
 
 #: How a model keeps its positions when padding is cut off on the left: it is given the "columns" as `position_ids`, it
@@ -77,7 +78,7 @@ def lists_by_row(model: nn.Module) -> list[dict[str, Any]]:
         keywords: dict[str, Any] = getattr(hook, "keywords", {})
         is_known = keywords and keywords.keys() <= _FOR_EACH_ROW
         # A checkpoint's second run comes after the lists have been put back.
-        if not is_known or (model.training and getattr(model, "is_gradient_checkpointing", False)):
+        if not is_known or is_checkpointed(model):
             raise UnsupportedError("PEFT adapts each row of the batch in a way that cannot be split")
         found.append(keywords)
     return found

@@ -1,6 +1,6 @@
 """The `forward` methods of an unpadded model. Pickles hold these classes' names, so they must stay where they are.
 
-Only a backbone runs in groups: the innermost model that takes tokens and their mask. A head, its loss and the caller
+Only a backbone skips padding: the innermost model that takes tokens and their mask. A head, its loss and the caller
 get the padded batch, so they need no change.
 """
 
@@ -14,8 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from .._loading import models_in
+from .._packed_texts import Packing
 from .heads import takes_another_text, with_positions, with_zeros_at_padding, without_answers_in_padding
 from .holders import is_users
+from .packing import run_layer
 from .run import Findings, Run, current_run, warn
 from .split import run_backbone
 
@@ -58,9 +60,12 @@ class Forward:
 
 
 class LayerForward(Forward):
-    """The pickles of 0.2.0 have one in each layer."""
+    """Runs a layer on the real tokens alone, in a call that is packed."""
 
-    __call__ = Forward.original
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.original(*args, **kwargs)
+        return run_layer(self.module, _parameters(self.module.__class__), self.original, args, kwargs)
 
 
 def installed_forward(module: nn.Module) -> Forward | None:
@@ -71,12 +76,12 @@ def installed_forward(module: nn.Module) -> Forward | None:
 
 
 class ModelForward(Forward):
-    """Runs a backbone in groups, and puts zeros at the padding of the outputs."""
+    """Runs a backbone packed or in groups, and puts zeros at the padding of the outputs."""
 
-    # `unpad` sets both. The pickles of 0.2.0 have only `pooling`.
+    # `unpad` sets both. The pickles of 0.2.0 have only `pooling`, and have passed its trial of packing.
     @functools.cached_property
     def findings(self) -> Findings:
-        return Findings(vars(self).get("pooling"))
+        return Findings(vars(self).get("pooling"), packs=True)
 
     @functools.cached_property
     def is_backbone(self) -> bool:
@@ -125,8 +130,6 @@ class HeadForward(Forward):
             return self.original(input)
         if not run.holds(self.module) or takes_another_text(run.model, run.arguments, text.kept.shape):
             return self.original(input)
-        index = text.kept.flatten().nonzero().squeeze(1).to(input.device)
-        logits = self.original(input.flatten(0, 1).index_select(0, index))
-        padded = logits.new_zeros(text.kept.numel(), logits.shape[-1]).index_add_(0, index.to(logits.device), logits)
-        run.note_zeroed([output := torch.unflatten(padded, 0, text.kept.shape)])
+        packing = Packing(text.kept, input.device)
+        run.note_zeroed([output := packing.padded(self.original(packing.packed(input)))])
         return output

@@ -1,5 +1,6 @@
 """Settles whether a model's real tokens depend on its padding, and gives it the `forward` methods that skip that."""
 
+import inspect
 from collections.abc import Iterator
 from typing import Any, TypeGuard, TypeVar
 
@@ -7,9 +8,11 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .. import _compat, _loading
+from .._model_code import is_caller, vocabulary
 from .arguments import UnsupportedError
-from .forward import HeadForward, ModelForward, installed_forward, is_innermost, takes_tokens
+from .forward import HeadForward, LayerForward, ModelForward, installed_forward, is_innermost, takes_tokens
 from .holders import ends_read, is_users
+from .packing import layers_of
 from .run import Findings
 from .split import NOT_PLAIN
 from .trial import PaddingIsReadError, takes, try_out, twin_of
@@ -125,12 +128,26 @@ def _unsupported_reason(backbone: Any) -> str | None:
     return next((reason for name, reason in _DEPENDS_ON_LENGTH.items() if getattr(config, name, None)), None)
 
 
+def _may_pack(model: PreTrainedModel) -> bool:
+    """Whether all that mixes its tokens seems to be Headwise's attention. The trial then decides."""
+    if _loading.unsupported_reason(model) or _loading.own_attention(model) or any(_mixers(model)):
+        return False
+    if model.config.is_encoder_decoder and "decoder_input_ids" in inspect.signature(model.forward).parameters:
+        return False
+    # The trial's texts are too short to show all that attention may do with positions that it counts itself.
+    kinds: set[type] = {type(x) for layer in layers_of(model) for x in layer.modules()}
+    return bool(kinds) and not any(is_caller(x) and "arange" in vocabulary(x) for x in kinds)
+
+
 def _install(model: PreTrainedModel, backbones: list[str], findings: Findings) -> None:
-    """`backbones` are the names of the models that run in groups."""
+    """`backbones` are the names of the models that skip the padding."""
     is_served, head = _loading.unsupported_reason(model) is None, model.get_output_embeddings()
     if type(head) is nn.Linear and installed_forward(head) is None:
         head.forward = HeadForward(head)  # type: ignore[method-assign]
     chosen = [model.get_submodule(name) for name in backbones]
+    for layer in (x for part in chosen if findings.packs for x in layers_of(part)):
+        if installed_forward(layer) is None:
+            layer.forward = LayerForward(layer)
     for part in _loading.models_in(model):
         if is_served:
             _compat.set_implementation(part.config, _compat.NAME)
@@ -153,11 +170,12 @@ def _tried(model: PreTrainedModel) -> tuple[list[str], Findings]:
     for name in backbones:
         if reason := _unsupported_reason(models[name]):
             raise UnsupportedError(reason)
+    may_pack = _may_pack(model)
     while True:
         twin = twin_of(model)
-        _install(twin, backbones, Findings())
+        _install(twin, backbones, Findings(packs=may_pack))
         try:
-            return backbones, try_out(twin)
+            return backbones, try_out(twin, may_pack)
         except UnsupportedError as error:
             # A model that builds its backbone's masks, as many for images and text do, takes the backbone's place.
             around = [name for name in models if backbones[0].startswith(f"{name}.")]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._engine.hosts import constant_when_compiled
+from .._lazy_tensor import LazyTensor
 from .arguments import LeftCut
 from .heads import LabelShifts, Pooling, pooled_positions, with_positions
 
@@ -38,6 +39,10 @@ class Findings(NamedTuple):
     ends: tuple[int, ...] = ()
     #: Whether a token reads its neighbours even if they are padding, as MobileBERT's embeddings do.
     reads_neighbours: bool = False
+    #: Whether its layers can run on packed tokens.
+    packs: bool = False
+    #: Whether `use_cache` gives those layers a cache, which packing cannot fill. An encoder ignores it.
+    makes_cache: bool = False
 
 
 class Tokens(NamedTuple):
@@ -66,6 +71,11 @@ class Run:
     texts: list[Tokens | None] = field(default_factory=list)
     #: The latest tensors that were given zeros outside the kept tokens.
     zeroed: list[Any] = field(default_factory=list)
+    #: While a backbone runs packed: its tokens, and what a layer raised on them.
+    to_pack: Tokens | None = None
+    failure: Exception | None = None
+    #: By the id of a mask that a layer was given: the mask, which keeps that id its own, and its packed form.
+    packed_masks: dict[int, tuple[Tensor, LazyTensor]] = field(default_factory=dict)
     #: A task that was started during the call still finds it in its context afterwards.
     is_over: bool = False
 

@@ -1,4 +1,4 @@
-"""Runs one call of a backbone in groups, or says why it cannot be."""
+"""Runs one call of a backbone packed or in groups, or says why it cannot skip its padding."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -16,6 +16,7 @@ from .groups import Group, call_cost, ends_of, plan_groups
 from .heads import padding_in_loss
 from .holders import is_users
 from .outputs import Joiner, empty_cache_like, is_joinable, parts_of
+from .packing import run_packed
 from .run import Run, Tokens
 
 NOT_PLAIN = "its mask is not a plain one of padding, [batch, length]"
@@ -67,9 +68,9 @@ def _longest_with_fixed_frequencies(config: Any) -> float:
     return min(filter(None, limits), default=float("inf"))
 
 
-def _unsupported_reason(run: Run, real: Tensor, declared: Mapping[str, Any]) -> str | None:
-    """Why the padding of this call counts, or its groups could not be joined."""
-    model, arguments, cache = run.model, run.arguments, _given_cache(run.arguments)[1]
+def _unsupported_reason(run: Run, real: Tensor) -> str | None:
+    """Why the padding of this call counts."""
+    model, arguments = run.model, run.arguments
     is_decoder = arguments.get("encoder_hidden_states") is not None
     # An encoder-decoder's labels are its decoder's.
     for caller in (x for x in run.outwards() if is_decoder or not x.model.config.is_encoder_decoder):
@@ -79,6 +80,23 @@ def _unsupported_reason(run: Run, real: Tensor, declared: Mapping[str, Any]) -> 
     for flag in sorted(flags - {"output_hidden_states", "output_attentions", "output_past"}):
         if arguments.get(flag, getattr(model.config, flag, None)) is True:
             return f"it returns {flag.removeprefix('output_')}"
+    return None
+
+
+def _can_be_packed(run: Run, tokens: Tokens) -> bool:
+    model, findings = run.model, run.root.findings
+    if not findings.packs or _compat.implementation(model.config.get_text_config()) != _compat.NAME:
+        return False
+    is_given_more = any(run.arguments.get(x) is not None for x in ("encoder_hidden_states", "cu_seq_lens_q"))
+    if is_given_more or _given_cache(run.arguments)[1] is not None or not tokens.real.any() or lists_by_row(model):
+        return False
+    fills_cache = findings.makes_cache and _is_on(run, "use_cache")
+    return not fills_cache or _compat.is_checkpointed(model)  # That turns the cache off.
+
+
+def _reason_against_groups(run: Run, real: Tensor, declared: Mapping[str, Any]) -> str | None:
+    """Why they would give other results, or could not be joined."""
+    model, arguments, cache = run.model, run.arguments, _given_cache(run.arguments)[1]
     fills_cache = cache is not None or ("use_cache" in declared and _is_on(run, "use_cache"))
     if fills_cache and not (run.root.findings.joins_caches and (cache is None or is_joinable(cache))):
         return "it fills a cache that cannot be split by rows; pass use_cache=False if you do not need one"
@@ -128,6 +146,21 @@ def _plan(run: Run, tokens: Tokens) -> list[Group]:
     return plan_groups(needed, starts, encoder_lengths, call_cost(run.model) if cost is None else cost)
 
 
+def _groups(run: Run, tokens: Tokens, declared: Mapping[str, Any]) -> list[Group]:
+    """Empty if the batch stays whole."""
+    if reason := _reason_against_groups(run, tokens.real, declared):
+        raise UnsupportedError(reason)
+    if hooks.is_observed() or _is_on(run, "output_attentions"):  # Maps keep the tokens' usual places.
+        return []
+    groups = _plan(run, tokens)
+    if groups[0].columns.shape == tokens.kept.shape:
+        return []
+    if reason := _reason_for_one_call(run):
+        run.root.decline(reason)
+        return []
+    return groups
+
+
 def _in_groups(run: Run, groups: list[Group], kept: Tensor, forward: Callable[..., Any], declared: Any) -> Any:
     arguments, (cache_name, cache) = dict(run.arguments), _given_cache(run.arguments)
     takes_columns = run.root.findings.left_cut == "columns" and "position_ids" in declared
@@ -149,10 +182,10 @@ def _in_groups(run: Run, groups: list[Group], kept: Tensor, forward: Callable[..
     return output
 
 
-def _tokens(run: Run, declared: Mapping[str, Any]) -> Tokens | None:
+def _tokens(run: Run) -> Tokens | None:
     if not run.root.may_split or (real := _real_tokens(run.arguments)) is None:
         return None
-    if reason := _unsupported_reason(run, real, declared):
+    if reason := _unsupported_reason(run, real):
         raise UnsupportedError(reason)
     root = run.root
     # Where `generate` cannot ask for the last position alone, a cache is the sign that it reads that.
@@ -164,21 +197,17 @@ def _tokens(run: Run, declared: Mapping[str, Any]) -> Tokens | None:
 
 def run_backbone(run: Run, forward: Callable[[Mapping[str, Any]], Any], declared: Mapping[str, Any]) -> Any:
     """`forward` takes the arguments by name, and `declared` are its parameters."""
-    tokens, groups = None, []
+    output = None
     try:
-        tokens = _tokens(run, declared)
-        # Maps keep the tokens' usual places.
-        if tokens is not None and not hooks.is_observed() and not _is_on(run, "output_attentions"):
-            groups = _plan(run, tokens)
-            if groups[0].columns.shape == tokens.kept.shape:
-                groups = []
-            elif reason := _reason_for_one_call(run):
-                run.root.decline(reason)
-                groups = []
-        output = _in_groups(run, groups, tokens.kept, forward, declared) if tokens and groups else None
+        tokens = _tokens(run)
+        if tokens and _can_be_packed(run, tokens):
+            output, was_packed = run_packed(run, tokens, forward)
+            tokens = tokens if was_packed else None
+        elif tokens and (groups := _groups(run, tokens, declared)):
+            output = _in_groups(run, groups, tokens.kept, forward, declared)
     except UnsupportedError as error:
         run.root.decline(str(error))
-        tokens, groups = None, []
+        tokens = None
     for caller in run.outwards():
         caller.texts.append(tokens)
-    return output if groups else forward(run.arguments)
+    return forward(run.arguments) if output is None else output

@@ -1,4 +1,4 @@
-"""Runs small batches through a model whole and in groups, which shows how its results depend on the padding."""
+"""Runs small batches through a model whole, in groups and packed, which shows how it depends on the padding."""
 
 import copy
 import functools
@@ -218,7 +218,29 @@ def _least_to_keep(twin: PreTrainedModel, trials: list[tuple[Inputs, dict[str, T
     raise PaddingIsReadError(f"its real tokens depend on the padding: {name} differs in a trial")
 
 
-def _findings(twin: PreTrainedModel) -> Findings:
+def _with_packing(twin: PreTrainedModel, trials: list[tuple[Inputs, dict[str, Tensor]]], found: Findings) -> Findings:
+    """`found` if packing changes the results. It may have to keep a token for a pooler that groups compute anyway."""
+    with suppress(Exception):  # A layer cannot take packed tokens.
+        for pooling in dict.fromkeys((found.pooling, *get_args(get_args(Pooling)[0]))):
+            grouped = found._replace(pooling=pooling)
+            name = _differing_output(twin, trials, packed := grouped._replace(packs=True))
+            if name is None and (grouped == found or _differing_output(twin, trials, grouped) is None):
+                return packed
+            if name and "hidden_state" in name:
+                break
+    return found
+
+
+def _makes_cache(twin: PreTrainedModel, inputs: Inputs, findings: Findings) -> bool:
+    for part in _loading.models_in(twin):
+        part.config.use_cache = True
+    with suppress(Exception):  # A layer that is given a cache declines.
+        _call(twin, inputs, findings)
+        return False
+    return True
+
+
+def _findings(twin: PreTrainedModel, may_pack: bool) -> Findings:
     caching = [x.config for x in _loading.models_in(twin) if getattr(x.config, "use_cache", False)]
     for config in caching:
         config.use_cache = False
@@ -235,13 +257,17 @@ def _findings(twin: PreTrainedModel) -> Findings:
             if _differing_output(twin, trials, findings._replace(left_cut=left_cut)) is None:
                 findings = findings._replace(left_cut=left_cut)
                 break
+    findings = _with_packing(twin, trials, findings) if may_pack else findings
     for config in caching:
         config.use_cache = True
-    joins_caches = _joins_caches(twin, trials[0][0], findings._replace(joins_caches=True))
-    return findings._replace(label_shifts=_label_shifts(twin, trials[0][0]), joins_caches=joins_caches)
+    return findings._replace(
+        joins_caches=_joins_caches(twin, batches[0], findings._replace(joins_caches=True, packs=False)),
+        label_shifts=_label_shifts(twin, batches[0]),
+        makes_cache=findings.packs and _makes_cache(twin, batches[0], findings),
+    )
 
 
-def try_out(twin: PreTrainedModel) -> Findings:
+def try_out(twin: PreTrainedModel, may_pack: bool) -> Findings:
     """`twin` has been given the `forward` methods of an unpadded model.
 
     Raises:
@@ -251,7 +277,7 @@ def try_out(twin: PreTrainedModel) -> Findings:
     device = "cpu" if twin.device.type == "meta" else twin.device.type
     try:
         with torch.no_grad(), torch.random.fork_rng([]), torch.autocast(device, enabled=False), bypassed():
-            return _findings(twin)
+            return _findings(twin, may_pack)
     except UnsupportedError:
         raise
     except Exception as error:
