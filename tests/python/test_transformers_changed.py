@@ -1,17 +1,21 @@
 """A later transformers may add an argument, change a mask or rename a method. The result is then still eager's."""
 
+import copy
+import functools
+
 import pytest
 import torch
 import transformers as hf
 from model_checks import assert_close, padded_tokens, random_twins
-from support import run_script
+from support import qkv, run_script
 from test_transformers import DECODERS
 from transformers import masking_utils
+from transformers.models.gemma2 import modeling_gemma2
 from transformers.models.llama import modeling_llama
 
 import headwise
 from headwise._engine import hosts
-from headwise.transformers import Cache, _compat, _model_code
+from headwise.transformers import Cache, _compat, _eager_trial, _model_code
 
 pytestmark = pytest.mark.usefixtures("fresh_warnings")
 stock_attention, stock_mask = modeling_llama.eager_attention_forward, masking_utils.sdpa_mask
@@ -23,7 +27,13 @@ def _nothing_is_known_yet(monkeypatch):
         if assumption.host == "transformers":
             monkeypatch.setattr(assumption, "mismatch", None)
     monkeypatch.setattr(_compat, "_mask_kinds", {})
-    caches = _model_code._named_functions, _model_code.eager_attention
+    monkeypatch.setattr(_eager_trial, "verdicts", {})
+    caches = (
+        _model_code._named_functions,
+        _model_code.vocabulary,
+        _model_code.place_of_eager,
+        _model_code.eager_attention,
+    )
     for cache in caches:
         cache.cache_clear()
     yield
@@ -67,6 +77,117 @@ def test_nor_is_its_default(is_compiled, monkeypatch):
     wrap = torch.compile(backend="eager", fullgraph=True) if is_compiled else lambda model: model
     found = headwise.status(assert_as_eager("llama", "takes heat", wrap))
     assert not found.served and "takes heat" in found.with_host["LlamaAttention"]
+
+
+def nested():
+    def attend(module, query, *args, heat=3, **kwargs):
+        return stock_attention(module, query * heat, *args, **kwargs)
+
+    return attend
+
+
+@pytest.mark.parametrize(
+    "function",
+    [nested(), functools.wraps(stock_attention)(nested()), functools.partial(eager_attention_with_a_parameter, heat=3)],
+)
+def test_however_the_function_was_made(function, monkeypatch):
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", function)
+    assert_as_eager("llama", "takes heat")
+
+
+def capped(module, query, key, value, mask, **kwargs):
+    return modeling_gemma2.eager_attention_forward(module, query, key, value, mask, softcap=50.0, **kwargs)
+
+
+BODIES = {
+    "scaled": lambda module, q, *args, **kwargs: stock_attention(module, q * 1.1, *args, **kwargs),
+    "clamped": lambda module, q, k, v, *args, **kwargs: stock_attention(module, q, k, v.clamp(-8, 8), *args, **kwargs),
+    "regrouped": lambda module, q, k, *args, **kwargs: stock_attention(module, q, k.flip(1), *args, **kwargs),
+    "capped": capped,
+}
+
+
+@pytest.mark.parametrize("body", BODIES)
+def test_a_changed_body_of_attention(body, monkeypatch, calls):
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", BODIES[body])
+    found = headwise.status(assert_as_eager("llama", "LlamaAttention is not the formula"))
+    assert calls()[0] == 0 and not found.served and "not the formula" in found.with_host["LlamaAttention"]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_also_if_the_first_call_is_compiled(dynamic, monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", BODIES["scaled"])
+    assert_as_eager("llama", "not the formula", torch.compile(backend="eager", fullgraph=True, dynamic=dynamic))
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_a_stock_attention_passes_one_trial_that_leaves_no_trace(name, monkeypatch, calls):
+    results, differs = [], _eager_trial._differs
+    monkeypatch.setattr(_eager_trial, "_differs", lambda *args: results.append(differs(*args)))
+    model, inputs = random_twins(hf.AutoModel, DECODERS[name])[0], padded_tokens("left")
+    state = torch.get_rng_state()
+    model(**inputs)
+    tried = len(results)
+    model(**inputs)
+    assert results == [False] * tried and 0 < tried <= 2 and calls()[0] == 4
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_an_attention_that_cannot_be_tried_is_served(monkeypatch, calls):
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", lambda *args, **kwargs: 1 / 0)
+    random_twins(hf.AutoModel, DECODERS["llama"])[0](**padded_tokens("left"))
+    assert calls()[0] == 2
+
+
+stock_forward = modeling_llama.LlamaAttention.forward
+
+
+def wrapped(forward):
+    return lambda *args, **kwargs: forward(*args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        wrapped(wrapped(stock_forward)),
+        lambda *args, **kwargs: stock_forward(*args, **kwargs),
+        functools.partialmethod(stock_forward),
+    ],
+)
+def test_a_wrapped_layer_is_served_and_checked(forward, monkeypatch, calls):
+    monkeypatch.setattr(modeling_llama.LlamaAttention, "forward", forward)
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", eager_attention_with_a_parameter)
+    ours = assert_as_eager("llama", "takes heat", heat=3.0)
+    ours(**padded_tokens("left"))
+    assert calls()[0] == 2
+
+
+def test_a_replaced_layer_is_named(monkeypatch):
+    monkeypatch.setattr(
+        modeling_llama.LlamaAttention, "forward", lambda self, hidden_states, **_: (hidden_states, None)
+    )
+    with pytest.warns(headwise.FallbackWarning, match="LlamaAttention.forward replaced"):
+        hf.AutoModel.from_config(copy.deepcopy(DECODERS["llama"]), attn_implementation="headwise")
+
+
+@pytest.mark.parametrize(
+    ("name", "function", "queries", "keys"),
+    [
+        ("causal_mask_function", lambda b, h, q, k: (k <= q) & (q - k < 64), 100, 100),
+        ("causal_mask_function", lambda b, h, q, k: (k <= q) & (q - k < 70000), 1, 70100),
+        ("causal_mask_function", lambda b, h, q, k: (k <= q) & (q // 32768 == k // 32768), 1, 32800),
+        ("bidirectional_mask_function", lambda b, h, q, k: k - q < 64, 100, 100),
+    ],
+)
+def test_a_mask_function_that_has_changed_only_far_away(name, function, queries, keys, monkeypatch):
+    monkeypatch.setattr(masking_utils, name, function)
+    sizes = {"batch_size": 1, "q_length": queries, "kv_length": keys, "q_offset": keys - queries}
+    with pytest.warns(headwise.FallbackWarning, match="changed its mask functions"):
+        mask = hf.AttentionMaskInterface()["headwise"](**sizes, mask_function=function)
+    inputs, dense = qkv(1, 1, queries, 8, keys=keys), masking_utils.eager_mask(**sizes, mask_function=function)
+    output = hf.AttentionInterface()["headwise"](torch.nn.Module(), *inputs, mask)[0]
+    assert_close(output, torch.nn.functional.scaled_dot_product_attention(*inputs, dense).transpose(1, 2))
 
 
 def test_a_mask_function_whose_meaning_has_changed(monkeypatch, calls):

@@ -33,6 +33,17 @@ def constant_when_compiled(function: Function) -> Function:
     return function
 
 
+def run_apart(trial: Callable[[], None]) -> None:
+    """Runs `trial` in a thread of its own, which none of the caller's modes reach."""
+    thread = threading.Thread(target=contextvars.Context().run, args=(trial,))
+    try:
+        thread.start()
+    except RuntimeError:  # The interpreter is shutting down, or the process may have no more threads.
+        trial()
+    else:
+        thread.join()
+
+
 @dataclass(eq=False)
 class Assumption:
     """Something that a host does not promise, such as a private name or how a patched method behaves.
@@ -65,13 +76,7 @@ class Assumption:
     def unsupported_reason(self) -> str | None:
         """None if it holds, or else a reason for `report_fallback`."""
         if self.mismatch is None:
-            thread = threading.Thread(target=contextvars.Context().run, args=(self._run_check,))
-            try:
-                thread.start()
-            except RuntimeError:  # The interpreter is shutting down, or the process may have no more threads.
-                self._run_check()
-            else:
-                thread.join()
+            run_apart(self._run_check)
         if self.mismatch == "":
             return None
         return f"this version of {self.host} has changed {self.name} ({self.mismatch}), so {self.otherwise}"

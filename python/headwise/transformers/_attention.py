@@ -14,9 +14,9 @@ from .._engine.hosts import constant_when_compiled
 from .._engine.options import Options
 from ..torch import _dispatch, _tensors
 from ..torch._routes import composite
-from . import _compat
+from . import _compat, _eager_trial
 from ._inputs import KEYWORDS, call_of
-from ._model_code import eager_attention, unknown_keyword
+from ._model_code import eager_attention, place_of_eager, unknown_keyword
 from ._packed_texts import texts_of
 
 
@@ -33,22 +33,25 @@ def unsupported_reason(layer: type, given: tuple[str, ...]) -> str | None:
 @constant_when_compiled
 def _place_of_eager(layer: type, reason: str) -> tuple[str, str]:
     """The module and the name of its eager attention, since a compiler takes no function for a constant."""
-    if (eager := eager_attention(layer)) is None:
+    if (place := place_of_eager(layer)) is None:
         raise RuntimeError(f'{reason}. {layer.__name__} has none that can be found: use attn_implementation="eager"')
     _tensors.fall_back(reason)
-    return eager.__module__, eager.__name__
+    return place
 
 
 def attention_forward(
     module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **given: Any
 ) -> Any:
     """Takes `[batch, heads, length, size]`, and returns `[batch, queries, heads, size]` and perhaps the weights."""
-    if reason := unsupported_reason(type(module), tuple(name for name, x in given.items() if x is not None)):
+    named = given | dict(zip(KEYWORDS, args, strict=False)) if args else given
+    names = tuple(name for name, x in named.items() if x is not None)
+    reason = unsupported_reason(type(module), names)
+    if reason := reason or _eager_trial.mismatch(module, query, value, attention_mask, names, named):
         if "headwise_requests" in given:  # Its step has no mask, without which eager would mix the requests.
             raise NotImplementedError(f'{reason}. For continuous batching, use attn_implementation="eager"')
         place, name = _place_of_eager(type(module), reason)
         return getattr(sys.modules[place], name)(module, query, key, value, attention_mask, *args, **given)
-    given |= dict(zip(KEYWORDS, args, strict=False))
+    given = named
     wants_maps = given.get("output_attentions") or any(x.endswith("attentions") for x in _compat.recorded_outputs())
     if (texts := texts_of(attention_mask)) is not None:
         if any(given.get(x) is not None for x in ("position_bias", "indices")) or key.shape[2] != query.shape[2]:

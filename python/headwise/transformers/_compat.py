@@ -3,8 +3,11 @@
 A missing name is never an error here. It fails the check of the assumption that needs it, and callers ask that first.
 """
 
+import contextlib
 import functools
 import inspect
+import itertools
+import math
 import operator
 import pickle
 import pkgutil
@@ -205,19 +208,26 @@ def padding_of(attention_mask: Tensor, kv_length: int, kv_offset: int) -> Tensor
     return padding[:, None, None, kv_offset : kv_offset + kv_length].to(torch.bool, copy=True)
 
 
-def _matches_eager(function: Callable[..., Any], q_offset: int, kv_offset: int) -> bool:
-    """Whether the options for `function` give transformers' own mask, on 8 × 8 with padding."""
+#: The first query, the queries, the first key and the keys of each piece of a mask that is tried.
+_NEAR, _ON_A_CACHE, _LONG_ROWS = (0, 8, 0, 8), (4, 8, 1, 8), (6000, 2, 0, 12000)
+_FAR = [(q, 8, k, 8) for q, k in itertools.product((0, 2**22 - 4), repeat=2) if q or k]
+
+
+def _matches_eager(function: Callable[..., Any], q_offset: int, queries: int, kv_offset: int, keys: int) -> bool:
+    """Whether the options for `function` give that piece of transformers' own mask, with padding."""
     if (options := recognise(function)) is None:
         return False
-    real = torch.arange(8 + kv_offset)[None] != 2
-    ahead = torch.arange(8) + kv_offset - torch.arange(8)[:, None] - q_offset
-    right = 0 if options.causal else 99 if options.right is None else options.right
-    visible = padding_of(real, 8, kv_offset) & (ahead <= right) & (-ahead <= (options.left or 99))
+    real = torch.ones(1, kv_offset + keys, dtype=torch.bool)
+    real[0, kv_offset + 2] = False
+    query, key = torch.arange(queries)[:, None] + q_offset, torch.arange(keys) + kv_offset
+    right = 0 if options.causal else math.inf if options.right is None else options.right
+    left = math.inf if options.left is None else options.left
+    visible = padding_of(real, keys, kv_offset) & (key - query <= right) & (query - key <= left)
     if options.segments is not None:
-        visible &= options.segments == options.segments.T
-    sizes = {"batch_size": 1, "q_length": 8, "kv_length": 8, "q_offset": q_offset, "kv_offset": kv_offset}
+        visible &= options.segments[0, query] == options.segments[0, key]
+    sizes = {"batch_size": 1, "q_length": queries, "kv_length": keys, "q_offset": q_offset, "kv_offset": kv_offset}
     build = functools.partial(masking_utils.eager_mask, **sizes, mask_function=function, attention_mask=real)
-    lazy = LazyTensor(options, build, (1, 1, 8, 8), torch.float32, real.device)
+    lazy = LazyTensor(options, build, (1, 1, queries, keys), torch.float32, real.device)
     return torch.equal(lazy + 0, torch.where(visible, 0, torch.finfo(torch.float32).min))
 
 
@@ -225,14 +235,16 @@ def _matches_eager(function: Callable[..., Any], q_offset: int, kv_offset: int) 
 def MASKS() -> bool:
     host = masking_utils
     samples = {name: getattr(host, name) for name in ("causal_mask_function", "bidirectional_mask_function")}
-    plain = [*samples.values(), host.sliding_window_causal_mask_function(3)]
-    plain.append(host.sliding_window_bidirectional_mask_function(2))
+    plain = [*samples.values(), *map(host.sliding_window_causal_mask_function, (3, 5000))]
+    plain += map(host.sliding_window_bidirectional_mask_function, (2, 5000))
     samples |= {name: getattr(host, name)(*sample) for name, sample in _FACTORIES.items() if hasattr(host, name)}
     _mask_kinds.update({function.__code__: name for name, function in samples.items()})
-    texts, positions = torch.tensor([[0, 0, 0, 1, 1, 1, 1, 1]]), torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]])
+    texts = torch.tensor([[0] * 3 + [1] * 11000 + [2] * 997])
+    positions = torch.cat([torch.arange(count) for count in (3, 11000, 997)])[None]
     remap = getattr(host, "remap_positions_for_packed_sequence", lambda function, _: function)
     packed = [host.and_masks(remap(x, positions), host.packed_sequence_mask_function(texts)) for x in plain]
-    return all(_matches_eager(x, 0, 0) for x in plain + packed) and all(_matches_eager(x, 4, 1) for x in plain)
+    trials = [*itertools.product(plain + packed, (_NEAR, _LONG_ROWS)), *itertools.product(plain, (_ON_A_CACHE, *_FAR))]
+    return all(_matches_eager(function, *piece) for function, piece in trials)
 
 
 # Whether a model has changed our mask in place. These names are PyTorch's.
@@ -275,6 +287,25 @@ def is_unchanged(mask: Tensor) -> bool:
 @_assume("its tensors' versions", "shows that a model left a traced mask alone", "that mask is dense", "torch")
 def VERSIONS() -> bool:
     return _was_never_written(x := torch.zeros(2)) and not _was_never_written(x.add_(1)) and callable(_comptime)
+
+
+# The real layer behind a traced one. A function that the compiler runs for a constant takes only constants.
+
+_traced_modules: list[nn.Module] = []
+
+
+def _look_at_module(context: Any) -> None:
+    with contextlib.suppress(AttributeError, KeyError, TypeError):  # The compiler has changed, so there is no trial.
+        _traced_modules.append(context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker().value)
+
+
+def note_traced_module(module: nn.Module) -> None:
+    if _comptime is not None:
+        _comptime(_look_at_module)
+
+
+def take_traced_module() -> nn.Module | None:
+    return _traced_modules.pop() if _traced_modules else None
 
 
 # Caches. `generate` must return transformers' own classes, so their methods are patched to use spare capacity.

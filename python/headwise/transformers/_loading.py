@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from .._engine.fallback import report_fallback
 from . import _compat
 from ._compat import NAME, implementation, set_implementation
-from ._model_code import caller_of, has_own_attention, is_caller, is_model_code, vocabulary
+from ._model_code import caller_of, has_own_attention, is_caller, is_model_code, is_replaced, vocabulary
 
 
 def models_in(module: nn.Module) -> list[Any]:
@@ -28,6 +28,8 @@ def unsupported_reason(model: PreTrainedModel) -> str | None:
     subject = f"the {model.config.model_type or type(model).__name__} model"
     layers: set[type] = {type(x) for x in model.modules()}
     if not any(map(is_caller, layers)):
+        if replaced := sorted(x.__name__ for x in layers if "Attention" in x.__name__ and is_replaced(x)):
+            return f"{subject} has had {replaced[0]}.forward replaced by code that Headwise cannot follow"
         return f"{subject} does not call registered attention functions"
     if any(layer in layers and not is_caller(layer) for table in _tables_of_layers(model) for layer in table.values()):
         return f"{subject} picks attention layers of its own by name"
