@@ -49,7 +49,10 @@ def test_an_onnx_folder_on_the_users_texts(cli, speedup):
     Path("model/onnx").mkdir(parents=True)
     onnx.save(export("BERT", "eager", dynamo=False), "model/onnx/model.onnx")
     Path("texts.txt").write_text("a the is a\r\n\r\nthe\r\n", encoding="utf-16")
-    assert "tokenizer.json" in cli("compare", "model", "--texts", "texts.txt", status=2).err
+    error = cli("compare", "model", "--texts", "texts.txt", status=2).err
+    assert "no tokenizer.json" in error and "input_ids" not in error
+    Path("zero.txt").write_text("a\nthe\0", encoding="utf-16")
+    assert "line 2 has a zero character" in cli("compare", "model", "--texts", "zero.txt", status=2).err
     tokenizer().save("model/tokenizer.json")
     result = cli("compare", "model", "--texts", "texts.txt")
     assert "2 of your texts (38% padding)" in result.out and "round 1 of 5" in result.err

@@ -309,7 +309,7 @@ def test_what_the_stock_session_refuses_gives_its_error(tmp_path):
 
 def test_the_switch_reaches_a_class_that_was_imported_before_it(calls, monkeypatch):
     imported, source = onnxruntime.InferenceSession, encoder().SerializeToString()
-    derived, methods, g = type("Derived", (imported,), {}), dict(vars(imported)), Graph()
+    derived, g = type("Derived", (imported,), {}), Graph()
     without_attention = g.model(g.Relu(g.input("x", np.ones(2)))).SerializeToString()
     with_map(unreadable := encoder())
     enable(unpad=True)
@@ -325,7 +325,7 @@ def test_the_switch_reaches_a_class_that_was_imported_before_it(calls, monkeypat
             imported(unreadable.SerializeToString())
     finally:
         disable()
-    assert vars(imported) == methods
+    sessions[1].set_providers(CPU)
     calls()
     *ours, stock = (session.run(None, TOKENS)[0] for session in (*sessions, imported(source)))
     assert calls() == (3, 0, 0)

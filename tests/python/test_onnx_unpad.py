@@ -18,7 +18,7 @@ from onnxruntime.transformers.optimizer import optimize_model
 from support import python
 
 import headwise
-from headwise.onnxruntime import InferenceSession, convert
+from headwise.onnxruntime import InferenceSession, convert, disable, enable, library_path
 
 pytestmark = pytest.mark.usefixtures("fresh_warnings")
 LENGTH = 90
@@ -138,7 +138,8 @@ def test_a_profile_sees_sessions_and_their_padding():
     unpadded.run(None, encoder.g.feeds)
     calls = {(x.shape, x.kind): x.calls for x in found.shapes}
     assert calls == {("6,2,90,4", "ONNX Runtime, unpadded"): 2, ("6,2,90,4", "ONNX Runtime"): 1}
-    assert found.padding_share == pytest.approx((MASK == 0).sum() / (MASK.size + 2 * MASK.sum()))
+    assert found.padding_share == pytest.approx((MASK == 0).mean())
+    assert "skipped 67% of it" in text.getvalue()
     assert 0 < found.attention_share < 1 and "--unpad" in text.getvalue()
     assert not headwise.status(onnxruntime.InferenceSession(model)).served
 
@@ -246,6 +247,64 @@ def test_no_answer_lies_in_the_padding():
     np.testing.assert_allclose(ours, np.where(MASK, stock, -1e4), atol=1e-5)
 
 
+MASKINGS = {
+    "filled": lambda e, x: e.g.Where(e.g.Equal(e.weights, 0.0), -1e4, x),
+    "added": lambda e, x: e.g.Add(x, e.g.Mul(e.g.Sub(e.weights, 1.0), 1e4)),
+    "by the tokens": lambda e, x: e.g.Where(e.g.unsqueeze(e.g.Equal("input_ids", 0), 2), -1e4, x),
+    "and summed": lambda e, x: e.g.Add(e.g.Gather(MASKINGS["filled"](e, x), 0, axis=2), e.g.Gather(x, 1, axis=2)),
+    "and projected": lambda e, x: e.g.Add(e.g.MatMul(e.g.Mul(x, e.weights), e.normal(8, 2)), 1.0),
+}
+
+
+@pytest.mark.parametrize("masking", MASKINGS)
+def test_a_graphs_own_masking_of_its_result_stays(masking):
+    encoder = Encoder(between=lambda _, x: x)
+    encoder.g.feeds["input_ids"] *= MASK
+    ours, stock = encoder.results(MASKINGS[masking](encoder, encoder.x))
+    np.testing.assert_allclose(ours[MASK > 0], stock[MASK > 0], atol=1e-4)
+    # Where the mask is added, the stock result has the padding's own logit beside the −10,000.
+    np.testing.assert_allclose(ours[MASK == 0], stock[MASK == 0], rtol=1e-2)
+    assert "KeptTokens" in [node.op_type for node in encoder.fast.graph.node]
+
+
+def test_a_masked_result_that_is_quantized_keeps_the_padding():
+    encoder = Encoder()
+    quantized = encoder.g.DynamicQuantizeLinear(encoder.g.Add(encoder.x, encoder.weights), outputs=3)
+    with pytest.warns(headwise.FallbackWarning, match="quantizes what"):
+        np.testing.assert_allclose(*encoder.results(encoder.g.DequantizeLinear(*quantized)), atol=0.1)
+
+
+def test_each_model_that_keeps_its_padding_is_warned_of_once():
+    encoders = [(Encoder(), axis) for axis in (0, 1, 1)]
+    models = [e.g.model(e.g.ReduceMean(e.x, [axis])) for e, axis in encoders]
+    for opens in (InferenceSession, convert):
+        with pytest.warns(headwise.FallbackWarning, match="^Headwise cannot skip the padding in") as caught:
+            for model in models:
+                opens(model, unpad=True)
+        assert len(caught) == 2
+
+
+def test_the_status_of_a_converted_model_in_a_stock_session():
+    encoder, own = Encoder(), options()
+    own.register_custom_ops_library(library_path())
+    for unpad in (False, True):
+        model = convert(encoder.g.model(encoder.x), unpad=unpad).SerializeToString()
+        found = headwise.status(onnxruntime.InferenceSession(model, own))
+        assert (found.served, found.unpadded) == (True, unpad)
+
+
+def test_the_switch_outlasts_a_profile_and_a_session_outlasts_the_switch():
+    encoder = Encoder()
+    try:
+        with headwise.profile(io.StringIO()):
+            enable(unpad=True)
+        session = onnxruntime.InferenceSession(encoder.g.model(encoder.x).SerializeToString())
+    finally:
+        disable()
+    session.set_providers(["CPUExecutionProvider"])
+    assert not session.run(None, encoder.g.feeds)[0][MASK == 0].any()
+
+
 def convolved(e, x):
     swap = {"perm": [0, 2, 1]}
     return e.g.Transpose(e.g.Conv(e.g.Transpose(x, **swap), e.normal(8, 8, 3), pads=[1, 1]), **swap)
@@ -322,11 +381,12 @@ def test_a_pooled_result_as_wide_as_the_fixed_length_is_not_taken_for_tokens():
     )
 
 
-@pytest.mark.parametrize("shape", [(0, 5), (1, 1)])
+@pytest.mark.parametrize("shape", [(0, 5), (2, 0), (0, 0), (1, 1)])
 def test_the_smallest_batches(shape):
     encoder = Encoder()
     encoder.g.feeds |= batch(np.ones(shape, np.int64))
-    assert run(convert(encoder.g.model(encoder.x), unpad=True), encoder.g.feeds)[0].shape == (*shape, 8)
+    fast = convert(encoder.g.model(encoder.x, encoder.g.Mul(encoder.x, encoder.weights)), unpad=True)
+    assert [output.shape for output in run(fast, encoder.g.feeds)] == [(*shape, 8)] * 2
 
 
 def test_packed_attention_refuses_tokens_that_do_not_match():

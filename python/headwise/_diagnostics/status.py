@@ -1,5 +1,6 @@
 """headwise.status: finds the adapter that knows a model. It imports no host that the model does not come from."""
 
+from importlib.util import find_spec
 from typing import Any
 
 from .._engine.layer import MultiHeadAttention
@@ -29,6 +30,16 @@ def _of_module(model: Any) -> Status:
     return Status(is_served, with_host={part: "it is not converted, and the switch for the process is off"})
 
 
+def _of_session(session: Any) -> Status:
+    if find_spec("onnx_ir"):
+        from ..onnxruntime._session import status_of
+
+        if found := status_of(session):
+            return found
+    reason = "the session was not made by headwise.onnxruntime, nor under its enable(), and no converted model is found"
+    return Status(False, with_host={"attention": reason})
+
+
 def status(model: Any) -> Status:
     """Whether `model` is `served` and `unpadded`, and what stays `with_host` and why. It does not run the model.
 
@@ -39,8 +50,5 @@ def status(model: Any) -> Status:
     if "torch" in _packages(model) and hasattr(model, "modules"):
         return _of_module(model)
     if "onnxruntime" in _packages(model):
-        found: Status | None = model._headwise.status() if hasattr(model, "_headwise") else None
-        return found or Status(
-            False, with_host={"attention": "the session was not made by headwise.onnxruntime, nor under its enable()"}
-        )
+        return _of_session(model)
     raise TypeError(f"model is a {type(model).__name__}; expected a PyTorch module or an ONNX Runtime session")

@@ -11,6 +11,7 @@ class FallbackWarning(UserWarning):
     """A call was served by the framework's own attention, not by Headwise's kernels."""
 
 
+FALLS_BACK = "is falling back to the stock attention"
 _reported: set[str] = set()
 
 
@@ -23,12 +24,12 @@ def unknown_reason(arguments: Collection[str]) -> str | None:
     return f"the call has arguments that Headwise does not know: {', '.join(sorted(arguments))}" if arguments else None
 
 
-def report_fallback(reason: str, seconds: float = 0.0) -> None:
-    """Warn once for each reason, or raise if HEADWISE_STRICT=1. `seconds` is what the stock attention took."""
+def report_fallback(reason: str, seconds: float = 0.0, *, outcome: str = FALLS_BACK) -> None:
+    """Warn once for each text, or raise if HEADWISE_STRICT=1. `seconds` is what the stock attention took."""
     for profile in hooks.profiles:
         profile.note_fallback(reason, seconds)
     if is_strict():
         raise RuntimeError(f"Headwise cannot serve this call, and HEADWISE_STRICT forbids a fallback: {reason}")
-    if reason not in _reported:
-        _reported.add(reason)
-        warnings.warn(f"Headwise is falling back to the stock attention: {reason}", FallbackWarning, stacklevel=3)
+    if (message := f"Headwise {outcome}: {reason}") not in _reported:
+        _reported.add(message)
+        warnings.warn(message, FallbackWarning, stacklevel=3)

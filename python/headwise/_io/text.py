@@ -67,17 +67,19 @@ def read_text(path: Path, encoding: str | None = None, *, composes: bool = True)
         reading = from_bytes(data, cp_isolation=_UNICODE, threshold=math.inf, preemptive_behaviour=False).best()
         if reading is None:
             raise ValueError(f"{path} is not text in UTF-8: {_first_fault(data, 'utf-8')}. {_NAME_IT}")
-        text = str(reading)
+        text, used = str(reading), reading.encoding
     else:
         if data.startswith(codecs.BOM_UTF8) and not codecs.lookup(encoding).name.startswith("utf-8"):
             raise ValueError(f"{path} begins with the mark of UTF-8, so it is not {encoding}; leave out --encoding")
         try:
-            text = data.decode(encoding)
+            text, used = data.decode(encoding), encoding
         except UnicodeDecodeError:
             raise ValueError(f"{path} is not text in {encoding}: {_first_fault(data, encoding)}") from None
     text = (normalized if composes else _with_line_feeds)(text.removeprefix("\ufeff").rstrip("\x1a"))
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
+        if data.startswith(codecs.BOM_UTF8) or codecs.lookup(used).name.startswith(("utf-16", "utf-32")):
+            raise ValueError(f"{path} is not text: line {line} has a zero character (U+0000). Save it without those")
         raise ValueError(
             f"{path} is not text in {encoding or 'UTF-8'}: line {line} has a zero byte. Save it as UTF-8 without "
             "those or, if it is UTF-16 with no byte order mark, give --encoding utf-16-le or utf-16-be"

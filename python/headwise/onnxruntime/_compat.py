@@ -17,25 +17,19 @@ CPU_PROVIDER = "CPUExecutionProvider"
 OPEN = "_create_inference_session"
 # Bound now, since a program may put our class in its place.
 _HostsSession = onnxruntime.InferenceSession
-#: Of the methods that are replaced. None stands for one that the class inherited.
-_originals: dict[str, Callable[..., Any] | None] = {}
 
 
 class StockSession(_HostsSession):  # type: ignore[misc, valid-type]
-    """A session that `replace_methods` does not reach."""
+    """A session that `wrap_methods` does not reach."""
 
 
-def replace_methods(wrappers: Mapping[str, Callable[..., Any]]) -> None:
+def wrap_methods(wrappers: Mapping[str, Callable[..., Any]]) -> None:
     """Changes the class itself, and so also reaches subclasses and code that has imported it already.
 
-    Each wrapper gets the session, the method that it replaces, and the arguments. Earlier wrappers are taken off.
+    Each wrapper gets the session, the method that it replaces, and the arguments.
     """
-    for name in list(_originals):
-        delattr(_HostsSession, name)
-        if own := _originals.pop(name):
-            setattr(_HostsSession, name, own)
     for name, wrapper in wrappers.items():
-        _originals[name], original = vars(_HostsSession).get(name), getattr(_HostsSession, name)
+        original = getattr(_HostsSession, name)
         setattr(_HostsSession, name, wraps(original)(_wrapped(original, wrapper)))
 
 
@@ -46,10 +40,6 @@ def _wrapped(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Calla
         return wrapper(session, partial(original, session), *arguments, **settings)
 
     return method
-
-
-def has_replaced_methods() -> bool:
-    return bool(_originals)
 
 
 def source_of(session: Any) -> tuple[str | bytes, Any, bool]:

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import zlib
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from .._engine.fallback import report_fallback
+from .._engine.fallback import FALLS_BACK, report_fallback
 from .._io.files import StrPath, atomic_path
 from ._rewrite import rewrite
 from ._weights import all_graphs, copy_weights, locate, read_in, weight_files
@@ -26,6 +27,19 @@ def reason_for(error: Exception) -> str:
     if isinstance(error, CannotRewriteError):
         return str(error)
     return f"the model could not be rewritten ({type(error).__name__}: {str(error).strip()[:300]})"
+
+
+def label_of(source: Source) -> str:
+    """For a warning, which is given once for each text and so must tell models apart."""
+    if isinstance(source, (str, os.PathLike)):
+        return str(Path(source).absolute())
+    if isinstance(source, bytes):
+        checksum = zlib.crc32(source)
+    else:  # The whole may be too large to serialize.
+        checksum = 0
+        for part in (*source.graph.node, *source.graph.initializer):
+            checksum = zlib.crc32(part.SerializeToString(), checksum)
+    return f"the model with the checksum {checksum:08x}"
 
 
 def parse(source: Source) -> onnx.ModelProto:
@@ -100,8 +114,8 @@ def convert(model_or_path: Source, *, unpad: bool = False) -> onnx.ModelProto:
         reasons = rewrite(model, unpad=unpad).fallbacks()
         message = ir.to_proto(model)
     except Exception as error:
-        reasons, message = [reason_for(error)], read(model_or_path)
+        reasons, message = {reason_for(error): FALLS_BACK}, read(model_or_path)
     read_in(message)
-    for reason in reasons:
-        report_fallback(reason)
+    for reason, outcome in reasons.items():
+        report_fallback(reason, outcome=f"{outcome} in {label_of(model_or_path)}")
     return message

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx.defs import SchemaError, get_schema
 from onnx_ir.passes import common as passes
 
+from .._engine.fallback import FALLS_BACK
 from ._chains import rewrite_chain
 from ._graph import (
     MICROSOFT,
@@ -50,13 +51,14 @@ class Report:
     #: Why the padding is still computed, though it was to be left out.
     padding_reason: str | None = None
 
-    def fallbacks(self) -> list[str]:
+    def fallbacks(self) -> dict[str, str]:
+        """Each reason with its outcome."""
         if not (self.rewritten or self.present or self.left):
-            return [NO_ATTENTION]
-        reasons = [f"an attention block stays with ONNX Runtime, since {reason}" for reason in self.left]
-        return (
-            [*reasons, f"the model keeps its padding, since {self.padding_reason}"] if self.padding_reason else reasons
-        )
+            return {NO_ATTENTION: FALLS_BACK}
+        reasons = {f"an attention block stays with ONNX Runtime, since {reason}": FALLS_BACK for reason in self.left}
+        if self.padding_reason:
+            reasons[f"the model keeps its padding, since {self.padding_reason}"] = "cannot skip the padding"
+        return reasons
 
 
 @dataclass

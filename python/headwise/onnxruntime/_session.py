@@ -10,16 +10,18 @@ from typing import Any
 import onnx
 import onnxruntime
 
-from .._engine.fallback import report_fallback
+from .._engine.fallback import FALLS_BACK, report_fallback
 from .._engine.hosts import too_old_reason
 from .._engine.status import Status
 from . import _compat
 from ._compat import CPU_PROVIDER, copy_of
-from ._files import CannotRewriteError, Source, reason_for
+from ._files import CannotRewriteError, Source, label_of, parse, reason_for
 from ._library import library_path
+from ._node import DOMAIN
 from ._options import entry
 from ._prepare import prepare
 from ._rewrite import NO_ATTENTION, Report
+from ._weights import all_nodes
 
 #: Azure's runs none of a model's own operators.
 _CPU_PROVIDERS = (CPU_PROVIDER, "AzureExecutionProvider")
@@ -71,8 +73,8 @@ class Serving:
     #: Why the model was not even rewritten.
     failure: str | None = None
 
-    def fallbacks(self) -> list[str]:
-        return [self.failure] if self.failure else self.report.fallbacks()
+    def fallbacks(self) -> dict[str, str]:
+        return {self.failure: FALLS_BACK} if self.failure else self.report.fallbacks()
 
     def status(self) -> Status:
         report = self.report
@@ -90,9 +92,25 @@ class Serving:
 def report_fallbacks(session: Any) -> None:
     """Not while the session is being opened: ONNX Runtime would take a strict mode's error for a provider's."""
     if serving := getattr(session, "_headwise", None):
-        for reason in serving.fallbacks():
+        for reason, outcome in serving.fallbacks().items():
             if serving.expects_attention or reason != NO_ATTENTION:
-                report_fallback(reason)
+                report_fallback(reason, outcome=f"{outcome} in {label_of(_compat.source_of(session)[0])}")
+
+
+def _converted_report(session: Any) -> Report | None:
+    """Of a session on a model that came with our operators. None if it has none, or cannot be read any more."""
+    try:
+        kinds = [node.op_type for node in all_nodes(parse(_compat.source_of(session)[0])) if node.domain == DOMAIN]
+    except (OSError, ValueError, AttributeError):
+        return None
+    return Report(present=sum("Attention" in x for x in kinds), is_unpadded="KeptTokens" in kinds) if kinds else None
+
+
+def status_of(session: Any) -> Status | None:
+    """None for a stock session in whose model nothing of ours is found."""
+    found = session._headwise.status() if hasattr(session, "_headwise") else None
+    report = None if found and found.served else _converted_report(session)
+    return Status(True, report.is_unpadded) if report else found
 
 
 def _open_rewritten(session: Any, create: Callable[[], None], providers: Sequence[Any] | None, unpad: bool) -> Report:
@@ -134,7 +152,7 @@ def _open_as_given(session: Any, create: Callable[[], None], serving: Serving) -
                 create()
         except Exception:
             raise error from None
-        serving.report, serving.failure = Report(present=1), None
+        serving.report, serving.failure = _converted_report(session) or Report(present=1), None
 
 
 def open_session(

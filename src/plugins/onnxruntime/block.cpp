@@ -58,7 +58,7 @@ void call_engine(const Block& block, const View<const float>& bias, const Band& 
 void attend_any_size(Block block, View<const float> bias, const Band& band, const View<float>& lse) {
   const Index size = block.q.shape[columns_axis];
   std::vector<float> scores;
-  if (size == block.k.shape[columns_axis] && (size == 0 || size > most_head_size)) {
+  if (size == block.k.shape[columns_axis] && (size == 0 || size > max_head_size)) {
     require(!block.has_half_keys, "float16 keys have a head size of 0, or over 1,024");
     scores = scores_of(block, bias);
     bias = {.data = scores.data(), .rank = block.q.rank, .shape = block.q.shape};
@@ -72,10 +72,10 @@ void attend_any_size(Block block, View<const float> bias, const Band& band, cons
     block.softcap = 0;
   }
   const Index width = block.v.shape[columns_axis];
-  for (Index first = 0; first < width; first += most_head_size) {
+  for (Index first = 0; first < width; first += max_head_size) {
     Block part = block;
-    part.v.narrow(columns_axis, first, std::min(most_head_size, width - first), width);
-    part.output.narrow(columns_axis, first, std::min(most_head_size, width - first), width);
+    part.v.narrow(columns_axis, first, std::min(max_head_size, width - first), width);
+    part.output.narrow(columns_axis, first, std::min(max_head_size, width - first), width);
     (block.has_half_keys ? call_engine<Half> : call_engine<float>)(part, bias, band, lse);
   }
 }

@@ -79,11 +79,11 @@ void repeat_first_row(const Block& block) {
 
 /// Some rows at a time get their whole bias. The tables and thresholds must be one matrix each.
 void attend_densely(const Block& block) {
-  constexpr Index most_rows = 192;
+  constexpr Index max_rows = 192;
   const Index keys = block.keys();
-  std::vector<float> numbers(std::min(most_rows, block.queries()) * keys);
-  for (Index first = 0; first < block.queries(); first += most_rows) {
-    const Block rows = block.part(rows_axis, first, std::min(most_rows, block.queries() - first));
+  std::vector<float> numbers(std::min(max_rows, block.queries()) * keys);
+  for (Index first = 0; first < block.queries(); first += max_rows) {
+    const Block rows = block.part(rows_axis, first, std::min(max_rows, block.queries() - first));
     for (Index row = 0; row < rows.queries(); ++row) {
       for (Index key = 0; key < keys; ++key) numbers[row * keys + key] = rows.bias_at(row, key);
     }

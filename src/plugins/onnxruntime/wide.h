@@ -8,7 +8,7 @@
 
 namespace headwise::ort {
 
-inline constexpr Index most_head_size = 1024;
+inline constexpr Index max_head_size = 1024;
 
 /// The whole of softcap(scale · q·k) + bias, in the order [..., heads, queries, keys].
 [[nodiscard]] std::vector<float> scores_of(const Block& block, const View<const float>& bias);

@@ -53,14 +53,16 @@ def compare_onnx(path: Path, texts: Texts, rounds: int, announce: Announce) -> V
     tokenizer = next(
         (file for folder in path.absolute().parents[:2] if (file := folder / "tokenizer.json").is_file()), None
     )
-    takes_texts = tokenizer and _has_tokenizers() and any(x.name == "input_ids" for x in model.graph.inputs)
-    if texts.are_given and not takes_texts:
-        raise ValueError(
-            f"--texts needs the package tokenizers<1, an input named input_ids, and a tokenizer.json beside {path} "
-            "or in the folder above"
-        )
+    needs = {
+        "the model has no input named input_ids": any(x.name == "input_ids" for x in model.graph.inputs),
+        "there is no tokenizer.json beside it or in the folder above": tokenizer,
+        "the package tokenizers<1 is not installed": _has_tokenizers(),
+    }
+    missing = [lack for lack, is_met in needs.items() if not is_met]
+    if texts.are_given and missing:
+        raise ValueError(f"{path} cannot run on --texts, since {', and '.join(missing)}")
     with file_runner(path, mask) as stock, rewriting_runner(path, mask) as ours:
-        if tokenizer and takes_texts:
+        if tokenizer and not missing:
             batches, task = _tokenized(model, tokenizer, texts), f"ONNX Runtime runs {texts.describe_batches()}"
         else:
             announce("looking for inputs that the model takes")

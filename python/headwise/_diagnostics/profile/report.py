@@ -29,6 +29,8 @@ class Profile:
     fallbacks: dict[str, int] = field(default_factory=dict)
     #: Of the keys that attention was given, those that no query may see.
     padding_share: float = 0.0
+    #: Of the same keys, the padding that an unpadded ONNX Runtime session left out.
+    skipped_share: float = 0.0
 
     @property
     def attention_share(self) -> float:
@@ -50,7 +52,9 @@ class Profile:
         if any(x.kind.startswith("ONNX Runtime") for x in self.shapes):
             lines.append("To time an ONNX model against the stock session, run `headwise compare`.")
             advice = " In ONNX Runtime, unpad=True or `headwise exec --unpad` skips it."
-        advice *= self.padding_share > 0.1
+        advice *= self.padding_share - self.skipped_share > 0.1
+        if self.skipped_share:
+            advice = f" Headwise skipped {self.skipped_share / self.padding_share:.0%} of it.{advice}"
         return "\n".join([*lines, f"Padding was {self.padding_share:.0%} of the tokens.{advice}"])
 
     def _table(self) -> str:

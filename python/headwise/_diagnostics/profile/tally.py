@@ -74,7 +74,7 @@ class Tally:
         self._shapes: dict[tuple[str, str], Shape] = {}
         self._samples: dict[tuple[str, str], Sample | None] = {}
         self._fallbacks: Counter[str] = Counter()
-        self._bytes = self._keys = 0
+        self._bytes = self._keys = self._skipped_keys = 0
         self._hidden_keys = self._fallback_seconds = self._own_seconds = 0.0
 
     def note_fallback(self, reason: str, seconds: float = 0.0) -> None:
@@ -82,11 +82,14 @@ class Tally:
         self._fallback_seconds += seconds
 
     def note_session_call(self, call: Any) -> None:
-        kind = "ONNX Runtime, unpadded" if call.tokens < call.batch * call.keys else "ONNX Runtime"
+        skipped = call.batch * call.keys - call.tokens
+        kind = "ONNX Runtime, unpadded" if skipped else "ONNX Runtime"
         labels = _shape(call.batch, call.heads, call.key_heads, _lengths(call.queries, call.keys), call.size), kind
         shape = self._shapes.setdefault(labels, Shape(*labels))
         shape.calls, shape.seconds = shape.calls + 1, shape.seconds + call.seconds
-        self._hidden_keys, self._keys = self._hidden_keys + call.padding, self._keys + call.tokens
+        self._keys += call.tokens + skipped
+        self._hidden_keys += call.padding + skipped
+        self._skipped_keys += skipped
 
     def timed(self, call: Any, q: Tensor, k: Tensor, v: Tensor | None, options: Options) -> Any:
         def run(method: Callable[..., None], is_backward: bool, *args: Any) -> None:
@@ -123,6 +126,7 @@ class Tally:
         found.attention_seconds = sum(shape.seconds for shape in found.shapes) + self._fallback_seconds
         found.fallbacks = dict(self._fallbacks.most_common())
         found.padding_share = self._hidden_keys / max(self._keys, 1)
+        found.skipped_share = self._skipped_keys / max(self._keys, 1)
         for shape in found.shapes[:MOST_SHAPES] if compares else ():
             if sample := self._samples.get((shape.shape, shape.kind)):
                 from .replay import speedup

@@ -19,6 +19,7 @@ _MOST_DENSE_TABLES = 4
 #: Of the positions that a head may read in every sequence, whether or not they are padding.
 _MOST_POSITIONS = 8
 _KEEPING_ZEROS = ("Cast", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_EMBEDDINGS = ("Gather", "GatherBlockQuantized", "EmbedLayerNormalization")
 
 
 @dataclass
@@ -31,7 +32,7 @@ class Plan:
     #: The values that exist only for the kept tokens: those after an attention.
     #: Earlier ones can still be computed in full.
     partial: set[ir.Value] = field(default_factory=set)
-    #: Those of them that are needed in the padded shape, in the graph's order.
+    #: Those of them that are needed in the padded shape. A dict keeps their order the same in each run.
     unpacked: dict[ir.Value, None] = field(default_factory=dict)
     #: The positions that are kept in every sequence. Negative ones count from its end.
     positions: set[int] = field(default_factory=set)
@@ -143,6 +144,45 @@ def _note_step(plan: Plan, node: ir.Node, step: Step) -> None:
                 plan.partial.add(output)
 
 
+def _varies_along_length(value: ir.Value, layout: Layout) -> bool:
+    from_the_end = layout.index(Axis.LENGTH) - len(layout)
+    return [*[1] * len(layout), *(shape_of(value) or ())][from_the_end] != 1
+
+
+def _marked_values(graph: ir.Graph, plan: Plan, derived: set[ir.Value]) -> set[ir.Value]:
+    """Those in which the graph may set the padding apart: by the mask, by another input or by a test of the tokens."""
+    attentions = [node for node in plan.steps if is_our_attention(node)]
+    layers = _sources([argument(node, index) for node in attentions for index in range(3)])
+    marked = {value for value in graph.inputs if not value.is_initializer()}
+    if plan.tokens.dtype is not None and plan.tokens.dtype.is_floating_point():
+        marked.remove(plan.tokens)
+    for node in graph:
+        reads = marked.intersection(_reads(node))
+        if node.outputs[0] in plan.partial:
+            packed = plan.steps[node].packed.items()
+            reads &= {node.inputs[index] for index, own in packed if _varies_along_length(argument(node, index), own)}
+        if node.outputs[0] in layers:
+            reads -= derived  # Otherwise the residual sums would carry a mark through all later layers.
+        is_embedding = node.op_type in _EMBEDDINGS and (node.op_type != "Gather" or node.inputs[0] not in marked)
+        if reads and not (node.op_type == "Shape" or is_embedding or is_our_attention(node)):
+            marked.update(node.outputs)
+    return marked
+
+
+def _unpack_outputs(graph: ir.Graph, plan: Plan, marked: set[ir.Value]) -> None:
+    """From where the graph masks a result itself, its own nodes go on in the padded shape, and keep the masking."""
+    needed = set(graph.outputs)
+    for node in reversed(graph):
+        for value in (value for value in node.outputs if value in needed and value in plan.partial):
+            if value not in marked:
+                plan.unpacked[value] = None
+            elif node.op_type == "DynamicQuantizeLinear":
+                raise KeepPaddingError(f"{_describe(node)} quantizes what the model has put at the padding")
+            else:
+                plan.unpacked.pop(value, None)
+                needed.update(_reads(node))
+
+
 def analyse(model: ir.Model) -> Plan:
     """Raises `KeepPaddingError` if a result may depend on the padding in any other way than through attention."""
     graph = model.graph
@@ -183,5 +223,5 @@ def analyse(model: ir.Model) -> Plan:
         if derived.intersection(reads) or plan.partial.intersection(node.outputs):
             derived.update(node.outputs)
     _check_masks(plan, derived)
-    plan.unpacked |= dict.fromkeys(value for value in graph.outputs if value in plan.partial)
+    _unpack_outputs(graph, plan, _marked_values(graph, plan, derived) - masked)
     return plan

@@ -54,7 +54,8 @@ class _Packer:
         missing = len(layout) - len(shape_of(value) or ())
         whole = self._transpose(build.unsqueeze(value, *range(missing)) if missing else value, order)
         if value is not self._plan.tokens:  # Along an axis of size 1, every token reads entry 0.
-            places = build("Mod", places, build("Gather", build("Shape", whole), [0, 1]))
+            is_long = build("Greater", build("Gather", build("Shape", whole), [0, 1]), 1)
+            places = build("Mul", places, build.cast(is_long, INT64))
         return self._transpose(build("GatherND", whole, places), np.argsort(order).tolist())
 
     def _sum_and_norm(self, node: ir.Node, inputs: list[Input]) -> list[ir.Value]:
@@ -96,8 +97,10 @@ class _Packer:
         filling = _FILLINGS.get(str(value.name), 0) if value.is_graph_output() and not value.uses() else 0
         rows = build("Reshape", self._transpose(self._packed[value], order), [-1, *features])
         rows = build("Concat", np.full([1, *features], filling, value.dtype.numpy()), rows, axis=0)
-        flat = build("Reshape", self._kept, [-1])
-        numbers = build("Mul", build("Reshape", build("CumSum", flat, 0), self._sizes), self._kept)
+        # Without a Reshape to the batch's sizes, which would take a 0 among them for "copy this size".
+        within = build("CumSum", self._kept, 1)
+        before = build("CumSum", build.slice(within, 1, [-1], [np.iinfo(np.int64).max]), 0, exclusive=1)
+        numbers = build("Mul", build("Add", within, before), self._kept)
         return self._transpose(build("Gather", rows, numbers), np.argsort(order).tolist())
 
     def padded_shape(self, node: ir.Node, layout: Layout) -> ir.Value:
