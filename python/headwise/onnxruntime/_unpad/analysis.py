@@ -19,7 +19,7 @@ _MOST_DENSE_TABLES = 4
 #: Of the positions that a head may read in every sequence, whether or not they are padding.
 _MOST_POSITIONS = 8
 _KEEPING_ZEROS = ("Cast", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
-_EMBEDDINGS = ("Gather", "GatherBlockQuantized", "EmbedLayerNormalization")
+_EMBEDDINGS = ("Gather", "GatherBlockQuantized", "EmbedLayerNormalization", "QEmbedLayerNormalization")
 
 
 @dataclass
