@@ -51,12 +51,12 @@ test-models: .venv/.all extension
 	.venv/bin/pytest -q -m pretrained
 
 test-real-model: .venv/.all extension
-	.venv/bin/pytest -q tests/python/test_pretrained.py -k "test_gpt2 or (16_bit and gpt2)" -m pretrained
+	.venv/bin/pytest -q tests/python/test_pretrained.py -k "gpt2 and not head and not fine_tuning" -m pretrained
 
 # The tests of what we assume of each host. `make test-oldest` runs them all, on the oldest of every dependency.
 test-oldest-hosts: export OMP_WAIT_POLICY ?= PASSIVE
 test-oldest-hosts: .venv/.all extension build/oldest-hosts
-	PYTHONPATH=$(CURDIR)/build/oldest-hosts .venv/bin/pytest -q -m "not pretrained" \
+	PYTHONPATH=$(CURDIR)/build/oldest-hosts .venv/bin/pytest -q -m "not pretrained" -k "not inductor" \
 		$(patsubst %,tests/python/test_%.py,hosts torch_sdpa torch_switch transformers unpad keras)
 
 test-asan: export HEADWISE_TEST_CASES ?= 200

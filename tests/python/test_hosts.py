@@ -152,8 +152,10 @@ def test_a_misspelt_argument_is_an_error():
 
 
 @pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
-def test_a_replaced_kernel_leaves_a_new_keyword_to_the_stock_one():
+def test_a_replaced_kernel_leaves_a_new_keyword_to_the_stock_one(request):
     original, ours = torch.library.Library("later", "DEF"), torch.library.Library("later", "IMPL")
+    # If it were only collected, PyTorch 2.10 would still list its operator, and could compile nothing afterwards.
+    request.addfinalizer(original._destroy)
     original.define("fused(Tensor x, *, float? softcap=None) -> Tensor")
     original.impl("fused", lambda x, softcap=None: x + softcap, "CompositeExplicitAutograd")
     _choice.replace_kernel(ours, "later::fused", "CPU", lambda stock, x: -x)
