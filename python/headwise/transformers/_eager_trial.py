@@ -33,7 +33,7 @@ def mismatch(
     # A compiler may trace a call twice, and must then find the same path.
     if not torch.compiler.is_dynamo_compiling() and kind in verdicts:
         return verdicts[kind]
-    sizes = tuple(guard_scalar(int(x)) for x in (q.shape[1], v.shape[1], q.shape[3], v.shape[3]))
+    sizes = tuple(int(guard_scalar(int(x))) for x in (q.shape[1], v.shape[1], q.shape[3], v.shape[3]))
     settings: list[tuple[str, Any]] = [(name, x) for name, x in given.items() if x is None or isinstance(x, bool)]
     settings += [(name, guard_scalar(float(given[name]))) for name in ("scaling", "softcap") if name in names]
     axes = tuple((name, given[name].dim()) for name in _TENSORS if name in names)
@@ -107,7 +107,8 @@ def _differs(
         scores = torch.cat([scores, column], -1)
     expected = (scores.softmax(-1)[..., :_TOKENS] @ v.repeat_interleave(heads // key_heads, 1)).transpose(1, 2)
 
-    eager = eager_attention(type(module))
+    layer: type = type(module)
+    eager = eager_attention(layer)
     with torch.no_grad():
         found = eager(_stand_in(module, sinks), q, k, v, mask if is_masked else None, **given, dropout=0.0)[0]
     error = (found.reshape(expected.shape) - expected).abs()
