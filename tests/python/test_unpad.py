@@ -322,6 +322,7 @@ class AveragesItsPadding(hf.BertForMaskedLM):
             "depend on the padding.*convolution",
         ),
         (lambda: hf.ConvBertModel(hf.ConvBertConfig(**NARROW, embedding_size=32)).bfloat16(), "float32 first"),
+        (lambda: hf.XLNetModel(hf.XLNetConfig(vocab_size=100, d_model=16, n_layer=1, n_head=2, d_inner=16)), "mems"),
         (lambda: hf.FNetModel(hf.FNetConfig(**NARROW)), "takes no attention_mask"),
         (lambda: hf.BigBirdModel(hf.BigBirdConfig(**NARROW, **TOKENS, sep_token_id=3)), "original_full"),
         (lambda: MixesInItsLayers(copy.deepcopy(CONFIGS["bert"])), "depend on the padding: last_hidden_state"),

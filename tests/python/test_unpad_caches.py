@@ -93,6 +93,15 @@ def test_an_encoder_decoder_trains_without_the_padding_of_either_side(targets, m
     assert_same_gradients(*models)
 
 
+@torch.no_grad()
+def test_a_decoder_reads_the_padding_of_an_empty_row_as_in_the_stock_model():
+    sizes = {f"{x}_{size}": 2 for x in ("encoder", "decoder") for size in ("layers", "attention_heads", "ffn_dim")}
+    stock = hf.MvpModel(hf.MvpConfig(vocab_size=100, d_model=16, init_std=0.2, **sizes)).eval()
+    ours, inputs = unpad(copy.deepcopy(stock)), batch("an empty row") | {"decoder_input_ids": torch.full((3, 4), 7)}
+    with pytest.warns(UserWarning, match="a row has no real token"):
+        assert_close(ours(**inputs)[0], stock(**inputs)[0])
+
+
 @pytest.mark.parametrize("beams", [1, 2])
 def test_an_encoder_decoder_generates(beams):
     models = twins(hf.AutoModelForSeq2SeqLM, "t5", use_cache=True)

@@ -9,6 +9,7 @@ from model_checks import assert_close
 from test_unpad import CONFIGS, NARROW, assert_same_gradients, batch, span, tokens_seen, twins
 from torch import nn
 
+import headwise
 from headwise.transformers import unpad
 
 pytestmark = pytest.mark.usefixtures("free_calls")
@@ -54,6 +55,19 @@ def test_a_module_around_the_model_reads_the_stock_ends_and_pays_for_no_others(r
         assert sum(seen) == (shown.sum() + (~shown[:, 0]).sum() if is_packed else span(shown, from_first=False))
         assert torch.equal(ours.bert(**inputs)[0].any(-1), shown)
     assert_same_gradients(ours, stock)
+
+
+@pytest.mark.parametrize("read", [lambda _, x: x.mean(1), lambda _, x: {"mixed": x + x.roll(-1, 1)}])
+def test_a_module_that_reads_other_padding_is_refused_unchanged(read):
+    holder = Holder(read)
+    with pytest.raises(ValueError, match="cannot unpad Holder: it reads its model's outputs at the padding"):
+        unpad(holder)
+    assert not any("forward" in vars(x) for x in holder.modules()) and holder.training
+
+
+@pytest.mark.parametrize("read", [lambda _, x: x.flatten(0, 1), lambda _, x: x.mT, lambda _, x: x[:, 1:9].mean(1)])
+def test_a_module_may_rearrange_its_tokens_and_read_the_start_of_a_text(read):
+    assert "forward" in vars(unpad(Holder(read)).bert)
 
 
 def test_a_module_that_reads_no_end_sees_zeros():
@@ -118,6 +132,10 @@ def test_the_warning_for_left_padded_labels_names_the_first_real_token():
     inputs["labels"] = inputs["input_ids"].where(inputs["attention_mask"] == 1, -100)
     with pytest.warns(UserWarning, match="first real token"):
         assert_close(ours(**inputs).loss, stock(**inputs).loss)
+
+
+def test_the_status_says_when_groups_must_compute_the_padding(in_groups):
+    assert "padding on the right" in headwise.status(unpad(Last(copy.deepcopy(CONFIGS["bert"])))).with_host
 
 
 class PassesOn(hf.BertModel):

@@ -71,7 +71,7 @@ def attention_forward(
         attend, options = functools.partial(_with_sinks, attend, sinks), options._replace(sinks=None)
 
     if options.query_starts is not None:
-        output = attend(q, k, v, options, False)[0]
+        output = attend(q, k, v, options, False)[0].contiguous()
         unused = query.shape[2] - len(q)
         return (functional.pad(output, (0, 0, 0, 0, 0, unused)) if unused else output).unsqueeze(0), None
     if wants_maps:

@@ -30,6 +30,10 @@ def status_of(module: nn.Module) -> Status:
             with_host["attention"] = _loading.unsupported_reason(model) or f'it is not switched to "{NAME}"'
         if not isinstance(forward := installed_forward(model), ModelForward):
             with_host["padding"] = "the model has not been given to unpad"
+        elif forward.findings.packs and NAME in names:
+            ways.add("packing")
         else:
-            ways.add("packing" if forward.findings.packs and NAME in names else "groups")
+            ways.add("groups")
+            if forward.findings.pooling in ("final", "both ends") or -1 in forward.findings.ends:
+                with_host["padding on the right"] = "the model reads it, so those rows are computed whole"
     return Status(served, bool(ways), with_host, " and ".join(sorted(ways)) or None)

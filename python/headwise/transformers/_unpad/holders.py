@@ -1,7 +1,7 @@
 """Which ends of a padded batch the modules around a transformers model read.
 
-Their arguments are unknown, so they cannot be tried out. Their code is read instead, as bytecode, since a class that
-was typed at a prompt has no source.
+Their arguments may be unknown, so not all can be tried out. Their code is read as bytecode, since a class that was
+typed at a prompt has no source.
 """
 
 import dis

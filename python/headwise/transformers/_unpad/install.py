@@ -15,7 +15,7 @@ from .holders import ends_read, is_users
 from .packing import layers_of
 from .run import Findings
 from .split import NOT_PLAIN
-from .trial import PaddingIsReadError, takes, try_out, twin_of
+from .trial import PaddingIsReadError, holder_reads_padding, takes, try_out, twin_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -61,11 +61,24 @@ def unpad(model: Model) -> Model:
         except UnsupportedError as error:
             reason = f"{error}{_advice(model, part, error)}"
             raise ValueError(f"cannot unpad {type(part).__name__}: {reason}") from error.__cause__
+    if model not in parts and is_users(type(model).forward) and takes(model, "input_ids", "attention_mask"):
+        whole, unpadded = twin_of(model), twin_of(model)
+        for part in outermost_models(whole):
+            _install(part, [], Findings())
+        _install_all(outermost_models(unpadded), trials, ends)
+        if holder_reads_padding(whole, unpadded, parts[0]):
+            reason = "it reads its model's outputs at the padding, so leave those out there with attention_mask"
+            raise ValueError(f"cannot unpad {type(model).__name__}: {reason}")
+    _install_all(parts, trials, ends)
+    for part in parts:
+        _loading.review(part)
+    return model
+
+
+def _install_all(parts: list[PreTrainedModel], trials: list[tuple[list[str], Findings]], ends: set[int]) -> None:
     for part, (backbones, findings) in zip(parts, trials, strict=True):
         earlier = getattr(installed_forward(part), "findings", findings).ends
         _install(part, backbones, findings._replace(ends=tuple(ends.union(earlier))))
-        _loading.review(part)
-    return model
 
 
 def outermost_models(module: nn.Module) -> list[Any]:
@@ -118,7 +131,7 @@ def _mixers(model: nn.Module) -> Iterator[str]:
 def _unsupported_reason(backbone: Any) -> str | None:
     """What the trial could miss."""
     config = backbone.config
-    if getattr(config, "attention_type", None) == "block_sparse":
+    if any("BlockSparseAttention" in type(x).__name__ for x in backbone.modules()):
         return 'its sparse attention reads the last block of the padded batch; use attention_type="original_full"'
     for mixer in _mixers(backbone):
         if "norm" in mixer.rpartition(" is ")[2]:

@@ -51,29 +51,30 @@ class Joiner:
         #: By the id of the first group's tensor or cache. So one that is returned twice is still one.
         self.joined: dict[int, Any] = {}
 
-    def join(self, pieces: Sequence[Any]) -> Any:
+    def join(self, pieces: Sequence[Any], name: str = "an output") -> Any:
         """`pieces` has the same output of each group."""
         first = pieces[0]
         if isinstance(first, dict):
             output = copy.copy(first)
-            for name in first:
-                output[name] = self.join([x[name] for x in pieces])
+            for key in first:
+                output[key] = self.join([x[key] for x in pieces], key)
             return output
         if isinstance(first, (tuple, list)):
-            return tuple_like(first, [self.join(parts) for parts in zip(*pieces, strict=True)])
+            return tuple_like(first, [self.join(parts, name) for parts in zip(*pieces, strict=True)])
         if first is not None and id(first) not in self.joined:
             if isinstance(first, Cache) and is_joinable(first):
                 self.fill(empty_cache_like(first, self._config), pieces)
             else:
-                self.joined[id(first)] = self._tensor(pieces)
+                self.joined[id(first)] = self._tensor(pieces, name)
         return self.joined.get(id(first))
 
-    def _tensor(self, pieces: Sequence[Any]) -> Tensor:
+    def _tensor(self, pieces: Sequence[Any], name: str) -> Tensor:
         """One with three axes or more has an entry for each token, and a smaller one has one for each row."""
         first, shapes = pieces[0], [list(getattr(x, "shape", ())) for x in pieces]
         axes = 2 if len(shapes[0]) > 2 else 1
         if shapes != [[*x.columns.shape[:axes], *shapes[0][axes:]] for x in self._groups]:
-            raise UnsupportedError(f"it returns a {type(first).__name__} that is not for each row or for each token")
+            advice = "; turn use_mems_eval off in its config" if name == "mems" else ""
+            raise UnsupportedError(f"it returns {name}, which is not for each row or for each token{advice}")
         if axes == 1:
             return torch.cat(list(pieces))[self._row_order]
         tokens = torch.cat([*(x.flatten(0, 1) for x in pieces), first.new_zeros(1, *first.shape[2:])])

@@ -76,6 +76,8 @@ def _unsupported_reason(run: Run, real: Tensor) -> str | None:
     for caller in (x for x in run.outwards() if is_decoder or not x.model.config.is_encoder_decoder):
         if reason := padding_in_loss(caller.model, caller.arguments, caller.findings.label_shifts, real):
             return reason
+    if not is_decoder and not real.any(1).all() and any(x.model.config.is_encoder_decoder for x in run.outwards()):
+        return "a row has no real token, so the decoder reads its padding"
     flags = {x for x in (*arguments, *vars(model.config)) if x.startswith("output_")}
     for flag in sorted(flags - {"output_hidden_states", "output_attentions", "output_past"}):
         if arguments.get(flag, getattr(model.config, flag, None)) is True:

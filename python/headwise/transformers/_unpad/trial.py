@@ -5,7 +5,7 @@ import functools
 import inspect
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from types import MethodType
 from typing import Any, NoReturn, get_args
 
@@ -37,9 +37,9 @@ class PaddingIsReadError(UnsupportedError):
     """The model runs in groups, but with other results."""
 
 
-def twin_of(model: PreTrainedModel) -> PreTrainedModel:
+def twin_of(model: nn.Module) -> Any:
     """A copy for trials. It shares the weights, but has configs of its own, and none of the hooks."""
-    twin: PreTrainedModel = _twin(model, {}).eval()
+    twin = _twin(model, {}).eval()
     for config in (x for part in twin.modules() if isinstance(x := getattr(part, "config", None), PreTrainedConfig)):
         vars(config).update(output_hidden_states=False, output_attentions=False, output_router_logits=False)
         if getattr(config, "pad_token_id", 0) is None:  # A decoder's classifier takes no batch without one.
@@ -107,7 +107,7 @@ def _refuse(reason: str) -> NoReturn:
     raise UnsupportedError(reason)
 
 
-def takes(model: PreTrainedModel, *names: str) -> bool:
+def takes(model: nn.Module, *names: str) -> bool:
     """Whether it can be called with these keywords alone."""
     try:
         inspect.signature(type(model).forward).bind(model, **dict.fromkeys(names))
@@ -153,14 +153,20 @@ def _outputs(model: PreTrainedModel, inputs: Inputs, findings: Findings | None) 
     return results
 
 
+def _agree(expected: Tensor, actual: Tensor, dtype: torch.dtype) -> bool:
+    tolerance = 1e-4 if dtype.itemsize >= 4 else 4 * torch.finfo(dtype).eps
+    return expected.shape == actual.shape and bool(
+        ((expected - actual).abs() <= tolerance * expected.abs().max()).all()
+    )
+
+
 def _differing_output(model: Any, trials: list[tuple[Inputs, dict[str, Tensor]]], findings: Findings) -> str | None:
     """A hidden state comes first, if any differs."""
-    tolerance = 1e-4 if model.dtype.itemsize >= 4 else 4 * torch.finfo(model.dtype).eps
     differing = []
     for inputs, expected in trials:
         actual = _outputs(model, inputs, findings)
         for name, x in expected.items():
-            if x.shape != actual[name].shape or not ((x - actual[name]).abs() <= tolerance * x.abs().max()).all():
+            if not _agree(x, actual[name], model.dtype):
                 differing.append(name)
     return min(differing, key=lambda name: "hidden_state" not in name, default=None)
 
@@ -267,6 +273,43 @@ def _findings(twin: PreTrainedModel, may_pack: bool) -> Findings:
     )
 
 
+@contextmanager
+def _on_trial(model: PreTrainedModel) -> Iterator[None]:
+    device = "cpu" if model.device.type == "meta" else model.device.type
+    with torch.no_grad(), torch.random.fork_rng([]), torch.autocast(device, enabled=False), bypassed():
+        yield
+
+
+def _tensors_in(x: Any) -> list[Tensor]:
+    parts = x.values() if isinstance(x, dict) else x if isinstance(x, (tuple, list)) else ()
+    return [x] if isinstance(x, Tensor) else [y for part in parts for y in _tensors_in(part)]
+
+
+def holder_reads_padding(whole: nn.Module, unpadded: nn.Module, part: PreTrainedModel) -> bool:
+    """Whether these twins of a user's module around `part` disagree. False if they cannot be tried.
+
+    Its code may expect padding on the right, and texts of some length. The batch's length is a prime, which shows the
+    axes that run over tokens.
+    """
+    vocab_size, results = part.config.get_text_config().vocab_size, []
+    device = "cpu" if part.device.type == "meta" else part.device
+    real = torch.arange(37, device=device) < torch.tensor([[37], [29], [23]], device=device)
+    tokens = vocab_size // 4 + torch.arange(real.numel(), device=device).view_as(real) % (vocab_size // 4 + 1)
+    try:
+        for twin in (whole, unpadded):
+            with _on_trial(part):
+                results.append(_tensors_in(twin(input_ids=tokens.clone(), attention_mask=real.long())))
+    except Exception:
+        return False
+    for x, y in zip(*results, strict=False):
+        if x.shape[:2] == y.shape[:2] == real.shape:
+            x, y = x[real.to(x.device)], y[real.to(y.device)]
+        is_known = x.is_floating_point() and all(size % real.shape[1] for size in x.shape) and x.isfinite().all()
+        if is_known and not _agree(x, y, part.dtype):
+            return True
+    return False
+
+
 def try_out(twin: PreTrainedModel, may_pack: bool) -> Findings:
     """`twin` has been given the `forward` methods of an unpadded model.
 
@@ -274,9 +317,8 @@ def try_out(twin: PreTrainedModel, may_pack: bool) -> Findings:
         UnsupportedError: If running in groups changes its outputs at the real tokens, or fails.
     """
     _loading.mark_readers_of_padding(twin)
-    device = "cpu" if twin.device.type == "meta" else twin.device.type
     try:
-        with torch.no_grad(), torch.random.fork_rng([]), torch.autocast(device, enabled=False), bypassed():
+        with _on_trial(twin):
             return _findings(twin, may_pack)
     except UnsupportedError:
         raise
