@@ -63,7 +63,9 @@ class LayerForward(Forward):
     """Runs a layer on the real tokens alone, in a call that is packed."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        run = None if (is_compiling := torch.compiler.is_compiling()) else current_run.get()
+        # With gradients, this may be a checkpoint's second run of a packed call.
+        if is_compiling or not (torch.is_grad_enabled() or (run and run.to_pack)):
             return self.original(*args, **kwargs)
         return run_layer(self.module, _parameters(self.module.__class__), self.original, args, kwargs)
 
