@@ -160,7 +160,7 @@ void keep_visible_padding(const Block& block, const View<Index>& kept) {
     block.part(batch_axis, number, 1)
         .split([](int) { return true; },
                [&](const Block& head) { is_hidden = is_hidden && hides(head, tokens, padding); });
-    if (!is_hidden) std::fill_n(&kept.at(number, 0), kept.shape[columns_axis], 1);
+    if (!is_hidden) std::fill_n(kept.row(number), kept.shape[columns_axis], 1);
   }
 }
 

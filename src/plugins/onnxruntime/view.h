@@ -67,10 +67,9 @@ struct View {
     }
   }
 
-  /// The first matrix's.
-  [[nodiscard]] T& at(Index row, Index column) const {
-    return data[row * strides[full_rank - 2] + column * strides[full_rank - 1]];
-  }
+  /// Where a row of the first matrix starts. An empty tensor's data may be null.
+  [[nodiscard]] T* row(Index index) const { return data + index * strides[full_rank - 2]; }
+  [[nodiscard]] T& at(Index index, Index column) const { return row(index)[column * strides[full_rank - 1]]; }
 };
 
 inline constexpr int batch_axis = HEADWISE_MAX_RANK - 4, heads_axis = batch_axis + 1, rows_axis = batch_axis + 2,

@@ -52,7 +52,7 @@ void write_scores(const Block& tile, float* scores) {
   const View<const float>& bias = tile.tables[0];
   const auto keys = tile.k.as<const float>();
   for (Index key = 0; key < tile.keys(); ++key) {
-    const auto products = dot_products(rows, &keys.at(key, 0), tile.q.shape[columns_axis]);
+    const auto products = dot_products(rows, keys.row(key), tile.q.shape[columns_axis]);
     for (Index row = 0; row < tile.queries(); ++row) {
       double score = tile.scale * products[row];
       if (tile.softcap > 0) score = tile.softcap * std::tanh(score / tile.softcap);
