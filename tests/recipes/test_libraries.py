@@ -43,7 +43,7 @@ def test_sentence_transformers(tmp_path, monkeypatch):
     texts = [TEXTS[0] * 10, *TEXTS[1:] * 15]
     names["model"].encode(texts)
     lengths = [len(x) for x in stock.tokenizer(texts).input_ids]
-    assert seen == [(1, lengths[0]), (30, max(lengths[1:]))]
+    assert seen == [(1, sum(lengths))]
 
     exec(reranking, names)
     pairs = [("What is attention?", text) for text in TEXTS]
