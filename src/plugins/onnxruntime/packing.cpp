@@ -3,7 +3,6 @@
 #include <atomic>
 #include <deque>
 #include <exception>
-#include <mutex>
 #include <span>
 #include <vector>
 
@@ -86,7 +85,7 @@ struct SequenceJob {
   Block batch;
   std::span<const Sequence> sequences;
   std::atomic<std::size_t> next = 0;
-  std::once_flag has_failed;
+  std::atomic<bool> has_failed = false;
   std::exception_ptr failure;
 
   static void work(void* erased) {
@@ -96,7 +95,7 @@ struct SequenceJob {
         attend_sequence(job.batch, job.sequences[index]);
       }
     } catch (...) {
-      std::call_once(job.has_failed, [&] { job.failure = std::current_exception(); });
+      if (!job.has_failed.exchange(true)) job.failure = std::current_exception();
     }
   }
 };
