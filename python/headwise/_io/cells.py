@@ -21,13 +21,9 @@ def cell_text(value: Any) -> str:
     if hasattr(value, "tolist"):  # NumPy's arrays and scalars
         value = value.tolist()
     if isinstance(value, float):
-        return (
-            ""
-            if math.isnan(value)
-            else StoredNumber(repr(value).removesuffix(".0"))
-            if math.isfinite(value)
-            else str(value)
-        )
+        if math.isfinite(value):
+            return StoredNumber(repr(value).removesuffix(".0"))
+        return "" if math.isnan(value) else str(value)
     if isinstance(value, list | tuple):
         return " ".join(_SPACES.sub("_", cell_text(x)) if isinstance(x, str) else cell_text(x) for x in value)
     if value is None or type(value).__name__ in ("NAType", "NaTType"):  # pandas' missing values

@@ -145,8 +145,6 @@ class Reader:
         arguments = self.model, spec, layout, self.training, self.tokens
         if layout.is_text and spec.task == "each_token":
             return TaggingSource(*arguments)
-        return (
-            TranslationSource(*arguments)
-            if layout.is_text and spec.task == "encoder_decoder"
-            else TableSource(*arguments)
-        )
+        if layout.is_text and spec.task == "encoder_decoder":
+            return TranslationSource(*arguments)
+        return TableSource(*arguments)
