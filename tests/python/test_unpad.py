@@ -86,6 +86,22 @@ def assert_same_gradients(ours, stock):
             assert (x.grad - y.grad).abs().max() <= 1e-4 * y.grad.abs().max() + floor, name
 
 
+def assert_same_loss_and_gradients(auto_class, models, inputs):
+    is_pooled = auto_class is hf.AutoModelForSequenceClassification
+    inputs["input_ids"] *= inputs["attention_mask"]
+    labels = (
+        torch.tensor([0, 1, 1]) if is_pooled else (inputs["input_ids"] % 2).where(inputs["attention_mask"] == 1, -100)
+    )
+    outputs = [model(**inputs, labels=labels) for model in models]
+    assert_close(outputs[0].loss, outputs[1].loss)
+    real = slice(None) if is_pooled else inputs["attention_mask"].bool()
+    assert_close(outputs[0].logits[real], outputs[1].logits[real])
+    assert is_pooled or not outputs[0].logits[~real].any()
+    for output in outputs:
+        output.loss.backward()
+    assert_same_gradients(*models)
+
+
 @pytest.mark.parametrize("name", CONFIGS)
 @torch.no_grad()
 def test_layers_see_no_padding_around_a_text_and_give_the_padded_outputs(name, calls):
@@ -125,21 +141,9 @@ def test_layers_see_no_padding_around_a_text_and_give_the_padded_outputs(name, c
 )
 def test_tasks_have_the_same_loss_and_gradients(auto_class, name):
     models, inputs = twins(auto_class, name), batch()
-    is_pooled = auto_class is hf.AutoModelForSequenceClassification
-    inputs["input_ids"] *= inputs["attention_mask"]
-    labels = (
-        torch.tensor([0, 1, 1]) if is_pooled else (inputs["input_ids"] % 2).where(inputs["attention_mask"] == 1, -100)
-    )
     seen = tokens_seen(models[0])
-    outputs = [model(**inputs, labels=labels) for model in models]
+    assert_same_loss_and_gradients(auto_class, models, inputs)
     assert sum(seen) == span(inputs["attention_mask"])
-    assert_close(outputs[0].loss, outputs[1].loss)
-    real = slice(None) if is_pooled else inputs["attention_mask"].bool()
-    assert_close(outputs[0].logits[real], outputs[1].logits[real])
-    assert is_pooled or not outputs[0].logits[~real].any()
-    for output in outputs:
-        output.loss.backward()
-    assert_same_gradients(*models)
 
 
 @pytest.mark.parametrize("name", ["bert", "roberta", "distilbert", "modernbert", "deberta", "llama", "gpt2"])

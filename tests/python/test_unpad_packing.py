@@ -8,7 +8,16 @@ import pytest
 import torch
 import transformers as hf
 from model_checks import assert_close
-from test_unpad import CONFIGS, DECODERS, MASKS, UNSERVED, assert_same_gradients, batch, twins
+from test_unpad import (
+    CONFIGS,
+    DECODERS,
+    MASKS,
+    UNSERVED,
+    assert_same_gradients,
+    assert_same_loss_and_gradients,
+    batch,
+    twins,
+)
 
 import headwise
 import headwise.torch
@@ -58,19 +67,7 @@ def test_layers_see_only_real_tokens_and_give_the_padded_outputs(name, calls):
 )
 def test_tasks_have_the_same_loss_and_gradients(auto_class, name):
     models, inputs = twins(auto_class, name), batch()
-    is_pooled = auto_class is hf.AutoModelForSequenceClassification
-    inputs["input_ids"] *= inputs["attention_mask"]
-    labels = (
-        torch.tensor([0, 1, 1]) if is_pooled else (inputs["input_ids"] % 2).where(inputs["attention_mask"] == 1, -100)
-    )
-    outputs = [model(**inputs, labels=labels) for model in models]
-    assert_close(outputs[0].loss, outputs[1].loss)
-    real = slice(None) if is_pooled else inputs["attention_mask"].bool()
-    assert_close(outputs[0].logits[real], outputs[1].logits[real])
-    assert is_pooled or not outputs[0].logits[~real].any()
-    for output in outputs:
-        output.loss.backward()
-    assert_same_gradients(*models)
+    assert_same_loss_and_gradients(auto_class, models, inputs)
 
 
 @pytest.mark.parametrize("name", ["bert", "modernbert", "llama"])
