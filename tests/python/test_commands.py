@@ -3,9 +3,11 @@ import re
 from pathlib import Path
 
 import pytest
+import typer
 from support import python
 
 import headwise
+from headwise.cli import _app
 
 # The one that needs torchrun is tested with the ranks.
 EXAMPLES = [
@@ -171,3 +173,16 @@ def test_a_peer_that_fails_is_reported_beside_the_others(tmp_path):
     result = command("bench", "--shape", "1,2,16,8", "--rounds", 1, PYTHONPATH=str(tmp_path))
     assert "OpenVINO failed: no [b]libopenvino" in result.stdout
     assert "× the fastest peer" in result.stdout
+
+
+def test_the_help_groups_the_commands_and_gives_flags_no_value(cli):
+    def pages(command, *words):
+        yield cli(*words, "--help").out
+        for name, inner in getattr(command, "commands", {}).items():
+            yield from pages(inner, *words, name)
+
+    first, *others = pages(typer.main.get_command(_app))
+    assert re.search(r"Speed up your model.*compare.*llama.*Try and test Headwise.*demo", first, re.S)
+    assert "Commands" not in first, "a command is under no heading"
+    assert len(others) >= 20
+    assert not [page for page in (first, *others) if "<bool>" in page]

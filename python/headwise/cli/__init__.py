@@ -2,10 +2,11 @@
 
 import io
 import sys
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from .. import __version__
 from . import (
@@ -34,7 +35,23 @@ __all__ = ["main"]
 _INPUTS = {"text", "texts", "target", "clean", "corrupt", "answer", "against", "data", "image", "audio"}
 
 
+def _without_flag_types(parameters: list[Any]) -> list[Any]:
+    """Typer would print `<bool>` after each flag, as if it took a value."""
+    for parameter in parameters:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    return parameters
+
+
+class _Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_flag_types(super().get_params(ctx))
+
+
 class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_flag_types(super().get_params(ctx))
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         given = self.make_parser(ctx).parse_args(list(args))[2]
         for option in given:
@@ -43,29 +60,36 @@ class _Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
+_SPEED_UP = "Speed up your model"
+#: The commands under their headings in the help. The first heading also has `exec` and `llama`.
+_PANELS: dict[str, tuple[Callable[..., None], ...]] = {
+    _SPEED_UP: (_compare.compare, _onnx.onnx),
+    "Try and test Headwise": (_demo.demo, _check.check, _bench.bench),
+    "Look at attention heads, and remove them": (_inspect.inspect, _heads.heads, _heads.patch, _prune.prune),
+    "Train a small model from a .neural file": (_summary.summary, _train.train, _run.run, _export.export),
+    "Learn how attention works": (_worksheet.worksheet, _study.study),
+}
+#: For a command that starts a program, whose own options follow its name.
+_PASSES_ON = {"allow_interspersed_args": False}
+
 _app = typer.Typer(
-    no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+    cls=_Group,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (
-    _demo.demo,
-    _compare.compare,
-    _check.check,
-    _bench.bench,
-    _summary.summary,
-    _train.train,
-    _run.run,
-    _export.export,
-    _inspect.inspect,
-    _heads.heads,
-    _heads.patch,
-    _prune.prune,
-    _study.study,
-    _worksheet.worksheet,
-    _onnx.onnx,
-):
-    _app.command(cls=_Command)(_command)
-_app.command("exec", context_settings={"allow_interspersed_args": False})(_exec.execute)
-_app.add_typer(_llama.app, name="llama")
+for _panel, _commands in _PANELS.items():
+    for _command in _commands:
+        _app.command(cls=_Command, rich_help_panel=_panel)(_command)
+_app.command("exec", cls=_Command, context_settings=_PASSES_ON, rich_help_panel=_SPEED_UP)(_exec.execute)
+
+_llama_app = typer.Typer(
+    cls=_Group, no_args_is_help=True, help="Run the attention of Ollama, llama.cpp or whisper.cpp on Headwise."
+)
+_llama_app.command(cls=_Command, context_settings=_PASSES_ON)(_llama.run)
+_llama_app.command(cls=_Command)(_llama.path)
+_llama_app.command(cls=_Command)(_llama.build)
+_app.add_typer(_llama_app, name="llama", rich_help_panel=_SPEED_UP)
 
 
 def _print_version(wanted: bool) -> None:
@@ -78,7 +102,10 @@ def _print_version(wanted: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Exact multi-head attention."""
+    """Exact multi-head attention, which makes transformer models faster on a CPU.
+
+    To see what your own model gains, start with: headwise compare MODEL
+    """
 
 
 def main() -> None:

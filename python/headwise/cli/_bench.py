@@ -20,34 +20,49 @@ def bench(
     ] = None,
     shape: Annotated[
         list[str] | None,
-        typer.Option(help="BATCH,HEADS,LENGTH,SIZE, such as 1,32/8,2048,128 or 1,12,1x4096,64.", rich_help_panel=_OWN),
+        typer.Option(
+            metavar="<str>",
+            help="BATCH,HEADS,LENGTH,HEAD_SIZE, such as 1,12,2048,64. Write 32/8 for 32 heads on 8 key heads, "
+            "and 1x4096 for 1 query on 4,096 keys.",
+            rich_help_panel=_OWN,
+        ),
     ] = None,
-    causal: Annotated[bool, typer.Option("--causal", help="Hide later keys.", rich_help_panel=_OWN)] = False,
-    window: Annotated[int | None, typer.Option(min=1, help="Causal, on this many keys.", rich_help_panel=_OWN)] = None,
+    causal: Annotated[bool, typer.Option("--causal", help="Use a causal mask.", rich_help_panel=_OWN)] = False,
+    window: Annotated[
+        int | None, typer.Option(min=1, help="Use a causal sliding window of this many keys.", rich_help_panel=_OWN)
+    ] = None,
     dtype: Annotated[str, typer.Option(help="fp32, bf16, fp16 or fp64.", rich_help_panel=_OWN)] = "fp32",
-    backward: Annotated[bool, typer.Option("--backward", help="Time both passes.", rich_help_panel=_OWN)] = False,
+    backward: Annotated[
+        bool, typer.Option("--backward", help="Time the backward pass too.", rich_help_panel=_OWN)
+    ] = False,
     dropout: Annotated[float, typer.Option(min=0, max=0.99, help="The dropout rate.", rich_help_panel=_OWN)] = 0.0,
     model: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="For llama: a GGUF model of your own.")
     ] = None,
     depth: Annotated[
         list[int] | None,
-        typer.Option(min=1, max=1 << 20, help="For llama: tokens in the cache. 128, 2048 and 8192 by default."),
+        typer.Option(
+            min=1,
+            max=1 << 20,
+            metavar="<int>",
+            help="For llama: the tokens that are already in the cache. 128, 2048 and 8192 by default.",
+        ),
     ] = None,
     ggml: Annotated[
         Path | None,
-        typer.Option(exists=True, dir_okay=False, help="A libggml.so, as the peer in place of llama-cpp-python's."),
+        typer.Option(exists=True, dir_okay=False, help="Compare with this libggml.so instead of llama-cpp-python's."),
     ] = None,
     kind: Annotated[
-        list[str] | None, typer.Option(help="For ggml: the cache's type, such as float16 or q8_0. All by default.")
+        list[str] | None,
+        typer.Option(metavar="<str>", help="For ggml: the cache's type, such as float16 or q8_0. All by default."),
     ] = None,
     device: Annotated[str, typer.Option(help="cpu, or cuda for the GPU tables.")] = "cpu",
-    threads: Annotated[int | None, typer.Option(min=1, help="For Headwise and every peer.")] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Timings to take the median of.")] = 9,
+    threads: Annotated[int | None, typer.Option(min=1, help="How many threads each library uses.")] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="How many times to time each row. The median is shown.")] = 9,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     plot: Annotated[Path | None, typer.Option(help="Draw the ratios to this .png, .svg or .pdf file.")] = None,
 ) -> None:
-    """Time Headwise beside the installed peers and this machine's limits."""
+    """Time Headwise against PyTorch and the other libraries that are installed."""
     from .._diagnostics.bench import quantized, render, shapes, suite
 
     if device not in ("cpu", "cuda"):

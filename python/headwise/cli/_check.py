@@ -7,9 +7,14 @@ from ._output import console, print_json
 
 def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    hosts: Annotated[bool, typer.Option(help="Import each installed host, and test what is assumed of it.")] = True,
+    hosts: Annotated[
+        bool,
+        typer.Option(
+            help="Also test that Headwise works with the installed PyTorch, transformers, Keras and ONNX Runtime."
+        ),
+    ] = True,
 ) -> None:
-    """Print the build, the instruction set and the threads, and test the kernels and the installed hosts."""
+    """Test this installation, and print its version, instruction set and number of threads."""
     from .._diagnostics.machine import describe_machine
     from .._diagnostics.self_test import check_hosts, self_test
 

@@ -102,12 +102,17 @@ def _verdict_on(model: str, texts: "Texts", rounds: int) -> "Verdict":
 
 
 def compare(
-    model: Annotated[str, typer.Argument(help="A name on the Hugging Face hub, a folder, an .onnx or a .gguf file.")],
+    model: Annotated[str, typer.Argument(help="A name on the Hugging Face hub, a folder, or an .onnx or .gguf file.")],
     texts: Annotated[
-        Path | None, typer.Option(help="Your own texts, one on each line. A model that writes gets them as one prompt.")
+        Path | None,
+        typer.Option(
+            help="A file of your own texts, one on each line. A model that generates text reads them as one prompt."
+        ),
     ] = None,
-    encoding: Annotated[str | None, typer.Option(help="Of the texts, if they are not Unicode.")] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="The most timings to take the median of.")] = 5,
+    encoding: Annotated[
+        str | None, typer.Option(help="The encoding of --texts if it is not Unicode, such as cp1252.")
+    ] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Time the job at most this many times. The median is shown.")] = 5,
 ) -> None:
     """Run a model with and without Headwise, and say what you gain and how to switch."""
     from .._diagnostics.compare.texts import read_texts

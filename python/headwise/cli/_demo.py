@@ -12,11 +12,11 @@ def demo(
     prompt: Annotated[
         str, typer.Option(help="The text that GPT-2 continues.")
     ] = "The best way to learn mathematics is",
-    tokens: Annotated[int, typer.Option(min=1, max=512, help="How many tokens to generate.")] = 24,
-    rounds: Annotated[int, typer.Option(min=1, help="Timings to take the median of.")] = 7,
-    length: Annotated[int, typer.Option(min=1024, max=8192, help="The tokens of the long text.")] = 8192,
+    tokens: Annotated[int, typer.Option(min=1, max=512, help="How many tokens GPT-2 generates.")] = 24,
+    rounds: Annotated[int, typer.Option(min=1, help="How many times to time each job. The median is shown.")] = 7,
+    length: Annotated[int, typer.Option(min=1024, max=8192, help="How many tokens SmolLM2 reads.")] = 8192,
 ) -> None:
-    """Run GPT-2, MiniLM and SmolLM2 through Headwise and through the stock attention, and compare results and speed."""
+    """Run GPT-2, MiniLM and SmolLM2 with and without Headwise, and compare their results and speed."""
     require("transformers", "torch", "transformers")
     out = console()
     out.print("Loading GPT-2, all-MiniLM-L6-v2 and SmolLM2-135M. The first run downloads about 910 MB.")

@@ -31,12 +31,14 @@ def _switch_on(unpad: bool) -> None:
 
 
 def execute(
-    command: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="A program and its arguments.")],
+    command: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]", help="A Python file and its arguments.")],
     module: Annotated[bool, typer.Option("-m", help="SCRIPT names a module, as for python -m.")] = False,
-    profile: Annotated[bool, typer.Option("--profile", help="Report what attention cost, on stderr.")] = False,
-    unpad: Annotated[bool, typer.Option("--unpad", help="ONNX Runtime's sessions do no work on padding.")] = False,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="At the end, print to stderr how long attention took.")
+    ] = False,
+    unpad: Annotated[bool, typer.Option("--unpad", help="Make ONNX Runtime sessions skip padding tokens.")] = False,
 ) -> None:
-    """Run a Python program with its PyTorch and ONNX Runtime attention on Headwise."""
+    """Run a Python program, unchanged, with its PyTorch and ONNX Runtime attention on Headwise."""
     name = command[0]
     if not module and not Path(name).exists():
         raise FileNotFoundError(f"there is no script {name}; for a module, pass -m")

@@ -10,8 +10,8 @@ from ._output import Force
 
 def export(
     model_path: ModelPath,
-    to: Annotated[str, typer.Option(help="torch, keras or onnx.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="A .py or .onnx file, or a folder.")],
+    to: Annotated[str, typer.Option(help="The framework to export to: torch, keras or onnx.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .py file, .onnx file or folder to write.")],
     network: Network = "",
     seed: Seed = 0,
     force: Force = False,

@@ -19,8 +19,10 @@ from ._models import Network, files_of, is_gguf, is_ours, load_with_heads
 from ._output import console, print_json, progress_bar, require
 
 _TOP_HEADS = 8
-Output = Annotated[Path | None, typer.Option("--output", "-o", help="A .png, .svg or .pdf figure, or a .csv file.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print a list, with an entry for each head.")]
+Output = Annotated[
+    Path | None, typer.Option("--output", "-o", help="The .png, .svg or .pdf figure, or .csv file, to write.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, with an entry for each head.")]
 
 
 class Method(str, Enum):
@@ -99,13 +101,22 @@ def _score_ours(path: str, network: str, length: int | None, samples: int, seed:
 
 def heads(
     model: Annotated[
-        str, typer.Argument(help="A transformers model's name or folder, a GGUF file, or a model of ours.")
+        str,
+        typer.Argument(
+            help="A transformers model's name or folder, a GGUF file, a .neural file, or a model trained from one."
+        ),
     ],
     length: Annotated[
-        int | None, typer.Option(min=2, max=65536, help="The tokens in each of the two copies.", show_default="50")
+        int | None,
+        typer.Option(
+            min=2,
+            max=65536,
+            help="The length of a random sequence. The model reads it twice in a row.",
+            show_default="50",
+        ),
     ] = None,
-    samples: Annotated[int, typer.Option(min=1, max=256, help="How many random sequences.")] = 4,
-    seed: Annotated[int, typer.Option(min=0, help="Draws the tokens.")] = 0,
+    samples: Annotated[int, typer.Option(min=1, max=256, help="How many random sequences to try.")] = 4,
+    seed: Annotated[int, typer.Option(min=0, help="The seed for the random sequences.")] = 0,
     output: Output = None,
     as_json: AsJson = False,
     network: Network = "",
@@ -141,18 +152,28 @@ def heads(
 
 def patch(
     model: Annotated[str, typer.Argument(help="A transformers language model's name or folder.")],
-    clean: Annotated[str, typer.Option(help="A text that --answer should follow.")],
-    corrupt: Annotated[str, typer.Option(help="A text of as many tokens, that it should not.")],
-    answer: Annotated[str, typer.Option(help="The right token.")],
-    against: Annotated[str, typer.Option(help="The wrong token.")],
-    method: Annotated[Method, typer.Option(help="A run for each head, or an estimate from one.")] = Method.exact,
+    clean: Annotated[str, typer.Option(help="A text whose next token should be --answer.")],
+    corrupt: Annotated[str, typer.Option(help="A text with as many tokens, whose next token should not be --answer.")],
+    answer: Annotated[str, typer.Option(help="The right next token of --clean.")],
+    against: Annotated[str, typer.Option(help="A wrong next token, to compare --answer with.")],
+    method: Annotated[
+        Method, typer.Option(help="exact runs the model once for each head. attribution estimates from gradients.")
+    ] = Method.exact,
     position: Annotated[
-        list[int] | None, typer.Option(help="Patch only this token. −1 is the last.", show_default="all")
+        list[int] | None,
+        typer.Option(
+            metavar="<int>",
+            help="Patch only this position, where -1 is the last. It may be repeated.",
+            show_default="all",
+        ),
     ] = None,
     output: Output = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure how much of the answer each head carries, by giving the corrupt run that head's clean output."""
+    """Find the heads that produce an answer, by activation patching.
+
+    The model reads --corrupt while one head gives its output for --clean. A head scores high if that restores --answer.
+    """
     _check_output(output, model)
     if is_gguf(model):
         raise ValueError("the heads of a GGUF model can be seen but not changed; give patch its transformers model")

@@ -52,15 +52,23 @@ def _rollout(captured: Capture, position: int | None, sample: int) -> Any:
 
 def inspect(
     model: Annotated[
-        str, typer.Argument(help="A transformers model's name or folder, a GGUF file, or a model of ours.")
+        str,
+        typer.Argument(
+            help="A transformers model's name or folder, a GGUF file, a .neural file, or a model trained from one."
+        ),
     ],
     text: Annotated[
-        list[str] | None, typer.Option(help="The text to run it on. Two make a pair, as a query and a passage do.")
+        list[str] | None,
+        typer.Option(
+            metavar="<str>",
+            help="The text to run the model on. Give it twice for a pair, such as a query and a passage.",
+        ),
     ] = None,
     text_file: Annotated[
-        list[Path] | None, typer.Option(help="A file that holds a text. In a pair, it comes after a --text.")
+        list[Path] | None,
+        typer.Option(metavar="<path>", help="Read a text from this file. In a pair, it comes after a --text."),
     ] = None,
-    data: Annotated[Path | None, typer.Option(help="For a model of ours: a data file.")] = None,
+    data: Annotated[Path | None, typer.Option(help="For a .neural model: a data file to take the input from.")] = None,
     image: Annotated[Path | None, typer.Option(help="For a vision model: a picture.")] = None,
     audio: Annotated[Path | None, typer.Option(help="For a speech model: a WAV, FLAC, Ogg or MP3 file.")] = None,
     output: Annotated[
@@ -68,22 +76,36 @@ def inspect(
         typer.Option(
             "--output",
             "-o",
-            help="The page, a .png, .svg or .pdf figure, or a .csv of the statistics.",
+            help="The file to write: an .html page, a .png, .svg or .pdf figure, or a .csv of the statistics.",
             show_default="report.html, unless --json is given",
         ),
     ] = None,
     heads: Annotated[
-        list[str] | None, typer.Option(help="Heads to draw, or to embed in full past 256 tokens, such as 4.11,5.0.")
+        list[str] | None,
+        typer.Option(
+            metavar="<str>",
+            help="Heads as LAYER.HEAD, such as 4.11,5.0. A figure draws these, and a page of "
+            "over 256 tokens keeps their whole maps.",
+        ),
     ] = None,
     target: Annotated[
-        str | None, typer.Option(help="For an encoder-decoder: its decoder's text, in place of what it generates.")
+        str | None, typer.Option(help="For an encoder-decoder: the decoder's text. By default the model generates it.")
     ] = None,
-    rollout: Annotated[bool, typer.Option("--rollout", help="Give the figure, or --json, the rollout.")] = False,
+    rollout: Annotated[
+        bool,
+        typer.Option(
+            "--rollout", help="In the figure or the JSON, give the rollout: attention followed through all layers."
+        ),
+    ] = False,
     position: Annotated[
-        int | None, typer.Option(help="The token of the rollout.", show_default="a decoder's last, an encoder's first")
+        int | None,
+        typer.Option(
+            help="The position of the token whose rollout is shown.",
+            show_default="a decoder's last, an encoder's first",
+        ),
     ] = None,
-    sample: Annotated[int, typer.Option(min=0, help="Which sample of --data.")] = 0,
-    as_json: Annotated[bool, typer.Option("--json", help="Print each head's statistics.")] = False,
+    sample: Annotated[int, typer.Option(min=0, help="Which sample of --data to use, counting from 0.")] = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print each head's statistics as JSON.")] = False,
     network: Network = "",
     seed: Seed = 0,
     columns: Columns = "",
@@ -91,7 +113,7 @@ def inspect(
     encoding: Encoding = None,
     force: Force = False,
 ) -> None:
-    """Write one offline page that shows every attention head of a model."""
+    """Write an HTML page that shows what each attention head of a model attends to."""
     from .._io.text import read_text
 
     texts, files = list(text or ()), text_file or []

@@ -3,20 +3,15 @@ from typing import Annotated
 
 import typer
 
-app = typer.Typer(
-    no_args_is_help=True, help="Run the attention of Ollama, llama.cpp and other ggml programs on Headwise."
-)
-
 _Source = Annotated[
-    Path | None, typer.Option(help="Compile a back end for this llama.cpp tree, which your programs were built from.")
+    Path | None, typer.Option(help="The source folder of your llama.cpp. Headwise compiles a ggml back end for it.")
 ]
 
 
-@app.command()
 def build(source: _Source = None) -> None:
-    """Compile the ggml back end, for what preloading cannot reach, and print its path.
+    """Compile Headwise as a ggml back end, and print its path. You need it only where LD_PRELOAD does not work.
 
-    With no --source, it is for the installed llama-cpp-python.
+    Without --source, it is compiled for the installed llama-cpp-python.
     """
     from ..llama_cpp import _headers
     from ..llama_cpp._build import build_backend
@@ -27,9 +22,8 @@ def build(source: _Source = None) -> None:
     print(backend)
 
 
-@app.command(context_settings={"allow_interspersed_args": False})
 def run(
-    command: Annotated[list[str], typer.Argument(help="A program that uses ggml, and its arguments.")],
+    command: Annotated[list[str], typer.Argument(help="A program such as ollama or llama-server, and its arguments.")],
     source: _Source = None,
 ) -> None:
     """Run a program with Headwise's attention, such as: headwise llama run -- ollama serve"""
@@ -38,9 +32,8 @@ def run(
     exec_program(command, source)
 
 
-@app.command()
 def path() -> None:
-    """Print the path of the library to put in LD_PRELOAD."""
+    """Print the path of the library to put in LD_PRELOAD, for a service or a container."""
     from ..llama_cpp._preload import library_path
 
     print(library_path())

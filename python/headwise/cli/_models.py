@@ -9,16 +9,24 @@ from .._inspect.records import attention_nodes
 from .._io.files import FIGURE_SUFFIXES
 from .._models.model import Model
 
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A saved model, or a .neural file.")]
-Network = Annotated[str, typer.Option(help="Which network, if the file has several.", show_default=False)]
-Seed = Annotated[int, typer.Option(min=0, help="Draws the weights of a .neural file.")]
+ModelPath = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="A model that `headwise train` saved, or a .neural file.")
+]
+Network = Annotated[
+    str, typer.Option(help="The name of the network to use, if the .neural file defines several.", show_default=False)
+]
+Seed = Annotated[int, typer.Option(min=0, help="The seed for the random weights that a .neural file starts with.")]
 Columns = Annotated[
-    str, typer.Option(help="A table's columns to use, such as size,age,price: inputs, then label.", show_default=False)
+    str,
+    typer.Option(
+        help="The table's columns to use, such as size,age,price: first the inputs, then the label.", show_default=False
+    ),
 ]
 Label = Annotated[str | None, typer.Option(help="The table's column that holds the label.")]
-Sheet = Annotated[str | None, typer.Option(help="The workbook's sheet, if several hold a table.")]
+Sheet = Annotated[str | None, typer.Option(help="The sheet to read, if the .xlsx file has tables on several.")]
 Encoding = Annotated[
-    str | None, typer.Option(help="Of text files that are not Unicode, such as cp1252 for Western Excel's CSV.")
+    str | None,
+    typer.Option(help="The encoding of text files that are not Unicode, such as cp1252 for Western Excel's CSV."),
 ]
 DATA_FILES = "An .npz, .npy, .csv, .tsv, .xlsx, .jsonl, CoNLL or text file."
 

@@ -37,15 +37,24 @@ def _print_report(report: "Report") -> None:
 
 
 def onnx(
-    model: Annotated[Path, typer.Argument(help="An .onnx file.")],
+    model: Annotated[Path, typer.Argument(help="The .onnx file to convert.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .onnx file to write.")],
-    length: Annotated[int | None, typer.Option(min=1, help="Of the sample inputs. 512 by default, or less.")] = None,
-    inputs: Annotated[Path | None, typer.Option(help="An .npz file with inputs of your own, by name.")] = None,
-    unpad: Annotated[bool, typer.Option("--unpad", help="Also do no work on a batch's padding.")] = False,
-    check: Annotated[bool, typer.Option(help="Compare the result with the original, and time both.")] = True,
+    length: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="The tokens in each sample input. The default is 512, or fewer if the model needs that."
+        ),
+    ] = None,
+    inputs: Annotated[
+        Path | None, typer.Option(help="An .npz file with your own sample inputs, each under its name in the model.")
+    ] = None,
+    unpad: Annotated[bool, typer.Option("--unpad", help="Also make the model skip padding tokens.")] = False,
+    check: Annotated[
+        bool, typer.Option(help="Run both models on sample inputs, and compare their results and speed.")
+    ] = True,
     force: Force = False,
 ) -> None:
-    """Put Headwise's operator in the place of an ONNX model's attention."""
+    """Write a copy of an ONNX model whose attention runs on Headwise."""
     require("onnxruntime", "onnxruntime", "onnx_ir")
     from .._diagnostics.onnx_trial import convert, samples
     from .._diagnostics.onnx_trial.sessions import file_runner

@@ -20,7 +20,10 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from .._io.files import FIGURE_SUFFIXES, check_writable
 
 Force = Annotated[
-    bool, typer.Option("--force", help="Replace a file that you did not name, even if it may be your own work.")
+    bool,
+    typer.Option(
+        "--force", help="Overwrite files that the command names by itself, even if you wrote or changed them."
+    ),
 ]
 
 

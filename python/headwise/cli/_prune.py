@@ -24,20 +24,26 @@ _ROWS = 1024
 
 
 def prune(
-    model: Annotated[str, typer.Argument(help="A transformers model's name or folder, or a Headwise model's file.")],
+    model: Annotated[
+        str, typer.Argument(help="A transformers model's name or folder, or a model that `headwise train` saved.")
+    ],
     data: Annotated[
         Path, typer.Option(help="Data to rank the heads on. Labels are optional for a transformers model.")
     ],
     keep: Annotated[int, typer.Option(help="How many heads to keep, in the whole model.")],
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="The folder to write, or the file for a Headwise model.")
+        Path, typer.Option("--output", "-o", help="The folder to write, or the file for a .neural model.")
     ],
     rows: Annotated[
         int | None,
-        typer.Option(min=2, help="For a transformers model: the most rows to use.", show_default=str(_ROWS)),
+        typer.Option(
+            min=2, help="For a transformers model: use at most this many rows of --data.", show_default=str(_ROWS)
+        ),
     ] = None,
     network: Network = "",
-    seed: Annotated[int, typer.Option(min=0, help="Draws the rows, or the weights of a .neural file.")] = 0,
+    seed: Annotated[
+        int, typer.Option(min=0, help="The seed for choosing rows, or for a .neural file's random weights.")
+    ] = 0,
     columns: Columns = "",
     label: Label = None,
     sheet: Sheet = None,

@@ -89,7 +89,9 @@ def run(
     data: Annotated[Path | None, typer.Option(help=DATA_FILES)] = None,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="An .npy of outputs, or a .csv of predictions beside their rows."),
+        typer.Option(
+            "--output", "-o", help="An .npy file for the raw outputs, or a .csv file for each row with its prediction."
+        ),
     ] = None,
     text: Annotated[str | None, typer.Option(help="One text to predict for, or to generate from.")] = None,
     max_tokens: Annotated[
@@ -98,15 +100,19 @@ def run(
             min=0, max=_core.MAX_GENERATED_TOKENS, help="The most tokens to generate. With --text, 100 by default."
         ),
     ] = None,
-    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token, and more is bolder.")] = 0.0,
+    temperature: Annotated[
+        float, typer.Option(min=0, help="0 takes the likeliest token, and higher values sample more freely.")
+    ] = 0.0,
     network: Network = "",
-    seed: Annotated[int, typer.Option(min=0, help="Draws the weights of a .neural file, and generated tokens.")] = 0,
+    seed: Annotated[
+        int, typer.Option(min=0, help="The seed for sampling, and for the random weights of a .neural file.")
+    ] = 0,
     columns: Columns = "",
     label: Label = None,
     sheet: Sheet = None,
     encoding: Encoding = None,
 ) -> None:
-    """Run a model on data or on a text."""
+    """Predict with a trained model, or generate text with it."""
     if (data is None) == (text is None):
         raise ValueError("give either --data or --text")
     if output is not None:

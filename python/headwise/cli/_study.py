@@ -17,14 +17,23 @@ def _numbers(option: str, texts: list[str] | None, default: list[int]) -> list[i
 
 
 def study(
-    out: Annotated[Path, typer.Option("--out", "-o", help="The folder for the report, figures and baseline.")],
-    heads: Annotated[list[str] | None, typer.Option(help="Head counts.", show_default="1,2,4,8")] = None,
-    lengths: Annotated[list[str] | None, typer.Option(help="Sequence lengths.", show_default="10,20,40")] = None,
-    epochs: Annotated[int, typer.Option(min=1, max=1000, help="For each run.")] = 10,
-    seeds: Annotated[int, typer.Option(min=1, max=100, help="Runs of each set-up.")] = 3,
+    out: Annotated[
+        Path, typer.Option("--out", "-o", help="The folder to write the report, its figures and the baseline model to.")
+    ],
+    heads: Annotated[
+        list[str] | None, typer.Option(metavar="<str>", help="The numbers of heads to compare.", show_default="1,2,4,8")
+    ] = None,
+    lengths: Annotated[
+        list[str] | None,
+        typer.Option(metavar="<str>", help="The sequence lengths to compare.", show_default="10,20,40"),
+    ] = None,
+    epochs: Annotated[int, typer.Option(min=1, max=1000, help="How many epochs each model trains for.")] = 10,
+    seeds: Annotated[
+        int, typer.Option(min=1, max=100, help="How many times to train each model, with different seeds.")
+    ] = 3,
     force: Force = False,
 ) -> None:
-    """Run the shifted-copy experiment on heads, positions, length and pruning, and write a report."""
+    """Train tiny models to copy a shifted sequence, and report how heads, positions, length and pruning matter."""
     from .._lessons.study import commands, run_study
 
     grid = _numbers("--heads", heads, [1, 2, 4, 8]), _numbers("--lengths", lengths, [10, 20, 40])

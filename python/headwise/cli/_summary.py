@@ -44,11 +44,11 @@ def _print_tables(report: dict[str, Any]) -> None:
 
 
 def summary(
-    file: Annotated[Path, typer.Argument(help="A .neural file, or a saved model.")],
+    file: Annotated[Path, typer.Argument(help="A .neural file, which describes a network, or a saved model.")],
     network: Network = "",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Check a .neural network, and print its layers, shapes, wiring, parameters and the data that it needs."""
+    """Check a .neural file, and print the network's layers, shapes and parameters, and the data that it needs."""
     with file.open("rb") as stream:
         text = stream.read(_core.MAX_NETWORK_BYTES + 1)
     if _core.looks_like_safetensors(text):

@@ -38,27 +38,36 @@ def _starting_model(file: Path, output: Path, network: str, seed: int | None, re
 def train(
     file: Annotated[Path, typer.Argument(help="A .neural file, or a saved model to train further.")],
     data: Annotated[Path, typer.Option(help=DATA_FILES)],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The model's file, written after each epoch.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The model file to write. It is saved after each epoch.")
+    ],
     network: Network = "",
-    epochs: Annotated[int | None, typer.Option(min=1, help="In place of the network's own number.")] = None,
-    seed: Annotated[
-        int | None, typer.Option(min=0, help="For the weights, the order and dropout. 0 by default.")
+    epochs: Annotated[
+        int | None, typer.Option(min=1, help="Train for this many epochs, whatever the file says.")
     ] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Finish the run that the output file holds.")] = False,
-    validation: Annotated[Path | None, typer.Option(help="Data to use in place of validation_split.")] = None,
-    tokens: Annotated[str | None, typer.Option(help="Cut text into words or characters.")] = None,
+    seed: Annotated[
+        int | None, typer.Option(min=0, help="The seed for the first weights, shuffling and dropout. 0 by default.")
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Continue the interrupted run that is saved in the output file.")
+    ] = False,
+    validation: Annotated[
+        Path | None, typer.Option(help="A file of validation data, to use instead of validation_split.")
+    ] = None,
+    tokens: Annotated[str | None, typer.Option(help="How to split text into tokens: words or characters.")] = None,
     columns: Columns = "",
     label: Label = None,
     sheet: Sheet = None,
     plot: Annotated[
-        Path | None, typer.Option(help="The curves. By default, the output's name with .curves.png.")
+        Path | None,
+        typer.Option(help="Where to draw the learning curves. By default, the output's name with .curves.png."),
     ] = None,
     encoding: Encoding = None,
     force: Annotated[
         bool, typer.Option("--force", help="Replace an unfinished run, or a file of yours that has the curves' name.")
     ] = False,
 ) -> None:
-    """Train a network on your data, with no framework."""
+    """Train a network on your data. It needs neither PyTorch nor Keras."""
     check_writable(output, data, validation)
     if output.suffix == ".neural":
         raise ValueError(f"-o is {output}, which names a source file; a model's name usually ends in .safetensors")

@@ -20,33 +20,39 @@ def worksheet(
         ),
     ] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The xlsx file.", show_default="attention.xlsx")
+        Path | None, typer.Option("--output", "-o", help="The .xlsx file to write.", show_default="attention.xlsx")
     ] = None,
     tokens: Annotated[int | None, typer.Option(help="How many tokens.", show_default="3")] = None,
     text: Annotated[str | None, typer.Option(help="Words to label the rows with, or for --model to read.")] = None,
     matrix: Annotated[
         Path | None, typer.Option("--input", help="A CSV or xlsx file with a row for each token.")
     ] = None,
-    width: Annotated[int | None, typer.Option(help="The numbers in a token.", show_default="4")] = None,
+    width: Annotated[
+        int | None, typer.Option(help="How many numbers each token's vector has.", show_default="4")
+    ] = None,
     heads: Annotated[int | None, typer.Option(help="How many heads.", show_default="2")] = None,
-    kv_heads: Annotated[int | None, typer.Option(help="Grouped heads: how many key and value heads.")] = None,
-    causal: Annotated[bool, typer.Option("--causal", help="Hide later tokens.")] = False,
+    kv_heads: Annotated[
+        int | None, typer.Option(help="How many key and value heads, for grouped-query attention.")
+    ] = None,
+    causal: Annotated[bool, typer.Option("--causal", help="Let no token attend to later tokens.")] = False,
     context_tokens: Annotated[int | None, typer.Option(help="Cross-attention to this many other tokens.")] = None,
     context_text: Annotated[str | None, typer.Option(help="Cross-attention to these words.")] = None,
     context: Annotated[Path | None, typer.Option(help="Cross-attention to the rows of this file.")] = None,
     model: Annotated[Path | None, typer.Option(help="Take the weights from a saved model or .neural file.")] = None,
-    layer: Annotated[int | None, typer.Option(help="Which attention layer of --model.", show_default="0")] = None,
+    layer: Annotated[
+        int | None, typer.Option(help="Which attention layer of --model to show.", show_default="0")
+    ] = None,
     data: Annotated[Path | None, typer.Option(help="A data file for --model to read.")] = None,
-    sample: Annotated[int, typer.Option(help="Which sample of --data.")] = 0,
+    sample: Annotated[int, typer.Option(help="Which sample of --data to use, counting from 0.")] = 0,
     network: Network = "",
     exercise: Annotated[bool, typer.Option("--exercise", help="Leave steps blank, for a student to fill in.")] = False,
     solution: Annotated[bool, typer.Option(help="With --exercise: whether the file holds the answers.")] = True,
-    seed: Annotated[int, typer.Option(min=0, help="Draws the numbers.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="The seed for the random inputs and weights.")] = 0,
     sheet: Sheet = None,
     encoding: Encoding = None,
     force: Force = False,
 ) -> None:
-    """Write a spreadsheet of the whole calculation, in which every step is a live formula."""
+    """Write a spreadsheet that computes multi-head attention, with a live formula for every step."""
     if steps and not exercise:
         raise ValueError(f"{steps[0]!r} is taken as a step to leave blank, which needs --exercise; -o names the file")
     if model is not None:
