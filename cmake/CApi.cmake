@@ -32,6 +32,18 @@ function(headwise_install_pkg_config library_directory include_directory)
   install(FILES ${CMAKE_CURRENT_BINARY_DIR}/headwise.pc DESTINATION ${library_directory}/pkgconfig)
 endfunction()
 
+# Makes the source tree's package look like the wheel's to a C program. `target` is built after headwise_c.
+function(headwise_link_c_library target package)
+  set(to_headers ../../include)
+  configure_file(${PROJECT_SOURCE_DIR}/cmake/headwise.pc.in package/headwise.pc @ONLY)
+  # The linker opens the first name, and the program then asks for the second, which has the version.
+  add_custom_command(TARGET ${target} POST_BUILD
+    COMMAND ${CMAKE_COMMAND} -E make_directory ${package}/lib/pkgconfig
+    COMMAND ln -sf $<TARGET_LINKER_FILE:headwise_c> $<TARGET_FILE:headwise_c> ${package}/lib
+    COMMAND ${CMAKE_COMMAND} -E copy ${CMAKE_CURRENT_BINARY_DIR}/package/headwise.pc ${package}/lib/pkgconfig
+    COMMAND ln -sfn ../../include ${package}/include)
+endfunction()
+
 if(SKBUILD)
   # A wheel holds no symbolic links, so there the library has one name.
   install(TARGETS headwise_c DESTINATION headwise/lib)

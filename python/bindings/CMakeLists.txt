@@ -31,9 +31,8 @@ else()
     add_dependencies(_core headwise_preload)
     set(preload $<TARGET_FILE:headwise_preload>)
   endif()
+  headwise_link_c_library(_core ${package})
   add_custom_command(TARGET _core POST_BUILD
-    COMMAND ${CMAKE_COMMAND} -E make_directory ${package}/lib
-    COMMAND ln -sf $<TARGET_LINKER_FILE:headwise_c> $<TARGET_FILE:headwise_onnxruntime> ${preload} ${package}/lib
-    COMMAND ln -sfn ../../include ${package}/include
+    COMMAND ln -sf $<TARGET_FILE:headwise_onnxruntime> ${preload} ${package}/lib
     COMMAND ln -sfn ../../src/plugins ${package}/plugins)
 endif()
