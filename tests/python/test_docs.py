@@ -1,11 +1,13 @@
-"""Every snippet of the README and the docs runs. Small random models stand in for the pretrained ones."""
+"""Every snippet of the README and the docs runs, with no warning. Small random models stand in for pretrained ones."""
 
 import ast
 import inspect
+import os
 import re
 import shlex
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -14,30 +16,61 @@ import torch
 import torch.distributed as dist
 import transformers as hf
 from PIL import Image
-from support import python, qkv, require_program
+from support import qkv, require_program
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import headwise
 import headwise.torch
 import headwise.transformers
+from headwise.llama_cpp._preload import LIBRARY
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 GPT2, VIT = "openai-community/gpt2", "google/vit-base-patch16-224"
-RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+MINILM, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 NETWORK = "network N { input: (5,) layers: Embedding(9, 8) TransformerEncoder(num_heads=8, ff_dim=8) Output(9) }"
+#: Blocks that are read and not run.
+PROSE = {"text", "mermaid"}
+LANGUAGES = {"python", "sh", "cpp", "c", "cmake", "", "neural", "ini", "dockerfile", *PROSE}
+#: By page, what marks the snippets and commands that need more than .venv has. The named folders of tests/ run them.
+ELSEWHERE = {
+    "README.md": r"sentence_transformers",  # recipes
+    "recipes.md": r"",  # recipes
+    "llama.md": r"llama_cpp|llama build|--source|bench llama",  # llama
+    "onnxruntime.md": r"",  # onnxruntime
+    "cuda.md": r"^build/cuda/",  # It needs a GPU.
+}
+#: A script stands in for each, so the test shows that a command reaches the program, and not what the program does.
+PROGRAMS = ["ollama", "llama-server", "whisper-cli", "sd-cli", "sudo", "systemctl", "journalctl", "docker", "curl"]
+
+pytestmark = pytest.mark.filterwarnings("error")
 
 
-def snippets(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.S | re.M)
+def blocks(page):
+    """Their languages and their texts."""
+    found = re.findall(r"^( *)```(\w*)\n(.*?)^\1```$", page.read_text(), re.S | re.M)
+    return [(language, textwrap.dedent(code)) for _, language, code in found]
 
 
-def pages_with(language):
-    """tests/llama, tests/onnxruntime and tests/recipes run their own pages."""
-    pages = [
-        page for page in PAGES if snippets(page, language) and page.stem not in ("llama", "onnxruntime", "recipes")
-    ]
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+def snippets(page, *languages):
+    """Those that this file runs. Each line of a shell's block is one."""
+    found = [code for language, code in blocks(page) if language in languages]
+    if languages == ("sh",):
+        found = [line for line in "".join(found).replace("\\\n", "").splitlines() if shlex.split(line, comments=True)]
+    return [code for code in found if page.name not in ELSEWHERE or not re.search(ELSEWHERE[page.name], code)]
+
+
+def pages_with(*languages):
+    return pytest.mark.parametrize("page", [x for x in PAGES if snippets(x, *languages)], ids=lambda page: page.name)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_block_escapes_the_tests(page):
+    assert 2 * len(blocks(page)) == len(re.findall(r"^ *```", page.read_text(), re.M))
+    for language, code in blocks(page):
+        assert language in LANGUAGES
+        if language in PROSE:
+            assert not re.search(r"^(\$ )?(headwise|pip|make|python|sudo|import) ", code, re.M), "mark it sh or python"
 
 
 @pytest.fixture
@@ -49,8 +82,9 @@ def _files(cli):
     hf.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(GPT2)
     hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=3, n_embd=384, n_inner=8, n_layer=11, n_head=12)).save_pretrained(GPT2)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    hf.BertModel(hf.BertConfig(vocab_size=3, **sizes)).save_pretrained(RERANKER)
-    hf.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(RERANKER)
+    for name in (MINILM, RERANKER):
+        hf.BertModel(hf.BertConfig(vocab_size=3, **sizes)).save_pretrained(name)
+        hf.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="?").save_pretrained(name)
     hf.ViTModel(hf.ViTConfig(**sizes)).save_pretrained(VIT)
     Path(VIT, "preprocessor_config.json").write_text('{"image_processor_type": "ViTImageProcessor"}')
     Path("train.py").write_text("import torch; torch.nn.TransformerEncoderLayer(8, 2)(torch.ones(4, 1, 8))")
@@ -61,22 +95,63 @@ def _files(cli):
         np.savez(name, x=np.ones((4, 5), int), y=np.ones((4, 5), int))
 
 
-@pytest.mark.usefixtures("_files")
+@pytest.fixture
+def shell(tmp_path):
+    """Runs a line in bash, where `headwise` and `python` are those under test, and `PROGRAMS` do nothing."""
+    folder = tmp_path / "bin"
+    folder.mkdir()
+    own = {"python": f'exec "{sys.executable}" "$@"', "headwise": f'exec "{sys.executable}" -m headwise "$@"'}
+    for name, script in (dict.fromkeys(PROGRAMS, "") | own).items():
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o755)
+
+    def run(line):
+        environment = os.environ | {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
+        result = subprocess.run(["bash", "-ec", line], env=environment, capture_output=True, text=True, timeout=280)
+        assert result.returncode == 0, (line, result.stderr)
+        assert not re.search(r"Warning: |^(error|warning): ", result.stderr, re.M), (line, result.stderr)
+
+    return run
+
+
+@pytest.mark.usefixtures("_files", "in_process")
 @pages_with("sh")
-def test_commands(page, cli):
-    for line in "".join(snippets(page, "sh")).splitlines():
+def test_commands(page, cli, shell):
+    for line in snippets(page, "sh"):
         program, *arguments = shlex.split(line, comments=True)
-        if arguments[:1] == ["exec"]:  # It leaves the switch on.
-            assert python("-m", "headwise", *arguments).returncode == 0
-        elif program == "headwise":
+        # `exec` leaves the switch on, and `llama run` takes over its process.
+        if program == "headwise" and arguments[0] not in ("exec", "llama") and not {"|", ">"} & set(arguments):
             shorter = {"study": "--epochs 1 --seeds 1 --heads 4 --lengths 20", "train": "--epochs 1"}
             cli(*arguments, *shorter.get(arguments[0], "").split())
-        elif program == "python":
-            assert python(*arguments).returncode == 0
         elif program == "make":
             assert re.search(rf"^{arguments[0]}:", (ROOT / "Makefile").read_text(), re.M)
+        elif program == "pip":  # tools/test_packages.sh installs in each of these ways.
+            extras = (ROOT / "pyproject.toml").read_text().partition("optional-dependencies]")[2].partition("\n\n")[0]
+            for extra in re.findall(r"\w+", " ".join(re.findall(r"\[(.*?)\]", line))):
+                assert f"\n{extra} = " in extras
         else:
-            assert program.startswith("build/cuda/"), "it needs a GPU"
+            shell(line)
+
+
+@pages_with("", "neural")
+def test_networks(page):
+    for code in snippets(page, "", "neural"):
+        headwise.Model(code)
+
+
+@pages_with("ini", "dockerfile")
+def test_settings_name_the_preloaded_library(page):
+    for code in snippets(page, "ini", "dockerfile"):
+        (path,) = re.findall(r"LD_PRELOAD=([\w/.]+)", code)
+        assert Path(path).name == LIBRARY.name
+
+
+@pages_with("cmake")
+def test_cmake_is_that_of_a_built_project(page):
+    """tools/test_packages.sh builds these."""
+    projects = "".join((ROOT / x / "CMakeLists.txt").read_text() for x in ("tests/engine_alone", "examples/c"))
+    for line in "".join(snippets(page, "cmake")).splitlines():
+        assert line.partition("#")[0].strip().replace("(app ", "(example ") in projects
 
 
 def assert_signatures_are_current(code):
