@@ -31,7 +31,7 @@ MINILM, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-m
 NETWORK = "network N { input: (5,) layers: Embedding(9, 8) TransformerEncoder(num_heads=8, ff_dim=8) Output(9) }"
 #: Blocks that are read and not run.
 PROSE = {"text", "mermaid"}
-LANGUAGES = {"python", "sh", "cpp", "c", "cmake", "", "neural", "ini", "dockerfile", *PROSE}
+LANGUAGES = {"python", "sh", "cpp", "c", "cmake", "", "neural", "ini", "dockerfile", "csv", "json", "conll", *PROSE}
 #: By page, what marks the snippets and commands that need more than .venv has. The named folders of tests/ run them.
 ELSEWHERE = {
     "README.md": r"sentence_transformers",  # recipes
@@ -89,6 +89,8 @@ def _files(cli):
     Path(VIT, "preprocessor_config.json").write_text('{"image_processor_type": "ViTImageProcessor"}')
     Path("train.py").write_text("import torch; torch.nn.TransformerEncoderLayer(8, 2)(torch.ones(4, 1, 8))")
     Path("texts.txt").write_text("Mary John\nJohn Mary\n")
+    for name, text in re.findall(r"as in `(\S+)`:\n\n```\w+\n(.*?)```", (ROOT / "docs/data.md").read_text(), re.S):
+        Path(name).write_text(text)
     Image.new("RGB", (40, 30)).save("cat.jpg")
     headwise.Model(NETWORK).save("model.safetensors")
     for name in ("train", "test"):

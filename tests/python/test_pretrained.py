@@ -211,7 +211,7 @@ def test_smollm2_on_our_caches():
 
 @pytest.mark.pretrained
 def test_gpt2_has_the_published_heads(cli):
-    """docs/inspecting.md gives the sources."""
+    """docs/investigation.md gives the sources."""
 
     def leaders(rows, column, count, sign=1):
         return [f"{row['layer']}.{row['head']}" for row in sorted(rows, key=lambda row: -sign * row[column])[:count]]

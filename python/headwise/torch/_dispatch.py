@@ -1,4 +1,4 @@
-"""The one place that chooses how a call on tensors runs. docs/architecture.md has what each route costs."""
+"""The one place that chooses how a call on tensors runs. docs/architecture.md describes the routes."""
 
 from collections.abc import Callable
 from typing import Any
