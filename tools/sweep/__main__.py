@@ -17,26 +17,11 @@ from typing import Any
 import torch
 import transformers
 
-from . import compare, unpadding
+from . import compare, lists, unpadding
 from .compare import Outcome
 
 MODELS = Path(transformers.__file__).parent / "models"
 MOST_SECONDS, MOST_BYTES = 45, 8 << 30
-HEADING = f"""# Models of transformers {transformers.__version__}
-
-`make test-sweep` writes this page. It builds each model class with small random weights, and compares
-it with `eager`: padded and not, under a dispatch mode, compiled, and generating with a dynamic and a
-static cache. A model that takes images beside text is mostly run on text alone, and its vision model as
-a class of its own.
-
-"""
-UNPAD_HEADING = f"""# `unpad` on the models of transformers {transformers.__version__}
-
-`make test-sweep` writes this page. It builds each model class with small random weights, and compares the unpadded
-model with `eager` on right, left and scattered padding, on longer rows, and in `generate`. A family counts as unpadded
-if any of its classes is.
-
-"""
 
 
 class TookTooLong(BaseException):
@@ -74,32 +59,15 @@ def sweep_family(family: str, check: Callable[[Any], Outcome]) -> tuple[str, dic
     return family, outcomes
 
 
-def _verdict_of_family(outcomes: dict[str, Outcome]) -> str:
-    found = {x.verdict for x in outcomes.values()} - {"not built"}
-    if len(found) < 2:
-        return next(iter(found), "not built")
-    return next((x for x in ("wrong", "unpadded", "padded") if x in found), "served in part")
-
-
-def table(families: dict[str, dict[str, Outcome]], meanings: dict[str, str]) -> str:
-    counts = collections.Counter(x.verdict for outcomes in families.values() for x in outcomes.values())
-    by_verdict = collections.defaultdict(list)
-    for family, outcomes in sorted(families.items()):
-        if outcomes:
-            by_verdict[_verdict_of_family(outcomes)].append(family)
-    rows = [f"| {meaning} | {counts[x]} | {', '.join(by_verdict[x])} |" for x, meaning in meanings.items() if counts[x]]
-    return "| | Classes | Families |\n|---|--:|---|\n" + "\n".join(rows) + "\n"
-
-
 def main() -> int:
     parser = argparse.ArgumentParser("sweep")
     parser.add_argument("families", nargs="*", help="folders of transformers/models; all by default")
-    parser.add_argument("--table", type=Path, help="where to write the table of models")
+    parser.add_argument("--table", type=Path, help="where to write the list of classes")
     parser.add_argument("--no-compile", action="store_true")
     parser.add_argument("--unpad", action="store_true", help="check unpad instead")
     arguments = parser.parse_args()
     check = unpadding.compare if arguments.unpad else partial(compare.compare, compiles=not arguments.no_compile)
-    heading, meanings = (UNPAD_HEADING, unpadding.MEANINGS) if arguments.unpad else (HEADING, compare.MEANINGS)
+    page = lists.UNPADDED if arguments.unpad else lists.SERVED
     names = arguments.families or sorted({path.parent.name for path in MODELS.glob("*/modeling_*.py")} - {"auto"})
     if unknown := [name for name in names if not any((MODELS / name).glob("modeling_*.py"))]:
         parser.error(f"transformers has no family {unknown[0]}")
@@ -115,9 +83,9 @@ def main() -> int:
                     f"[{len(families)}/{len(names)}] {family} {name}: {outcome.verdict}. {outcome.detail}", flush=True
                 )
     counts = collections.Counter(x.verdict for outcomes in families.values() for x in outcomes.values())
-    print(", ".join(f"{counts[verdict]} {verdict}" for verdict in meanings))
+    print(", ".join(f"{counts[verdict]} {verdict}" for verdict in page.legend))
     if arguments.table is not None:
-        arguments.table.write_text(heading + table(families, meanings))
+        arguments.table.write_text(lists.page_text(page, families))
     # If no model could be built, nothing was checked.
     return 1 if counts["wrong"] or counts.total() == counts["not built"] else 0
 

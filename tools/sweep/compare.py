@@ -21,17 +21,10 @@ MOST_PARAMETERS = 120_000_000
 TOLERANCE = 1e-3
 #: The deviation of a layer's outputs, for inputs of deviation 1.
 GAIN = 1.2
-MEANINGS = {
-    "served": "Served",
-    "served in part": "Served in part: some classes or parts have attention of their own, and warn",
-    "left to eager": "Left to `eager`, with a warning: they have attention of their own, or none",
-    "not built": "Not checked: the sweep found no small model and inputs on which `eager` runs and is stable",
-    "wrong": "Wrong",
-}
 
 
 class Outcome(NamedTuple):
-    #: A key of the check's `MEANINGS`.
+    #: A key of the legend of the check's page, in lists.py.
     verdict: str
     detail: str = ""
 

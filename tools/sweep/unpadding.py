@@ -18,14 +18,6 @@ from headwise.transformers._unpad.run import PaddedRunWarning
 from .compare import GAIN, TOLERANCE, Outcome, difference, first_that_runs, is_chaotic, run, summary
 from .inputs import BATCH, LENGTH, padding
 
-MEANINGS = {
-    "unpadded": "Unpadded",
-    "padded": "Accepted, but the sweep's calls run on their padding, with a warning",
-    "refused": "Refused by `unpad`",
-    "not built": "Not checked: the sweep found no small model and padded batch on which `eager` runs and is stable",
-    "wrong": "Wrong",
-}
-
 
 def _longer(x: Any, times: int) -> Any:
     is_per_token = isinstance(x, torch.Tensor) and x.shape[:2] == (BATCH, LENGTH)
