@@ -48,6 +48,14 @@ check_pkg_config() {
   ./example_c
 }
 
+# Follows docs/c.md with the installed wheel.
+check_c_page() {
+  snippets() { sed -n "/^\`\`\`$1\$/,/^\`\`\`\$/{/^\`\`\`/!p}" "$root/docs/c.md"; }
+  snippets c >main.c
+  PATH=$work/venv/bin:$PATH sh -ec "$(snippets sh)"
+  test "$(./main)" = "0.33 0.67"
+}
+
 check_cpp_example() {
   rm -rf example
   cmake -S "$root/examples/cpp" -B example -G Ninja "$@"
@@ -65,7 +73,7 @@ tar -xf dist/*.tar.gz
 check_pip_install dist/*.whl
 check_every_kernel
 check_plugins
-check_pkg_config "$(echo "$work"/venv/lib/python*/site-packages/headwise/lib/pkgconfig)"
+check_c_page
 
 cmake --build "$root/build/dev" --target headwise headwise_engine headwise_models headwise_c headwise_onnxruntime
 cmake --install "$root/build/dev" --prefix prefix

@@ -38,6 +38,7 @@ ELSEWHERE = {
     "recipes.md": r"",  # recipes
     "llama.md": r"llama_cpp|llama build|--source|bench llama",  # llama
     "onnxruntime.md": r"",  # onnxruntime
+    "c.md": r"",  # python/test_c_page.py
     "cuda.md": r"^build/cuda/",  # It needs a GPU.
 }
 #: A script stands in for each, so the test shows that a command reaches the program, and not what the program does.
@@ -224,15 +225,6 @@ def test_cpp_compiles(page):
         headers = "#include <headwise/headwise.h>\n#include <headwise/cuda.h>\nusing namespace headwise;"
         command = [require_program("c++"), "-std=c++20", "-fsyntax-only", f"-I{ROOT}/include", "-xc++", "-"]
         subprocess.run(command, input=f"{headers} void f({given[page.name]}) {{{body}}}", text=True, check=True)
-
-
-@pages_with("c")
-def test_c_compiles(page):
-    for code in snippets(page, "c"):
-        headers = "#include <headwise/c_api.h>\n#include <stdio.h>\n"
-        source = f"{headers} void f(float* tokens, float* results, int heads, int length) {{{code}}}"
-        command = [require_program("cc"), "-std=c99", "-Werror", "-fsyntax-only", f"-I{ROOT}/include", "-xc", "-"]
-        subprocess.run(command, input=source, text=True, check=True)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
