@@ -193,7 +193,7 @@ def test_unpad_and_export(tmp_path):
     [
         ("T5Model", {"vocab_size": 50, "d_model": 8, "d_ff": 8, "num_layers": 1}, "an encoder and a decoder"),
         ("T5EncoderModel", {"vocab_size": 50, "d_model": 8, "d_ff": 8, "num_layers": 1}, "relative positions"),
-        ("MPNetModel", TEXT, "does not call registered attention"),
+        ("MPNetModel", TEXT, "lets Headwise replace"),
         ("GPTNeoXModel", TEXT, "do not lie one after another"),
         ("Olmo2Model", TEXT, "does not run with fewer heads"),
         ("Phi3Model", GROUPED, "neither three projections"),

@@ -206,7 +206,7 @@ def test_a_model_that_cannot_be_served_is_eager_with_one_warning_or_an_error(nam
         with torch.device("meta"):
             return model_class._from_config(model_class.config_class(), attn_implementation=implementation)
 
-    with pytest.warns(headwise.FallbackWarning, match="as under eager") as caught:
+    with pytest.warns(headwise.FallbackWarning, match="runs as eager") as caught:
         model = load()
     assert [x.category for x in caught].count(headwise.FallbackWarning) == 1
     assert {x.config._attn_implementation for x in model.modules() if isinstance(x, hf.PreTrainedModel)} == {"eager"}

@@ -76,7 +76,7 @@ def test_the_status_says_what_is_served_and_unpadded(name):
     assert (ours.served, ours.unpadded) == (name == "bert", True)
     assert ours.unpadded_by == ("packing" if name == "bert" else "groups") and f"by {ours.unpadded_by}." in str(ours)
     assert ours.with_host == ({} if name == "bert" else {"attention": stock.with_host["attention"]})
-    assert ("does not call registered attention" in str(stock)) == (name == "mpnet")
+    assert ("lets Headwise replace" in str(stock)) == (name == "mpnet")
 
 
 def test_the_trial_is_not_counted_even_under_the_switch(calls):

@@ -59,7 +59,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             stock = super().forward(
                 query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal, **unknown
             )
-            _tensors.fall_back(reason or "the head size is too large")
+            _tensors.fall_back(reason or f"the head size is over {_core.MAX_HEAD_SIZE}")
             return stock
         nested = query if query.is_nested else None
         if nested is not None:

@@ -33,9 +33,9 @@ def unsupported_reason(model: PreTrainedModel) -> str | None:
     if not any(map(is_caller, layers)):
         if replaced := sorted(x.__name__ for x in layers if "Attention" in x.__name__ and is_replaced(x)):
             return f"{subject} has had {replaced[0]}.forward replaced by code that Headwise cannot follow"
-        return f"{subject} does not call registered attention functions"
+        return f"{subject} has no attention that transformers lets Headwise replace"
     if any(layer in layers and not is_caller(layer) for table in _tables_of_layers(model) for layer in table.values()):
-        return f"{subject} picks attention layers of its own by name"
+        return f"{subject} chooses among attention classes of its own"
     # It builds its mask of those only under the names "eager" and "sdpa".
     if any(is_caller(x) and "block_indices" in vocabulary(x) for x in layers):
         return f"{subject} selects blocks of keys by index"
@@ -66,9 +66,9 @@ def review(model: PreTrainedModel) -> None:
     if reason := unsupported_reason(model):
         for part in switched:
             set_implementation(part.config, "eager")
-        report_fallback(f"{reason}, so it runs as under eager")
+        report_fallback(f"{reason}, so it runs as eager")
     elif _compat.PICKLING.holds() and (own := own_attention(model)):
-        report_fallback(f"in {type(model).__name__}, {' and '.join(own)} runs as under eager, and the rest on Headwise")
+        report_fallback(f"in {type(model).__name__}, {' and '.join(own)} runs as eager, and the rest on Headwise")
 
 
 def _is_part_of_another(model: PreTrainedModel) -> bool:
@@ -100,7 +100,7 @@ def _finish_and_review(post_init: Any, model: PreTrainedModel, /, *args: Any, **
 @_compat.SWITCH_ATTENTION
 def _switch_and_review(switch: Any, model: Any, /, attn_implementation: Any, *args: Any, **kwargs: Any) -> None:
     if attn_implementation == NAME and (reason := unsupported_reason(model)):
-        report_fallback(f"{reason}, so it stays as it was")
+        report_fallback(f"{reason}, so it keeps the attention that it had")
         return
     switch(model, attn_implementation, *args, **kwargs)
     # Older releases, such as 5.19, pass over parts that hold a copy of the config, as T5's stacks do.

@@ -259,7 +259,7 @@ const char* unsupported_reason(const Tensor& operation) {
   if (q.type != type::f32 || operation.type != type::f32) return "queries or results that are not f32";
   if (mask != nullptr && mask->type != type::f16) return "a mask that is not f16";
   if (std::max(k.ne[0], v.ne[0]) > max_head_size) return "a head size over 1,024";
-  if (!has_whole_rows(q) || !has_whole_rows(k) || !has_whole_rows(v)) return "rows whose numbers lie apart";
+  if (!has_whole_rows(q) || !has_whole_rows(k) || !has_whole_rows(v)) return "rows that are not contiguous";
   if (k.ne[1] == 0 || k.ne[1] != v.ne[1] || k.ne[2] != v.ne[2])
     return "no keys, or keys and values that differ in count";
   if (!broadcasts(k.ne[3], q.ne[3]) || !broadcasts(v.ne[3], q.ne[3])) return "a cache that some sequences share";

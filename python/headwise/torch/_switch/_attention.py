@@ -83,7 +83,7 @@ def _attention(
     if 0 in q.shape or 0 in k.shape or (not is_eager and (not is_unfused or torch.compiler.is_exporting())):
         return stock()
     if not _is_plainly_valid(q, k, v, attn_mask, is_causal, enable_gqa):
-        return declined("the shapes of q, k, v and the mask fit in an unusual way", stock) if is_unfused else stock()
+        return declined("q, k, v and the mask have an unusual mix of shapes", stock) if is_unfused else stock()
     is_trained = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     if reason := reason_to_decline(q, k, v, is_trained, not is_unfused):
         return declined(reason, stock)

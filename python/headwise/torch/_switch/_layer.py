@@ -61,7 +61,7 @@ def _multi_head_attention(
     if reason := reason_to_decline(sample, sample, sample, False):
         return declined(reason, stock)
     if need_weights and not is_strict():
-        return declined("PyTorch is faster when the weights are wanted too; pass need_weights=False if not", stock)
+        return declined("PyTorch is faster at returning the weights; pass need_weights=False if you need none", stock)
 
     q, k, v = functional.linear(tokens, input_weight, input_bias).unflatten(-1, (3, heads, -1)).unbind(-3)
     if query.is_nested:

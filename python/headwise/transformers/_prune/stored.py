@@ -51,7 +51,7 @@ def _load_and_remove(load: Any, /, *args: Any, **kwargs: Any) -> Any:
             try:
                 remove_listed_heads(part)
             except UnprunableError as error:
-                report_fallback(f"{type(part).__name__} cannot be cut, since {error}", outcome=_KEEPS)
+                report_fallback(f"{type(part).__name__} cannot drop them, since {error}", outcome=_KEEPS)
     return result
 
 

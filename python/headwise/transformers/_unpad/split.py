@@ -83,7 +83,7 @@ def _check_padding_is_unread(run: Run, real: Tensor) -> None:
         raise UnsupportedError("a row has no real token, so the decoder reads its padding")
     is_tower = arguments.get("input_ids") is not None  # Otherwise the images are among its embeddings.
     if is_tower and any(x.arguments.get("pixel_values") is not None for x in run.outwards()[1:]):
-        raise UnsupportedError("its head for a text and an image had no trial, and may read the padding")
+        raise UnsupportedError("it was not checked with images, and its head may then read the padding")
     flags = {x for x in (*arguments, *vars(model.config)) if x.startswith("output_")}
     for flag in sorted(flags - {"output_hidden_states", "output_attentions", "output_past"}):
         if arguments.get(flag, getattr(model.config, flag, None)) is True:
