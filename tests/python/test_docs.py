@@ -127,7 +127,7 @@ def test_commands(page, cli, shell):
             shorter = {"study": "--epochs 1 --seeds 1 --heads 4 --lengths 20", "train": "--epochs 1"}
             cli(*arguments, *shorter.get(arguments[0], "").split())
         elif program == "make":
-            assert re.search(rf"^{arguments[0]}:", (ROOT / "Makefile").read_text(), re.M)
+            assert re.search(rf"^([\w-]+ )*{arguments[0]}( [\w-]+)*:", (ROOT / "Makefile").read_text(), re.M)
         elif program == "pip":  # tools/test_packages.sh installs in each of these ways.
             extras = (ROOT / "pyproject.toml").read_text().partition("optional-dependencies]")[2].partition("\n\n")[0]
             for extra in re.findall(r"\w+", " ".join(re.findall(r"\[(.*?)\]", line))):
