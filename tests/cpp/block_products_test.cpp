@@ -1,8 +1,9 @@
-// A few rows on quantized keys and values, whose integers some processors multiply as bytes. Each row must stay far
-// within the contract's accuracy, on the data that scaling to integers finds hardest.
+// Up to 64 rows on quantized keys and values, which most processors multiply as integers. Each row must keep the
+// contract's accuracy, on the data that scaling to integers finds hardest.
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "cases.h"
@@ -32,7 +33,7 @@ class BlockProducts : public testing::TestWithParam<DType> {
     input = plain_case({{}, 1, 1, rows, key_count, channels, channels});
     input.k = in_blocks(input.k.shape, values_of(input.k));
     input.v = v = in_blocks(input.k.shape, values_of(input.v.value_or(input.k)));
-    input.backward = false;
+    input.lse = input.backward = false;
   }
 
   static std::byte* block_of(const MutableTensorView& view, Index row, Index block) {
@@ -45,6 +46,15 @@ class BlockProducts : public testing::TestWithParam<DType> {
     return worst_row_error(output(), run(input, reference::backend).at("output"), channels);
   }
 
+  /// Bytes and float32 are held to a tighter bound than the contract's, which 16-bit integers need.
+  [[nodiscard]] static double allowed(double tight) {
+    return cpu::product_for(DType::float16).instruction == cpu::Instruction::vpmaddwd ? contract : tight;
+  }
+
+  static constexpr double contract = 1e-3;
+  /// One for decode, and one for prefill.
+  static constexpr Index row_counts[] = {4, cpu::max_block_rows + 1};
+
   Case input;
   MutableTensorView v;
 };
@@ -53,26 +63,32 @@ INSTANTIATE_TEST_SUITE_P(Types, BlockProducts,
                          testing::Values(DType::q8_0, DType::q4_0, DType::q4_1, DType::q5_0, DType::q5_1,
                                          DType::iq4_nl));
 
-TEST_P(BlockProducts, EveryCountOfRowsHasTheAccuracyOfFloat32) {
-  for (const Index rows : std::initializer_list<Index>{1, 2, 3, 4, 5, 11, cpu::max_byte_rows}) {
+TEST_P(BlockProducts, EveryCountOfRowsIsAccurate) {
+  for (const Index rows : std::initializer_list<Index>{1, 2, 3, 4, 5, 11, cpu::max_block_rows}) {
     use_rows(rows);
     input.options = {.causal = true, .offset = key_count - 3 * rows};
-    EXPECT_LE(worst_row(), tolerance(DType::float32, false)) << rows << " rows";
-    input.backward = true;
+    EXPECT_LE(worst_row(), allowed(tolerance(DType::float32, false))) << rows << " rows";
+    input.lse = input.backward = true;
     EXPECT_EQ(mismatches(input, cpu::backend), "") << rows << " rows";
   }
+}
+
+TEST_P(BlockProducts, TheMostRowsWhoseKeysAreSplit) {
+  use_rows(cpu::max_split_rows);
+  input.options = {.causal = true, .offset = 230};
+  EXPECT_LE(worst_row(), contract);
 }
 
 TEST_P(BlockProducts, AQuerysLargeChannelLeavesItsSmallOnesTheirDigits) {
   for (int round = 0; round < 4; ++round) {
     alter(input.q, [](double x, Index, Index column) { return column == 40 ? x * 30 : x / 30; });
     alter(input.k, [&](double x, Index, Index column) { return column == 40 ? 0 : x * (round < 3 ? 30 : 1); });
-    EXPECT_LE(worst_row(), 1e-4) << "round " << round;
+    EXPECT_LE(worst_row(), allowed(1e-4)) << "round " << round;
   }
 }
 
 TEST_P(BlockProducts, HugeScoresMeetTheirMaximumInTheBackwardPass) {
-  use_rows(cpu::max_byte_rows);
+  use_rows(cpu::max_block_rows);
   input.options.scale = 1e9;
   EXPECT_LE(worst_row(), tolerance(DType::float32, false));
   input.backward = true;
@@ -87,7 +103,7 @@ TEST_P(BlockProducts, ManyEqualSmallWeightsBesideALargeOne) {
   for (const double lead : {11.1, 15.0, 16.7, 17.0}) {
     bias[0] = lead;
     input.options.bias = input.arrays.filled(DType::float32, {key_count}, bias);
-    EXPECT_LE(worst_row(), 1e-4) << "a lead of " << lead;
+    EXPECT_LE(worst_row(), allowed(1e-4)) << "a lead of " << lead;
   }
 }
 
@@ -98,16 +114,64 @@ TEST_P(BlockProducts, TinyWeightsBesideAValueOfZeros) {
   for (const double lead : {65.0, 75.0, 82.0}) {
     bias[0] = lead;
     input.options.bias = input.arrays.filled(DType::float32, {key_count}, bias);
-    EXPECT_LE(worst_row(), tolerance(DType::float32, false)) << "a lead of " << lead;
+    EXPECT_LE(worst_row(), allowed(tolerance(DType::float32, false))) << "a lead of " << lead;
   }
 }
 
-TEST_P(BlockProducts, ValuesThatCancelInOtherTiles) {
-  const Values old = values_of(v);
+TEST_P(BlockProducts, ValuesThatCancelInOtherSplits) {
   constexpr Index half = key_count / 2;
-  alter(input.q, [](double x, Index, Index) { return x / 100; });
-  alter(v, [&](double x, Index row, Index column) { return row < half ? x : -old[(row - half) * channels + column]; });
-  EXPECT_LE(worst_row(), 1e-4);
+  for (const Index rows : row_counts) {
+    use_rows(rows);
+    const Values old = values_of(v);
+    // Every third row weighs all the keys almost alike, and so its output is a hundredth of the others'.
+    alter(input.q, [](double x, Index row, Index) { return row % 3 == 0 ? x / 100 : x; });
+    alter(v,
+          [&](double x, Index row, Index column) { return row < half ? x : -old[(row - half) * channels + column]; });
+    EXPECT_LE(worst_row(), rows > cpu::max_block_rows ? contract : allowed(1e-4)) << rows << " rows";
+  }
+}
+
+TEST_P(BlockProducts, ValuesThatCancelByAThousandTimesAreAsAccurateAsInFloat32) {
+  alter(input.q, [](double x, Index, Index) { return x / 1000; });
+  constexpr Index half = key_count / 2;
+  std::memcpy(block_of(v, half, 0), block_of(v, 0, 0), bytes_of_blocks(GetParam(), half * channels));
+  for (Index block = 0; block < half * channels / block_size; ++block) {
+    block_of(v, half, block)[1] ^= std::byte{0x80};
+    if (find_format(GetParam())->has_minimum) block_of(v, half, block)[3] ^= std::byte{0x80};
+  }
+  EXPECT_LE(worst_row(), 3e-4);
+}
+
+// Such numbers have the largest norms that their scales allow, so nothing but the true norm bounds their errors.
+TEST_P(BlockProducts, NumbersOfOneMagnitude) {
+  for (const Index rows : row_counts) {
+    for (const double magnitude : {1.0, 8.0}) {
+      use_rows(rows);
+      alter(input.k, [&](double x, Index, Index) { return std::copysign(magnitude, x); });
+      alter(v, [](double x, Index, Index) { return std::copysign(1.0, x); });
+      EXPECT_LE(worst_row(), contract) << rows << " rows, keys of " << magnitude;
+    }
+  }
+}
+
+TEST_P(BlockProducts, OneChannelOfTheValuesDwarfsTheRest) {
+  for (const Index rows : row_counts) {
+    for (const double factor : {6.0, 100.0}) {
+      use_rows(rows);
+      alter(v, [&](double x, Index, Index column) { return column == 70 ? x * factor : x; });
+      EXPECT_LE(worst_row(), contract) << rows << " rows, " << factor << " times";
+    }
+  }
+}
+
+TEST_P(BlockProducts, AHugeBiasGetsTheScoresThatTheBackwardPassComputes) {
+  for (const Index rows : row_counts) {
+    use_rows(rows);
+    input.options = {.bias = input.arrays.filled(DType::float32, {key_count}, Values(key_count, -3e7)), .scale = 0.25};
+    const Values rounded = output();
+    input.lse = true;
+    EXPECT_LE(worst_row_error(rounded, output(), channels), 1e-5) << rows << " rows";
+  }
 }
 
 TEST_P(BlockProducts, OneLargeValueCostsNothingToRowsThatCannotSeeIt) {
@@ -115,7 +179,7 @@ TEST_P(BlockProducts, OneLargeValueCostsNothingToRowsThatCannotSeeIt) {
   Values before = output();
   const Values large(channels, 5e4);
   std::memcpy(block_of(v, key_count - 1, 0), in_blocks({channels}, large).data, block_bytes(GetParam()));
-  EXPECT_LE(worst_row(), tolerance(DType::float32, false));
+  EXPECT_LE(worst_row(), allowed(tolerance(DType::float32, false)));
   Values after = output();
   before.resize(6 * channels), after.resize(6 * channels);
   EXPECT_TRUE(same_bits(before, after));
@@ -130,7 +194,7 @@ TEST_P(BlockProducts, BlocksThatNoQuantizerWrites) {
       if (row % 140 == 0) block[1] ^= std::byte{0x80};
     }
   }
-  EXPECT_LE(worst_row(), tolerance(DType::float32, false));
+  EXPECT_LE(worst_row(), allowed(tolerance(DType::float32, false)));
 }
 
 TEST_P(BlockProducts, TheLargestIntegersOverflowNoSum) {
@@ -147,7 +211,7 @@ TEST_P(BlockProducts, TheLargestIntegersOverflowNoSum) {
     alter(input.q, [](double, Index row, Index column) {
       return 0.01 * (column == 0 ? 1 : (row % 2 == 0 ? -4'096'128 : 4'095'871) / 4'161'400.0);
     });
-    EXPECT_LE(worst_row(), 2e-5) << byte;
+    EXPECT_LE(worst_row(), allowed(2e-5)) << byte;
   }
 }
 
@@ -176,7 +240,7 @@ TEST_P(BlockProducts, QueriesAtTheEndsOfTheirRange) {
   for (const double number : {0.0, 1e-36, 1e23, 1e34, infinity, not_a_number}) {
     alter(input.q, [](double x, Index row, Index) { return row == 2 ? 0 : x; });
     alter(input.q, [&](double x, Index row, Index column) { return row == 2 && column == 3 ? number : x; });
-    EXPECT_LE(worst_row(), tolerance(DType::float32, false)) << number;
+    EXPECT_LE(worst_row(), allowed(tolerance(DType::float32, false))) << number;
   }
 }
 

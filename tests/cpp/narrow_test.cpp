@@ -59,6 +59,14 @@ TEST_P(Narrow, LongQueriesAndKeys) {
   }
 }
 
+// Rounded alike, their errors would add up where the values themselves cancel.
+TEST_P(Narrow, ValuesWithOnlyTwoLevels) {
+  for (const double level : {0.9995, 0.997, 0.99}) {
+    alter(v, [&](double x, Index, Index) { return x > 0 ? level : -1; });
+    expect_accurate_rows();
+  }
+}
+
 TEST_P(Narrow, OneLargeValueCostsNothingToRowsThatCannotSeeIt) {
   input.options.causal = true;
   Values before = output();

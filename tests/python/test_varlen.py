@@ -64,6 +64,24 @@ def test_sequences_share_pages_and_read_nothing_past_their_length(kind, path):
     assert paged.isfinite().all() and not paged[3].any()
 
 
+def test_rows_that_are_computed_twice_have_the_bits_of_a_lone_call():
+    q, k, v = torch.randn(43, 2, 32), torch.randn(1800, 1, 32), torch.randn(1800, 1, 32)
+    q[::2] /= 1000
+    v[300:600], v[1500:] = -v[:300], -v[1200:1500]
+    starts = [0, 3, 11, 43]
+
+    def attend(first, end):
+        keys, rows = slice(600 * first, 600 * end), torch.tensor(starts[first : end + 1])
+        blocks = quantize(k[keys], "q8_0"), quantize(v[keys], "q8_0")
+        return varlen_attention(q[rows[0] : rows[-1]], *blocks, rows - rows[0], torch.arange(len(rows)) * 600)
+
+    ragged = attend(0, 3)
+    assert torch.equal(ragged, torch.cat([attend(index, index + 1) for index in range(3)]))
+    numbers = [quantize(x, "q8_0").dequantize().double() for x in (k, v)]
+    exact = varlen_attention(q.double(), *numbers, starts, [0, 600, 1200, 1800])
+    assert ((ragged - exact).norm(dim=-1) / exact.norm(dim=-1)).max() < 1e-3
+
+
 def test_more_sequences_than_are_planned_at_once():
     q, k, v = (torch.randn(1300, 3, 2, 8, requires_grad=True) for _ in "qkv")
     ragged = varlen_attention(*(x.flatten(0, 1) for x in (q, k, v)), torch.arange(1301) * 3).view(q.shape)

@@ -6,12 +6,17 @@
 namespace headwise::cpu {
 namespace {
 
-/// Runs a step as a job of its own, and then merges its splits.
+void run_and_merge(const ForwardStep& step, Team& team) {
+  team.run(step.tasks(), step.cost(), [&](Worker& worker) { step.run(worker); });
+  team.run(step.merge_tasks(), step.merge_cost(), [&](Worker& worker) { step.merge(worker); });
+}
+
+/// Runs a step as a job of its own.
 void run_alone(ForwardStep step, Team& team) {
   const int threads = team.threads_for(step.cost());
   step.prepare(threads > 1 ? threads : 0, team);
-  team.run(step.tasks(), step.cost(), [&](Worker& worker) { step.run(worker); });
-  team.run(step.merge_tasks(), step.merge_cost(), [&](Worker& worker) { step.merge(worker); });
+  run_and_merge(step, team);
+  if (const auto again = step.second_attempt()) run_and_merge(*again, team);
 }
 
 /// Two passes: one finds each row's maximum and sum, and the next writes the weights.

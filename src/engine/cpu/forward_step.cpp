@@ -58,6 +58,7 @@ ForwardStep::ForwardStep(const Scan& scan, Kind kind, const ForwardResults& resu
             scan.unit_cost(2 * (scan.problem().head_size + (kind == Kind::weights ? 20 : plan_.value_size)))) {
   if (kind == Kind::weights) return;
   plan_.products = forward_products(plan_.problem, results);
+  if (has_few_rows(plan_.problem)) plan_.block_methods = forward_block_methods(plan_.problem, results);
   if (plan_.problem.unit_rows() > max_split_rows) return;
   // Short splits cost 3% more, so they are for sequences that would otherwise make few tasks. Padding must not move
   // the boundaries, so the number of keys has no say in them.
@@ -81,6 +82,11 @@ void ForwardStep::prepare(double threads, Team& team) {
     if (threads > 2) plan_.last_splits = smaller(ceil_div(wanted, plan_.blocks), problem.units() * plan_.splits);
   }
   if (plan_.splits > 1) plan_.partials = team.take(partial_bytes());
+  // Prefill checks a row itself, unless its values may cancel those of another split.
+  if (plan_.block_methods.scores == Instruction::vpmaddwd || plan_.block_methods.values != Instruction::multiply_add ||
+      (plan_.splits > 1 && plan_.products.others != nullptr)) {
+    plan_.inaccurate = reinterpret_cast<bool*>(team.take(problem.units() * problem.unit_rows()));
+  }
 }
 
 void ForwardStep::run(Worker& worker) const {
@@ -90,6 +96,18 @@ void ForwardStep::run(Worker& worker) const {
 
 Index ForwardStep::merge_tasks() const {
   return plan_.splits > 1 ? plan_.problem.units() * plan_.problem.unit_rows() : 0;
+}
+
+std::optional<ForwardStep> ForwardStep::second_attempt() const {
+  if (plan_.inaccurate == nullptr || plan_.is_second_attempt) return {};
+  bool* const end = plan_.inaccurate + plan_.problem.units() * plan_.problem.unit_rows();
+  if (std::find(plan_.inaccurate, end, true) == end) return {};
+  ForwardStep again = *this;
+  again.plan_.products = {};
+  again.plan_.block_methods = exact_block_methods(plan_.problem);
+  again.plan_.is_second_attempt = true;
+  again.plan_.units_together = 1;
+  return again;
 }
 
 Index ForwardStep::partial_bytes() const {

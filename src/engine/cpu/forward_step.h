@@ -2,6 +2,8 @@
 // follow the thread count.
 #pragma once
 
+#include <optional>
+
 #include "engine/core/team.h"
 #include "engine/cpu/isa.h"
 #include "engine/cpu/scan.h"
@@ -27,6 +29,9 @@ class ForwardStep {
   [[nodiscard]] double merge_cost() const { return 4 * static_cast<double>(partial_bytes()); }
   [[nodiscard]] Index merge_tasks() const;
   void merge(Worker& worker) const { kernels_.merge(plan_, worker); }
+
+  /// After the merge: a prepared step that computes the inaccurate rows again, if there are any.
+  [[nodiscard]] std::optional<ForwardStep> second_attempt() const;
 
  private:
   const Kernels& kernels_;

@@ -20,19 +20,16 @@ inline constexpr Index matmul_depth = 256;
 
 /// Up to this many rows in a unit, the head size goes across the SIMD lanes; past it, the rows do.
 inline constexpr Index max_decode_rows = 10;
-/// The same where keys and values are multiplied as bytes.
-inline constexpr Index max_byte_rows = 24;
+/// The same where keys and values are quantized blocks, and are multiplied as integers.
+inline constexpr Index max_block_rows = 24;
 /// Up to this many rows in a unit, its keys are split between tasks.
 inline constexpr Index max_split_rows = 64;
 
-/// Whether both passes take the kernels for a few rows. They must agree, since the backward pass must meet the very
-/// maximum that it recomputes, and those kernels sum a score in another order.
-HEADWISE_INLINE bool has_few_rows(const ScannedProblem& problem) {
-  const bool has_bytes = problem.q.dtype != DType::float64 &&
-                         block_product_for(problem.k.dtype) == BlockProduct::dot_bytes &&
-                         block_product_for(problem.v.dtype) == BlockProduct::dot_bytes;
-  return problem.v && problem.unit_rows() <= (has_bytes ? max_byte_rows : max_decode_rows) && !problem.dropout.active;
-}
+/// The most that rounding to 16-bit integers may move a score, or an output relative to its norm, as a standard
+/// deviation. It is a third of what the contract allows.
+inline constexpr float max_deviation = 3.3e-4F;
+/// Beside a larger bias, the least change in a score may move their sum by a whole step of float32.
+inline constexpr float max_rounded_score = 512;
 
 /// A stride for rows of `columns` that spreads them over the sets of a cache.
 template <class T>
@@ -53,9 +50,15 @@ struct ForwardPlan {
   Index splits = 1;
   /// So many of the first splits have half the keys.
   Index short_splits = 0;
-  /// With several splits: [unit, split, row] records of the maximum, the sum and the unnormalised output.
+  /// With several splits: [unit, split, row] records of the maximum, the sum, the unnormalised output, and the variance
+  /// of that output's rounding errors.
   std::byte* partials = nullptr;
   Products products = {};
+  BlockMethods block_methods = {};
+  /// [unit, row], or null if no row needs this check. The first attempt sets it for each row that may be
+  /// inaccurate, and a second attempt computes only those.
+  bool* inaccurate = nullptr;
+  bool is_second_attempt = false;
   /// In prefill, at most forward_tile_keys.
   Index tile_keys = forward_tile_keys;
   /// In decode, a task has up to so many of an entry's units, whose keys lie side by side.
@@ -72,7 +75,9 @@ struct ForwardPlan {
   [[nodiscard]] HEADWISE_INLINE Range keys_of_split(Index split) const {
     return {start_of_split(split), split + 1 < splits ? start_of_split(split + 1) : problem.keys};
   }
-  [[nodiscard]] HEADWISE_INLINE Index partial_size() const { return 2 + value_size; }
+  [[nodiscard]] HEADWISE_INLINE Index partial_size() const { return 3 + value_size; }
+  /// Whether this attempt computes a row, counted through all the units.
+  [[nodiscard]] HEADWISE_INLINE bool computes(Index row) const { return !is_second_attempt || inaccurate[row]; }
 };
 
 /// Some rows of a unit on some of its keys. Both begin on a block's and a tile's boundary.

@@ -85,11 +85,29 @@ const ProductKind& choose(DType dtype) {
   return *chosen;
 }
 
+/// The fastest instruction for an operand's blocks, or float32 if it has none.
+Instruction block_instruction(const Problem& problem, const Operand& operand) {
+  static const bool has_sdot = std::string_view(active_isa().name) == "neon" && platform::arm_features().dot_product &&
+                               forced_product() != "float32";
+  if (!is_quantized(operand.dtype) || problem.q.dtype == DType::float64) return Instruction::multiply_add;
+  const Instruction pairs = product_for(DType::float16).instruction;
+  if (has_sdot || pairs == Instruction::vpdpwssd) return Instruction::dot_bytes;
+  // For one or two rows, q8_0 is multiplied where it lies in less time than it takes to lay it out.
+  const bool gains = operand.dtype != DType::q8_0 || problem.rows * problem.group > 2;
+  return pairs == Instruction::vpmaddwd && gains ? pairs : Instruction::multiply_add;
+}
+
+bool takes_integers(const Problem& problem) {
+  return block_instruction(problem, problem.k) != Instruction::multiply_add &&
+         block_instruction(problem, problem.v) != Instruction::multiply_add;
+}
+
 /// The 16-bit product that a problem may use, if any. The number of keys has no say, since padding changes it.
 const ProductKind* narrow_product(const Problem& problem) {
   // With fewer rows or shorter sums, packing costs more than the products gain.
   constexpr Index min_head_size = 32;
-  if (!problem.v || problem.rows * problem.group <= max_split_rows) return nullptr;
+  const Index rows = problem.rows * problem.group;
+  if (!problem.v || rows <= max_block_rows || (rows <= max_split_rows && !takes_integers(problem))) return nullptr;
   if (problem.q.dtype == DType::float64 || smaller(problem.head_size, problem.value_size) < min_head_size)
     return nullptr;
   const auto types = {problem.q.dtype, problem.k.dtype, problem.v.dtype};
@@ -117,16 +135,23 @@ const ProductKind& product_for(DType dtype) {
   return *chosen[dtype == DType::float16 ? 1 : 2];
 }
 
-BlockProduct block_product_for(DType dtype) {
-  static const bool has_sdot = std::string_view(active_isa().name) == "neon" && platform::arm_features().dot_product &&
-                               forced_product() != "float32";
-  const Format* format = find_format(dtype);
-  if (format == nullptr) return BlockProduct::multiply_add;
-  const Instruction instruction = product_for(DType::float16).instruction;
-  if (has_sdot || instruction == Instruction::vpdpwssd) return BlockProduct::dot_bytes;
-  // vpmaddubsw sums in 16 bits, which only nibbles leave room in.
-  return instruction == Instruction::vpmaddwd && format->zero == 8 ? BlockProduct::vpmaddubsw
-                                                                   : BlockProduct::multiply_add;
+bool has_few_rows(const Problem& problem) {
+  const Index rows = problem.rows * problem.group;
+  return problem.v && !problem.dropout.active &&
+         (rows <= max_decode_rows || (rows <= max_block_rows && takes_integers(problem)));
+}
+
+BlockMethods exact_block_methods(const Problem& problem) {
+  const Instruction scores = block_instruction(problem, problem.k);
+  return {.scores = scores == Instruction::dot_bytes ? scores : Instruction::multiply_add};
+}
+
+// As in forward_products, 16-bit integers serve neither a result that is wider than q nor the log-sum-exp.
+BlockMethods forward_block_methods(const Problem& problem, const ForwardResults& results) {
+  const bool may_round = results.output && results.output.dtype == problem.q.dtype;
+  const Instruction values = block_instruction(problem, problem.v);
+  return {may_round && !results.lse ? block_instruction(problem, problem.k) : exact_block_methods(problem).scores,
+          may_round || values == Instruction::dot_bytes ? values : Instruction::multiply_add};
 }
 
 // Results that are wider than q keep the accuracy of float32. Scores from pairs of floats have it, and depend

@@ -16,7 +16,17 @@ namespace headwise::cpu {
 /// What a 32-bit lane of an operand holds: one number, or a pair that are neighbours in the sum.
 enum class Packing : std::uint8_t { none, int16, float16, bfloat16 };
 
-enum class Instruction : std::uint8_t { multiply_add, vpmaddwd, vpdpwssd, vdpbf16ps, tdpbf16ps, fmlal, bfmmla };
+/// `dot_bytes` is vpdpbusd or sdot, which only quantized blocks take.
+enum class Instruction : std::uint8_t {
+  multiply_add,
+  vpmaddwd,
+  vpdpwssd,
+  vdpbf16ps,
+  tdpbf16ps,
+  fmlal,
+  bfmmla,
+  dot_bytes
+};
 
 struct ProductKind {
   const char* isa;
@@ -76,11 +86,19 @@ consteval bool has_packing(std::string_view isa, Packing packing) {
 /// The product for inputs of this type: the fastest, or the one that HEADWISE_PRODUCT names.
 [[nodiscard]] const ProductKind& product_for(DType dtype);
 
-/// How the kernels for a few rows multiply the integers of quantized blocks. `dot_bytes` is vpdpbusd or sdot.
-enum class BlockProduct : std::uint8_t { multiply_add, vpmaddubsw, dot_bytes };
+/// How the kernels for a few rows multiply the integers of quantized blocks. A tile for which its method is
+/// not accurate enough takes float32.
+struct BlockMethods {
+  Instruction scores = Instruction::multiply_add, values = Instruction::multiply_add;
+};
 
-/// It is `multiply_add` for a type that is not quantized, and under HEADWISE_PRODUCT=float32.
-[[nodiscard]] BlockProduct block_product_for(DType dtype);
+/// Whether both passes take the kernels for a few rows. They must agree, since the backward pass must meet the very
+/// maximum that it recomputes, and those kernels sum a score in another order.
+[[nodiscard]] bool has_few_rows(const Problem& problem);
+
+/// Those with the accuracy of float32: for the backward pass, and for rows that are computed a second time.
+[[nodiscard]] BlockMethods exact_block_methods(const Problem& problem);
+[[nodiscard]] BlockMethods forward_block_methods(const Problem& problem, const ForwardResults& results);
 
 /// The products of one pass. Null stands for multiply-adds in the kernels' own type.
 struct Products {

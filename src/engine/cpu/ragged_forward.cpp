@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "engine/cpu/forward_step.h"
@@ -63,8 +64,13 @@ void attend_to_some(const RaggedProblem& ragged, Range sequences, const ForwardR
   }
   const int threads = team.threads_for(total);
   for (ForwardStep& step : steps) step.prepare(threads > 1 ? threads * step.cost() / total : 0, team);
-  run_together(steps, &ForwardStep::tasks, &ForwardStep::cost, &ForwardStep::run, team);
-  run_together(steps, &ForwardStep::merge_tasks, &ForwardStep::merge_cost, &ForwardStep::merge, team);
+  while (!steps.empty()) {
+    run_together(steps, &ForwardStep::tasks, &ForwardStep::cost, &ForwardStep::run, team);
+    run_together(steps, &ForwardStep::merge_tasks, &ForwardStep::merge_cost, &ForwardStep::merge, team);
+    for (const ForwardStep& step : std::exchange(steps, {})) {
+      if (const auto again = step.second_attempt()) steps.push_back(*again);
+    }
+  }
 }
 
 }  // namespace

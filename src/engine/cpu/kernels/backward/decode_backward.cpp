@@ -40,7 +40,7 @@ class DecodeBackward {
       : plan_(plan),
         problem_(plan.problem),
         count_(problem_.unit_rows()),
-        few_rows_(problem_, count_, worker),
+        few_rows_(problem_, exact_block_methods(problem_), count_, worker),
         output_gradients_(take_rows<T>(worker, count_, problem_.value_size)),
         own_dq_(take_rows<T>(worker, count_, problem_.head_size)),
         weights_(take_rows<T>(worker, count_, decode_tile_keys)),
@@ -128,7 +128,7 @@ class DecodeBackward {
     }
     few_rows_.point_at_stored(k, tile.size(), problem_.head_size, keys_);
     StreamPrefetcher again = prefetcher;
-    few_rows_.score(0, keys_, weights_, prefetcher);
+    few_rows_.score({0, count_}, keys_, weights_, prefetcher);
     // A hidden key's dS is 0, and 0·NaN must not reach dq; a visible one makes its dS NaN anyway.
     // The copy also dequantizes the formats that only the scores take as they lie.
     if (plan_.dq && (!can_stream<T>(keys_.dtype) || !are_finite(weights_.data, tile.size())))

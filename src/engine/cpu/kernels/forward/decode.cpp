@@ -20,12 +20,15 @@ class Decode {
         unit_rows_(problem_.unit_rows()),
         max_rows_(plan.units_together * unit_rows_),
         seen_(worker.take<Range>(plan.units_together)),
+        active_(worker.take<Range>(plan.units_together)),
         rows_(worker.take<Row>(max_rows_)),
+        numbers_(worker.take<Index>(max_rows_)),
         row_max_(worker.take<Vec<T>>(max_rows_)),
         row_sum_(worker.take<Vec<T>>(max_rows_)),
+        variances_(worker.take<T>(max_rows_)),
         outputs_(take_rows<T>(worker, max_rows_, plan.value_size)),
         scores_(take_rows<T>(worker, max_rows_, decode_tile_keys)),
-        few_rows_(problem_, max_rows_, worker) {}
+        few_rows_(problem_, plan.block_methods, max_rows_, worker) {}
 
   /// For each tile, all the units' scores come before their values, so that keys and values are each read in one run.
   void run(Index task) {
@@ -45,9 +48,8 @@ class Decode {
       for (Index unit = 0; unit < units_.size(); ++unit) score(unit, intersect(tile, seen_[unit]), prefetcher);
       for (Index unit = 0; unit < units_.size(); ++unit) add_values(unit, intersect(tile, seen_[unit]), prefetcher);
     }
-    for (Index row = 0; row < units_.size() * unit_rows_; ++row) {
-      const Index unit = entry_ * problem_.units_per_entry() + units_.begin + row / unit_rows_;
-      finish(row, (unit * plan_.splits + split) * unit_rows_ + row % unit_rows_);
+    for (Index unit = 0; unit < units_.size(); ++unit) {
+      for (Index index = active_[unit].begin; index < active_[unit].end; ++index) finish(index, split);
     }
   }
 
@@ -55,18 +57,26 @@ class Decode {
   /// Units are counted from the task's first.
   [[nodiscard]] Unit place_of(Index unit) const { return {entry_, (units_.begin + unit) * problem_.group}; }
 
-  /// Loads and scales q, clears the sums, and returns the keys that any row may see.
+  /// Moves together the rows that this attempt computes, loads and scales their q, clears their sums, and returns the
+  /// keys that any of them may see.
   Range start_rows(Index unit) {
-    describe_rows(problem_, place_of(unit), {0, unit_rows_}, rows_ + unit * unit_rows_);
+    const Index first = unit * unit_rows_;
+    const Index first_number = (entry_ * problem_.units_per_entry() + units_.begin + unit) * unit_rows_;
+    describe_rows(problem_, place_of(unit), {0, unit_rows_}, rows_ + first);
+    active_[unit] = {first, first};
     Range keys;
-    for (Index index = unit * unit_rows_; index < (unit + 1) * unit_rows_; ++index) {
-      const Row& row = rows_[index];
+    for (Index place = 0; place < unit_rows_; ++place) {
+      if (!plan_.computes(first_number + place)) continue;
+      const Index index = active_[unit].end++;
+      const Row& row = rows_[index] = rows_[first + place];
+      numbers_[index] = first_number + place;
       keys = hull(keys, row.keys);
       few_rows_.load_query(entry_, row, index);
       for (Index column = 0; column < outputs_.stride; column += lanes<T>)
         store(outputs_.row(index) + column, Vec<T>{});
       row_max_[index] = splat(minus_infinity<T>);
       row_sum_[index] = Vec<T>{};
+      variances_[index] = 0;
     }
     return keys;
   }
@@ -100,22 +110,22 @@ class Decode {
     if (tile.empty()) return;
     few_rows_.point_at_stored(keys_of(problem_, place_of(unit)).from(tile.begin), tile.size(), problem_.head_size,
                               keys_);
-    const Index first = unit * unit_rows_;
-    few_rows_.score(first, keys_, scores_.from(first), prefetcher);
+    few_rows_.score(active_[unit], keys_, scores_.from(active_[unit].begin), prefetcher);
   }
 
   /// The online softmax of each of a unit's rows, and then O = r·O + P·V.
   void add_values(Index unit, Range tile, StreamPrefetcher& prefetcher) {
     if (tile.empty()) return;
-    for (Index row = 0; row < unit_rows_; ++row) {
-      const Index index = unit * unit_rows_ + row;
+    const auto [first, end] = active_[unit];
+    for (Index index = first; index < end; ++index) {
       few_rows_.apply_options(entry_, rows_[index], tile, scores_.row(index));
-      rescale_[row] = update_softmax(index, tile.size());
+      const T rescale = rescale_[index - first] = update_softmax(index, tile.size());
+      variances_[index] *= rescale * rescale;
     }
     few_rows_.point_at_stored(values_of(problem_, place_of(unit)).from(tile.begin), tile.size(), plan_.value_size,
                               values_);
-    const Index first = unit * unit_rows_;
-    few_rows_.add_values(scores_.from(first), values_, rescale_, outputs_.from(first), prefetcher);
+    few_rows_.add_values({scores_.from(first), end - first, rescale_, outputs_.from(first), variances_ + first},
+                         values_, prefetcher);
   }
 
   /// Turns a row's scores into P = e^(S − maximum), and returns e^(old maximum − maximum).
@@ -138,16 +148,20 @@ class Decode {
   }
 
   /// Writes a row's result or, if its keys are split, its record for merge.cpp.
-  void finish(Index row, Index record_index) {
+  void finish(Index row, Index split) {
     const T sum = sum_of_lanes(row_sum_[row])[0];
+    const Index number = numbers_[row];
     if (plan_.splits == 1) {
+      flag_if_inaccurate(plan_, number, row_max_[row][0], variances_[row], outputs_.row(row));
       finalize_row<T>(plan_, entry_, rows_[row], row_max_[row][0], sum, outputs_.row(row));
       return;
     }
-    T* record = partial_record<T>(plan_, record_index);
+    T* record =
+        partial_record<T>(plan_, (number / unit_rows_ * plan_.splits + split) * unit_rows_ + number % unit_rows_);
     record[0] = row_max_[row][0];
     record[1] = sum;
     __builtin_memcpy(record + 2, outputs_.row(row), plan_.value_size * sizeof(T));
+    record[2 + plan_.value_size] = variances_[row];
   }
 
   const ForwardPlan& plan_;
@@ -157,12 +171,16 @@ class Decode {
   Index entry_ = 0;
   Range units_;
   Range* seen_;
+  /// Where each unit's rows are in the arrays below, and each row's number among those of all the units.
+  Range* active_;
   Row* rows_;
+  Index* numbers_;
   /// Every lane holds the maximum, while the lanes of a sum are added at the end.
   Vec<T>*row_max_, *row_sum_;
+  T* variances_;
   Tile<T> outputs_, scores_;
   FewRows<T> few_rows_;
-  T rescale_[max_byte_rows] = {};
+  T rescale_[max_block_rows] = {};
   Stream keys_, values_;
   ByteRanges ranges_[2];
 };

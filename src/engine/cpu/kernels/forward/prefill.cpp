@@ -49,6 +49,9 @@ class Prefill {
     for (const Panel<T>& panel : block_) {
       accepted(panel) = pv_.accepted_rows(panel, scratch_values_);
       pending(panel) = accepted(panel) != 0 ? panel.all_rows() : 0;
+      for (Index lane = 0; plan_.is_second_attempt && lane < panel.count; ++lane) {
+        if (!plan_.computes(task.first_row + place_of(panel.rows[lane]))) pending(panel) ^= std::uint64_t{1} << lane;
+      }
     }
     attend(task, qk_, pv_);
     bool is_done = true;
@@ -71,6 +74,11 @@ class Prefill {
   [[nodiscard]] std::uint64_t& pending(const Panel<T>& panel) const { return pending_[panel.first / width]; }
   /// Whether the panel's output holds anything yet.
   [[nodiscard]] bool& started(const Panel<T>& panel) const { return started_[panel.first / width]; }
+
+  /// A row's number in its unit.
+  [[nodiscard]] Index place_of(const Row& row) const {
+    return row.slot * problem_.group + row.head - block_.unit().first_head;
+  }
 
   /// Moves the pending rows together, so that a few in each panel do not cost as much as all. A row's bits are the same
   /// beside any others, except that it multiplies their values by 0. So those must be known to be finite.
@@ -116,10 +124,10 @@ class Prefill {
       return tile.end == keys.end || !worker_.stopped();
     });
     for (const Panel<T>& panel : block_) {
-      if (pending(panel) != panel.all_rows()) {
+      if (plan_.splits > 1) {
+        write_partial(panel, task.first_partial, pv);
+      } else if (pending(panel) != panel.all_rows()) {
         write_rows(panel, pending(panel));
-      } else if (plan_.splits > 1) {
-        write_partial(panel, task.first_partial + panel.first);
       } else {
         write_output(panel);
       }
@@ -243,14 +251,18 @@ class Prefill {
     }
   }
 
-  /// Leaves each row's (m, l, o) for merge.cpp. Calls that split their keys have too few rows for 16-bit products.
-  void write_partial(const Panel<T>& panel, Index first_record) {
+  /// Leaves each pending row's (m, l, o) for merge.cpp. The other rows go to scratch memory.
+  void write_partial(const Panel<T>& panel, Index first_record, const ValueProduct<T>& pv) {
+    if (pending(panel) == 0) return;
     alignas(vector_bytes) T factors[width] = {};
     Scattered<T> rows{{}, panel.count, dtype_of<T>(), sizeof(T)};
     for (Index lane = 0; lane < panel.count; ++lane) {
-      T* record = partial_record<T>(plan_, first_record + lane);
+      const bool is_pending = (pending(panel) >> lane & 1U) != 0;
+      T* record =
+          is_pending ? partial_record<T>(plan_, first_record + place_of(panel.rows[lane])) : scratch_values_.data;
       record[0] = row_max_[panel.first + lane];
       record[1] = row_sum_[panel.first + lane];
+      record[2 + plan_.value_size] = started(panel) ? pv.variance(panel.first + lane) : 0;
       rows.rows[lane] = reinterpret_cast<std::byte*>(record + 2);
       factors[lane] = 1;
     }

@@ -10,8 +10,8 @@ struct ForwardTask {
   Unit unit;
   Range rows;
   Range keys;
-  /// The index of its first row's record among the partial results.
-  Index first_partial;
+  /// The number of its unit's first row among all the units' rows, and that of the row's record for this split.
+  Index first_row, first_partial;
 };
 
 /// A unit's tasks stay together, so its keys stay in the cache. Its last rows come first: under a causal mask
@@ -24,13 +24,25 @@ HEADWISE_INLINE ForwardTask forward_task(const ForwardPlan& plan, Index task) {
   const Index from_end = late < 0 ? task % plan.blocks : late / plan.last_splits;
   const Range rows = piece(plan.blocks - 1 - from_end, plan.block_rows, problem.unit_rows());
   const Range keys = plan.keys_of_split(unit_split % plan.splits);
-  return {unit_of(problem, unit_split / plan.splits), rows, keys, unit_split * problem.unit_rows() + rows.begin};
+  const Index unit = unit_split / plan.splits;
+  return {unit_of(problem, unit), rows, keys, unit * problem.unit_rows(), unit_split * problem.unit_rows()};
 }
 
-/// The maximum, the sum, and then the unnormalised output.
+/// The maximum, the sum, the unnormalised output, and then its variance.
 template <class T>
 HEADWISE_INLINE T* partial_record(const ForwardPlan& plan, Index index) {
   return reinterpret_cast<T*>(plan.partials) + index * plan.partial_size();
+}
+
+/// Tells the plan whether rounding to integers may have moved a row too far. It is counted through all the units.
+template <class T>
+HEADWISE_INLINE void flag_if_inaccurate(const ForwardPlan& plan, Index row, T row_max, T variance, const T* output) {
+  if (plan.inaccurate == nullptr || plan.is_second_attempt) return;
+  Vec<T> squares{};
+  for (Index column = 0; column < plan.value_size; column += lanes<T>)
+    squares = multiply_add(load(output + column), load(output + column), squares);
+  const bool is_huge = row_max != minus_infinity<T> && __builtin_fabs(row_max) >= max_rounded_score;
+  plan.inaccurate[row] = is_huge || variance > sum_of_lanes(squares)[0] * (max_deviation * max_deviation);
 }
 
 /// Lets the sink join the row's softmax, writes its statistics and log-sum-exp, and returns what its unnormalised

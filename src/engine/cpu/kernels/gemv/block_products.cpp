@@ -11,12 +11,17 @@ constexpr Index weight_words = digit_words<decode_tile_keys>;
 /// From this magnitude up, a scale and its reciprocal are normal. A smaller query has no effect on the weights.
 constexpr float min_magnitude = 0x1p-100F;
 
+/// A smaller step counts as this, so that its square does not underflow.
+constexpr float min_step = 0x1p-60F;
+
 /// Below this, no sum of a query's products with integers overflows, even with block_tile_excess.
 constexpr float max_query = 0x1p80F;
 
-/// The most that rounding a query may move a score, as a standard deviation, were all of a key's numbers as large as
-/// its largest. Past that, a tile takes float32.
-constexpr float max_score_deviation = 1e-4F;
+/// The most that rounding a query to digits may move a score, and so the log-sum-exp, as a standard deviation.
+constexpr float max_digit_deviation = 1e-4F;
+
+/// A real key's norm is seldom less than this share of what its scales allow.
+constexpr float least_norm_share = 0.3F;
 
 /// The largest absolute value of `count` numbers, or NaN if there is one.
 HEADWISE_INLINE float largest_of(const float* numbers, Index count) {
@@ -39,72 +44,69 @@ HEADWISE_INLINE void for_each_vector(const Body& body) {
 
 /// Calls `body.template operator()<method>()`, for a method that this instruction set has.
 template <class Body>
-HEADWISE_INLINE void visit_method(BlockProduct method, const Body& body) {
+HEADWISE_INLINE void visit_method(Instruction method, const Body& body) {
 #if defined(HEADWISE_ISA_avx2)
-  if (method == BlockProduct::vpmaddubsw) return body.template operator()<BlockProduct::vpmaddubsw>();
+  if (method == Instruction::vpmaddwd) return body.template operator()<Instruction::vpmaddwd>();
 #endif
 #if !defined(HEADWISE_ISA_portable)
-  if (method == BlockProduct::dot_bytes) return body.template operator()<BlockProduct::dot_bytes>();
+  if (method == Instruction::dot_bytes) return body.template operator()<Instruction::dot_bytes>();
 #endif
   static_cast<void>(method);
-  body.template operator()<BlockProduct::multiply_add>();
+  body.template operator()<Instruction::multiply_add>();
 }
 
 }  // namespace
 
-BlockProducts::Side::Side(DType dtype) : method(block_product_for(dtype)) {
-  if (method == BlockProduct::multiply_add && (can_stream<float>(dtype) || !is_quantized(dtype))) return;
+BlockProducts::Side::Side(DType dtype, Instruction method) : method(method) {
+  if (method == Instruction::multiply_add && (can_stream<float>(dtype) || !is_quantized(dtype))) return;
   format = find_format(dtype);
   float_loaders = square_loaders(dtype, true);
-  loaders = square_loaders(dtype, method == BlockProduct::multiply_add);
+  loaders = square_loaders(dtype, method != Instruction::dot_bytes);
 }
 
-BlockProducts::BlockProducts(const ScannedProblem& problem, Index max_rows, Worker& worker)
-    : keys_(problem.k.dtype),
-      values_(problem.v.dtype),
-      rows_(problem.unit_rows()),
+BlockProducts::BlockProducts(const ScannedProblem& problem, const BlockMethods& methods, Index max_rows, Worker& worker)
+    : keys_(problem.k.dtype, methods.scores),
+      values_(problem.v.dtype, methods.values),
+      unit_rows_(problem.unit_rows()),
       key_blocks_(problem.head_size / block_size) {
   if (keys_.format == nullptr && values_.format == nullptr) return;
   const Index blocks = larger(problem.head_size, problem.value_size) / block_size;
-  const auto take_tile = [&](Index rows) {
-    return Tile<float>{worker.take<float>(rows * decode_tile_keys), decode_tile_keys};
+  const auto take_tile = [&](Index rows, Index columns = decode_tile_keys) {
+    return Tile<float>{worker.take<float>(rows * columns), columns};
   };
-  query_digits_ = worker.take<std::uint32_t>(max_rows * key_blocks_ * query_words);
-  query_sums_ = worker.take<float>(max_rows * key_blocks_);
-  query_scales_ = worker.take<float>(max_rows);
-  weight_words_ = worker.take<std::uint32_t>(rows_ * weight_words);
-  row_scales_ = worker.take<float>(rows_);
-  scaled_weights_ = take_tile(rows_);
+  query_words_ = worker.take<std::uint32_t>(max_rows * key_blocks_ * query_words);
+  query_sums_ = take_tile(max_rows, key_blocks_);
+  query_magnitudes_ = take_tile(max_rows, key_blocks_);
+  unit_magnitudes_ = take_tile(max_rows / unit_rows_, key_blocks_);
+  weight_words_ = worker.take<std::uint32_t>(unit_rows_ * weight_words);
+  row_scales_ = worker.take<float>(unit_rows_);
+  scaled_weights_ = take_tile(unit_rows_);
   headers_ = worker.take<std::byte>(2 * scale_bytes * blocks * decode_tile_keys);
   scales_ = take_tile(blocks);
   centres_ = take_tile(blocks);
+  norms_ = take_tile(blocks);
   largest_ = take_tile(1).data;
   squares_ = worker.take<Square>(decode_tile_keys / block_size);
 }
 
 void BlockProducts::load_query(Index row, const float* query) {
-  if (keys_.format == nullptr) return;
-  const float magnitude = larger_magnitude(splat(largest_of(query, key_blocks_ * block_size)), splat(min_magnitude))[0];
-  query_scales_[row] = magnitude / max_row_integer;
-  for (Index block = 0; keys_.format->has_minimum && block < key_blocks_; ++block) {
-    Floats sum{};
-    HEADWISE_UNROLL for (Index place = 0; place < block_size; place += lanes<float>) sum +=
-        load(query + block * block_size + place);
-    query_sums_[row * key_blocks_ + block] = total_of(sum);
+  const Index unit = row / unit_rows_;
+  const Index place = row % unit_rows_;
+  for (Index block = 0; keys_.format != nullptr && block < key_blocks_; ++block, query += block_size) {
+    const Floats magnitude = larger_magnitude(splat(largest_of(query, block_size)), splat(min_magnitude));
+    query_magnitudes_.row(row)[block] = magnitude[0];
+    float& largest = unit_magnitudes_.row(unit)[block];
+    largest = larger_magnitude(magnitude, splat(place == 0 ? 0 : largest))[0];
+    if (keys_.format->has_minimum) {
+      Floats sum{};
+      HEADWISE_UNROLL for (Index i = 0; i < block_size; i += lanes<float>) sum += load(query + i);
+      query_sums_.row(row)[block] = total_of(sum);
+    }
+    const auto factor = [all = block_tile_excess(keys_.method) / magnitude](Index) HEADWISE_LAMBDA { return all; };
+    std::uint32_t* words = query_words_ + ((unit * key_blocks_ + block) * unit_rows_ + place) * query_words;
+    if (keys_.method == Instruction::dot_bytes) cut_into_digits<block_size>(query, factor, keys_.format->zero, words);
+    if (keys_.method == Instruction::vpmaddwd) cut_into_pairs<block_size, false>(query, factor, words);
   }
-  if (keys_.method == BlockProduct::multiply_add) return;
-  const auto factor = [all = splat(max_row_integer / magnitude)](Index) HEADWISE_LAMBDA { return all; };
-  std::uint32_t* words = query_digits_ + (row / rows_ * rows_ * key_blocks_ + row % rows_) * query_words;
-  for (Index block = 0; block < key_blocks_; ++block, words += rows_ * query_words) {
-    cut_into_digits<block_size>(query + block * block_size, factor, keys_.format->zero, words);
-  }
-}
-
-bool BlockProducts::takes_keys(Index first) const {
-  for (Index row = first; keys_.format != nullptr && row < first + rows_; ++row) {
-    if (!(query_scales_[row] * max_row_integer < max_query)) return false;
-  }
-  return keys_.format != nullptr;
 }
 
 template <class Header>
@@ -145,68 +147,68 @@ void BlockProducts::load_headers(const Format& format, const Stream& rows) {
   }
 }
 
-bool BlockProducts::are_digits_accurate(Index first, const Stream& k) const {
-  // A key that is not finite has no say here, since it may be hidden.
-  Floats scales{};
-  for_each_vector([&](Index key)
-                      HEADWISE_LAMBDA { scales = load(largest_ + key) > scales ? load(largest_ + key) : scales; });
-  const float deviation = maximum_of_lanes(scales)[0] * static_cast<float>(keys_.format->zero) *
-                          __builtin_sqrtf(static_cast<float>(k.columns) / 12);
-  for (Index row = first; row < first + rows_; ++row) {
-    if (!(query_scales_[row] * deviation <= max_score_deviation)) return false;
+float BlockProducts::score_deviation(Index unit, Index keys, bool has_norms) const {
+  const auto most = static_cast<float>(keys_.format->zero * keys_.format->zero * block_size);
+  Floats variances[decode_tile_keys / lanes<float>] = {};
+  for (Index block = 0; block < key_blocks_; ++block) {
+    const float magnitude = unit_magnitudes_.row(unit)[block];
+    for_each_vector([&](Index key) HEADWISE_LAMBDA {
+      const Floats step = load(scales_.row(block) + key) * magnitude;
+      Floats& variance = variances[key / lanes<float>];
+      variance = multiply_add(step * step, has_norms ? load(norms_.row(block) + key) : splat(most), variance);
+    });
   }
-  return true;
+  // A key that is not finite has no say here, since it may be hidden.
+  Floats worst{};
+  for_each_vector([&](Index key) HEADWISE_LAMBDA {
+    const Floats variance = variances[key / lanes<float>];
+    const auto counts = (lane_numbers<float>() < static_cast<float>(keys - key)) & (load(largest_ + key) > 0.0F);
+    worst = (counts & (variance > worst)) ? variance : worst;
+  });
+  return __builtin_sqrtf(maximum_of_lanes(worst)[0] * (1.0F / 12));
 }
 
-/// Adds the products of the integers to the scores. The strides are those of the queries' words.
-template <BlockProduct Method>
-void BlockProducts::add_scores(const std::uint32_t* queries, Index row_stride, Index block_stride, const Stream& k,
-                               Tile<float> scores, StreamPrefetcher& prefetcher) {
-  LoadSquares* const load_squares = (Method == BlockProduct::multiply_add ? keys_.float_loaders : keys_.loaders).keys;
-  for (Index block = 0; block < key_blocks_; ++block, queries += block_stride) {
+template <Instruction Method>
+void BlockProducts::score_with(Tile<float> queries, Range rows, const Stream& k, Tile<float> scores, bool wants_norms,
+                               StreamPrefetcher& prefetcher) {
+  constexpr bool is_float = Method == Instruction::multiply_add;
+  LoadSquares* const load_squares = (is_float ? keys_.float_loaders : keys_.loaders).keys;
+  const std::uint32_t* words = is_float ? reinterpret_cast<const std::uint32_t*>(queries.row(rows.begin))
+                                        : query_words_ + rows.begin * key_blocks_ * query_words;
+  const Index row_stride = is_float ? queries.stride : query_words;
+  // A key that is not finite gives NaN, as its zeros times an infinite scale would.
+  for (Index row = 0; row < rows.size(); ++row) {
+    for_each_vector([&](Index key) HEADWISE_LAMBDA { store(scores.row(row) + key, load(largest_ + key) * 0.0F); });
+  }
+  for (Index block = 0; block < key_blocks_; ++block, words += is_float ? block_size : unit_rows_ * query_words) {
     load_squares(k, block, squares_, prefetcher);
     const float* scales = scales_.row(block);
-    for_each_row_group<block_tile_rows<Method>>(rows_, [&]<int Rows>(Constant<Rows>, Index first) HEADWISE_LAMBDA {
+    for_each_row_group<block_tile_rows<Method>>(rows.size(), [&]<int Rows>(Constant<Rows>,
+                                                                           Index first) HEADWISE_LAMBDA {
+      const Tile<float> magnitudes = query_magnitudes_.from(rows.begin + first, block);
+      float* const norms = wants_norms && first == 0 ? norms_.row(block) : nullptr;
       for (Index key = 0; key < k.count; key += 2 * lanes<float>) {
         Floats products[Rows][2];
         const Words* integers = squares_[key / block_size][0] + key % block_size / lanes<float>;
-        block_tile<Method>({queries + first * row_stride, row_stride, block_size, integers, 1}, products);
+        block_tile<Method>(
+            {words + first * row_stride, row_stride, block_size, integers, 1, norms == nullptr ? nullptr : norms + key},
+            products);
         HEADWISE_UNROLL for (int i = 0; i < 2; ++i) {
-          const Floats scale = load(scales + key + i * lanes<float>) * (1 / block_tile_excess<Method>);
+          const Floats scale = load(scales + key + i * lanes<float>) * (1 / block_tile_excess(Method));
           HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) {
             float* score = scores.data + (first + row) * decode_tile_keys + key + i * lanes<float>;
-            store(score, multiply_add(products[row][i], scale, load(score)));
+            store(score, multiply_add(products[row][i], is_float ? scale : scale * *magnitudes.row(row), load(score)));
           }
         }
       }
     });
   }
-}
-
-void BlockProducts::score(Tile<float> queries, Index first, const Stream& k, Tile<float> scores,
-                          StreamPrefetcher& prefetcher) {
-  load_headers(*keys_.format, k);
-  // A key that is not finite gives NaN, as its zeros times an infinite scale would.
-  for (Index row = 0; row < rows_; ++row) {
-    for_each_vector([&](Index key) HEADWISE_LAMBDA { store(scores.row(row) + key, load(largest_ + key) * 0.0F); });
-  }
-  const bool takes_digits = keys_.method != BlockProduct::multiply_add && are_digits_accurate(first, k);
-  visit_method(takes_digits ? keys_.method : BlockProduct::multiply_add, [&]<BlockProduct Method>() {
-    if constexpr (Method == BlockProduct::multiply_add) {
-      add_scores<Method>(reinterpret_cast<const std::uint32_t*>(queries.row(first)), queries.stride, block_size, k,
-                         scores, prefetcher);
-    } else {
-      add_scores<Method>(query_digits_ + first * key_blocks_ * query_words, query_words, rows_ * query_words, k, scores,
-                         prefetcher);
-    }
-  });
-  for (Index row = 0; row < rows_; ++row) {
+  for (Index row = 0; keys_.format->has_minimum && row < rows.size(); ++row) {
     float* own = scores.row(row);
-    const float scale = takes_digits ? query_scales_[first + row] : 1;
     Floats totals[decode_tile_keys / lanes<float>];
-    for_each_vector([&](Index key) HEADWISE_LAMBDA { totals[key / lanes<float>] = load(own + key) * scale; });
-    for (Index block = 0; keys_.format->has_minimum && block < key_blocks_; ++block) {
-      const Floats sum = splat(query_sums_[(first + row) * key_blocks_ + block]);
+    for_each_vector([&](Index key) HEADWISE_LAMBDA { totals[key / lanes<float>] = load(own + key); });
+    for (Index block = 0; block < key_blocks_; ++block) {
+      const Floats sum = splat(query_sums_.row(rows.begin + row)[block]);
       for_each_vector([&](Index key) HEADWISE_LAMBDA {
         totals[key / lanes<float>] = multiply_add(load(centres_.row(block) + key), sum, totals[key / lanes<float>]);
       });
@@ -215,17 +217,58 @@ void BlockProducts::score(Tile<float> queries, Index first, const Stream& k, Til
   }
 }
 
-bool BlockProducts::scale_weights(Tile<float> weights, Index keys) {
+bool BlockProducts::score(Tile<float> queries, Range rows, const Stream& k, Tile<float> scores,
+                          StreamPrefetcher& prefetcher) {
+  if (keys_.format == nullptr) return false;
+  const Index unit = rows.begin / unit_rows_;
+  for (Index block = 0; block < key_blocks_; ++block) {
+    if (!(unit_magnitudes_.row(unit)[block] < max_query)) return false;
+  }
+  load_headers(*keys_.format, k);
+  if (keys_.tries_integers(k)) {
+    const bool is_coarse = keys_.method == Instruction::vpmaddwd;
+    const float limit = (is_coarse ? max_deviation : max_digit_deviation) * block_tile_excess(keys_.method);
+    const float bound = score_deviation(unit, k.count, false);
+    // The keys' norms come with the products, which are wasted if they then turn out too large.
+    if (bound * (is_coarse ? least_norm_share : 1) <= limit) {
+      visit_method(keys_.method, [&]<Instruction Method>() {
+        score_with<Method>(queries, rows, k, scores, bound > limit, prefetcher);
+      });
+      if (bound <= limit || score_deviation(unit, k.count, true) <= limit) return true;
+    }
+  }
+  if (can_stream<float>(k.dtype)) return false;
+  score_with<Instruction::multiply_add>(queries, rows, k, scores, false, prefetcher);
+  return true;
+}
+
+/// Whether many values have one block far larger than another. The weights' integers must suit the largest, so with
+/// pairs such rows would often need a second attempt.
+bool BlockProducts::has_uneven_blocks(const Stream& v) const {
+  Floats uneven{};
+  for_each_vector([&](Index key) HEADWISE_LAMBDA {
+    Floats smallest = load(largest_ + key);
+    for (Index block = 0; block < v.columns / block_size; ++block) {
+      const Floats scale = absolute(load(scales_.row(block) + key));
+      smallest = scale < smallest ? scale : smallest;
+    }
+    uneven += smallest * 3.0F < load(largest_ + key) ? splat(1.0F) : Floats{};
+  });
+  return total_of(uneven) * 4 > decode_tile_keys;
+}
+
+bool BlockProducts::scale_weights(Tile<float> weights, Index rows, Index keys) {
   if (!(largest_of(largest_, keys) >= 0)) return false;
-  for (Index row = 0; row < rows_; ++row) {
+  const float excess = block_tile_excess(values_.method);
+  const float step = 1 / excess;
+  for (Index row = 0; row < rows; ++row) {
     const float* own = weights.row(row);
     Floats terms{};
     for_each_vector([&](Index key) HEADWISE_LAMBDA { terms = maximum(load(own + key) * load(largest_ + key), terms); });
     const float term = maximum_of_lanes(terms)[0];
     if (term > 0 && term < min_magnitude) return false;
-    const float magnitude = term > 0 ? term : 1;
-    row_scales_[row] = magnitude * (1 / max_row_integer);
-    const Floats factor = splat(max_row_integer / magnitude);
+    row_scales_[row] = term * step;
+    const Floats factor = splat(excess / (term > 0 ? term : 1));
     for_each_vector([&](Index key)
                         HEADWISE_LAMBDA { store(scaled_weights_.row(row) + key, load(own + key) * factor); });
   }
@@ -233,75 +276,94 @@ bool BlockProducts::scale_weights(Tile<float> weights, Index keys) {
 }
 
 /// Rescales the sums, and adds the products of the weights and the integers.
-template <BlockProduct Method>
-void BlockProducts::add_weighted(Tile<float> weights, const Stream& v, const float* rescale, Tile<float> sums,
-                                 StreamPrefetcher& prefetcher) {
-  constexpr bool is_float = Method == BlockProduct::multiply_add;
+template <Instruction Method>
+void BlockProducts::add_weighted(const WeightedSums<float>& rows, const Stream& v, StreamPrefetcher& prefetcher) {
+  constexpr bool is_float = Method == Instruction::multiply_add;
   LoadSquares* const load_squares = (is_float ? values_.float_loaders : values_.loaders).values;
+  const auto [weights, count, rescale, sums, variances] = rows;
   const Index squares = ceil_div(v.count, block_size);
   const std::uint32_t zero = values_.format->zero;
+  Floats norms{};
   for (Index block = 0; block < v.columns / block_size; ++block) {
     const auto scales = [own = scales_.row(block)](Index key) HEADWISE_LAMBDA { return load(own + key); };
-    for (Index row = 0; row < rows_; ++row) {
-      const float* own = weights.row(row);
+    for (Index row = 0; row < count; ++row) {
+      const float* own = (is_float ? weights : scaled_weights_).row(row);
       std::uint32_t* words = weight_words_ + row * weight_words;
       if constexpr (is_float) {
         for_each_vector([&](Index key)
                             HEADWISE_LAMBDA { store(words + key, bits_as<Words>(load(own + key) * scales(key))); });
+      } else if constexpr (Method == Instruction::vpmaddwd) {
+        cut_into_pairs<decode_tile_keys, true>(own, scales, words);
       } else {
         cut_into_digits<decode_tile_keys>(own, scales, zero, words);
       }
     }
     load_squares(v, block, squares_, prefetcher);
-    for_each_row_group<block_tile_rows<Method>>(rows_, [&]<int Rows>(Constant<Rows>, Index first) HEADWISE_LAMBDA {
-      for (Index vector = 0; vector < square_vectors; vector += 2) {
-        Floats products[Rows][2];
-        block_tile<Method>(
-            {weight_words_ + first * weight_words, weight_words, decode_tile_keys, squares_[0][0] + vector, squares},
-            products);
-        HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) {
-          if constexpr (are_channels_split)
-            interleave<lanes<float>, lanes<float> / 2>(products[row][0], products[row][1]);
-          const Floats scale = splat(is_float ? 1 / block_tile_excess<Method> : row_scales_[first + row]);
-          HEADWISE_UNROLL for (int i = 0; i < 2; ++i) {
-            float* sum = sums.row(first + row) + block * block_size +
-                         (are_channels_split ? vector / 2 + 2 * i : vector + i) * lanes<float>;
-            store(sum, multiply_add(products[row][i], scale, load(sum) * rescale[first + row]));
+    for_each_row_group<block_tile_rows<Method>>(
+        count, [&, sums = sums, rescale = rescale]<int Rows>(Constant<Rows>, Index first) HEADWISE_LAMBDA {
+          for (Index vector = 0; vector < square_vectors; vector += 2) {
+            Floats products[Rows][2];
+            const bool wants_norms = Method == Instruction::vpmaddwd && first == 0;
+            block_tile<Method>({weight_words_ + first * weight_words, weight_words, decode_tile_keys,
+                                squares_[0][0] + vector, squares, wants_norms ? norms_.data : nullptr},
+                               products);
+            if (wants_norms) norms += load(norms_.data) + load(norms_.data + lanes<float>);
+            HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) {
+              if constexpr (are_channels_split)
+                interleave<lanes<float>, lanes<float> / 2>(products[row][0], products[row][1]);
+              const Floats scale = splat(is_float ? 1 / block_tile_excess(Method) : row_scales_[first + row]);
+              HEADWISE_UNROLL for (int i = 0; i < 2; ++i) {
+                float* sum = sums.row(first + row) + block * block_size +
+                             (are_channels_split ? vector / 2 + 2 * i : vector + i) * lanes<float>;
+                store(sum, multiply_add(products[row][i], scale, load(sum) * rescale[first + row]));
+              }
+            }
           }
-        }
-      }
-    });
+        });
+  }
+  // Digits are so fine that they can do without the true norm.
+  const float norm =
+      Method == Instruction::vpmaddwd ? total_of(norms) : static_cast<float>(v.count * v.columns * zero * zero);
+  for (Index row = 0; !is_float && row < count; ++row) {
+    const float step = row_scales_[row] > 0 && row_scales_[row] < min_step ? min_step : row_scales_[row];
+    variances[row] += step * step * norm * (1.0F / 6);
   }
 }
 
-void BlockProducts::add_values(Tile<float> weights, const Stream& v, const float* rescale, Tile<float> sums,
-                               StreamPrefetcher& prefetcher) {
-  load_headers(*values_.format, v);
-  for (Index row = 0; row < rows_; ++row) {
-    for (Index key = round_up(v.count, lanes<float>); key < decode_tile_keys; key += lanes<float>)
-      store(weights.row(row) + key, Floats{});
-  }
-  const bool takes_digits = values_.method != BlockProduct::multiply_add && scale_weights(weights, v.count);
-  visit_method(takes_digits ? values_.method : BlockProduct::multiply_add, [&]<BlockProduct Method>() {
-    add_weighted<Method>(takes_digits ? scaled_weights_ : weights, v, rescale, sums, prefetcher);
-  });
-  if (!values_.format->has_minimum) return;
-  for_each_row_group<4>(rows_, [&]<int Rows>(Constant<Rows>, Index first) HEADWISE_LAMBDA {
-    for (Index block = 0; block < v.columns / block_size; ++block) {
+void BlockProducts::add_centres(const WeightedSums<float>& rows, Index blocks) const {
+  for_each_row_group<4>(rows.count, [&]<int Rows>(Constant<Rows>, Index first) HEADWISE_LAMBDA {
+    for (Index block = 0; block < blocks; ++block) {
       Floats totals[Rows] = {};
       for_each_vector([&](Index key) HEADWISE_LAMBDA {
         const Floats centres = load(centres_.row(block) + key);
         HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) totals[row] =
-            multiply_add(load(weights.row(first + row) + key), centres, totals[row]);
+            multiply_add(load(rows.weights.row(first + row) + key), centres, totals[row]);
       });
       HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) {
         const Floats total = splat(total_of(totals[row]));
-        float* own = sums.row(first + row) + block * block_size;
+        float* own = rows.sums.row(first + row) + block * block_size;
         HEADWISE_UNROLL for (Index place = 0; place < block_size; place += lanes<float>)
             store(own + place, load(own + place) + total);
       }
     }
   });
+}
+
+bool BlockProducts::add_values(const WeightedSums<float>& rows, const Stream& v, StreamPrefetcher& prefetcher) {
+  if (values_.format == nullptr) return false;
+  load_headers(*values_.format, v);
+  for (Index row = 0; row < rows.count; ++row) {
+    for (Index key = round_up(v.count, lanes<float>); key < decode_tile_keys; key += lanes<float>)
+      store(rows.weights.row(row) + key, Floats{});
+  }
+  const bool takes_integers = values_.tries_integers(v) &&
+                              (values_.method == Instruction::dot_bytes || !has_uneven_blocks(v)) &&
+                              scale_weights(rows.weights, rows.count, v.count);
+  if (!takes_integers && can_stream<float>(v.dtype)) return false;
+  visit_method(takes_integers ? values_.method : Instruction::multiply_add,
+               [&]<Instruction Method>() { add_weighted<Method>(rows, v, prefetcher); });
+  if (values_.format->has_minimum) add_centres(rows, v.columns / block_size);
+  return true;
 }
 
 }  // namespace headwise::cpu::HEADWISE_ISA

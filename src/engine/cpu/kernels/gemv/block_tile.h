@@ -3,7 +3,8 @@
 //
 // A row has four words for each step. For float32 they are its four numbers. For the instructions on bytes it is scaled
 // to integers of 22 bits and a sign, and each of those is cut into three signed digits of a byte: a word holds one
-// digit of the four, and the last is unused. The sums of digits are exact.
+// digit of the four, and the last is unused. For vpmaddwd it is scaled to integers of 15 bits and a sign: one
+// word holds the first and the third, and the next the other two. The sums of integers are exact.
 #pragma once
 
 #include "engine/cpu/kernels/gemm/multiply.h"
@@ -16,7 +17,13 @@ inline constexpr int digit_count = 3;
 /// which are taken off byte by byte.
 inline constexpr std::uint32_t digit_offsets = 0x40'80'80;
 inline constexpr float digit_rounder = 0x1p23F + digit_offsets;
-inline constexpr float max_row_integer = 0x1p23F - digit_offsets - 8;
+
+/// The integer that a row's largest number becomes. Float32 takes each stored integer in the top byte of its lane
+/// instead. Either way the tile's sums are this many times too large.
+HEADWISE_INLINE constexpr float block_tile_excess(Instruction method) {
+  if (method == Instruction::multiply_add) return 0x1p24F;
+  return method == Instruction::dot_bytes ? 0x1p23F - digit_offsets - 8 : 32'760;
+}
 
 /// After a row's digits come the values that its lowest digit's sums and its middle one's start from, which make up for
 /// the stored integers' `zero`.
@@ -38,7 +45,7 @@ HEADWISE_INLINE Scalar<V> total_of(V x) {
   }
 }
 
-/// Writes the digits of `numbers`·`factors(place)`, whose magnitudes are at most max_row_integer.
+/// Writes the digits of `numbers`·`factors(place)`, whose magnitudes are at most block_tile_excess.
 template <Index Terms, class Factors>
 HEADWISE_INLINE void cut_into_digits(const float* numbers, const Factors& factors, std::uint32_t zero,
                                      std::uint32_t* words) {
@@ -57,6 +64,19 @@ HEADWISE_INLINE void cut_into_digits(const float* numbers, const Factors& factor
   }
 }
 
+/// The same as pairs. Plain rounding would lose many small weights beside a large one, all in the same direction. So
+/// those get a dither, which doubles the variance of their errors.
+template <Index Terms, bool Dithers, class Factors>
+HEADWISE_INLINE void cut_into_pairs(const float* numbers, const Factors& factors, std::uint32_t* words) {
+  constexpr ByteVector sources = byte_pattern([](int byte) { return byte / 4 % 2 * 4 + byte / 2 % 2 * 8 + byte % 2; });
+  HEADWISE_UNROLL for (Index place = 0; place < Terms; place += lanes<float>) {
+    const Floats rounded = Dithers
+                               ? multiply_add(load(numbers + place), factors(place), dither(place)) + integer_rounder
+                               : multiply_add(load(numbers + place), factors(place), splat(integer_rounder));
+    store(words + place, bits_as<Words>(look_up(bits_as<ByteVector>(rounded), sources)));
+  }
+}
+
 /// What `block_tile` multiplies.
 struct TileOperands {
   /// Each row's words, and where among them its starting sums are.
@@ -65,17 +85,13 @@ struct TileOperands {
   /// The first of the two vectors in the first step, and how many squares follow one another in the sum.
   const Words* integers;
   Index squares;
+  /// For pairs, if it is not null: two vectors that get each lane's sum of the squared integers.
+  float* norms;
 };
 
 /// Three sums for each result, or one, must leave a few registers over.
-template <BlockProduct Method>  // NOLINTNEXTLINE(modernize-avoid-c-style-cast): it takes the argument for a cast
-inline constexpr int block_tile_rows = Method != BlockProduct::multiply_add && vector_bytes == 32 ? 2 : 4;
-
-/// Float32 takes each integer in the top byte of its lane, and so its sums are this many times too large.
-template <BlockProduct Method>  // NOLINTNEXTLINE(modernize-avoid-c-style-cast): it takes the argument for a cast
-inline constexpr float block_tile_excess = Method == BlockProduct::multiply_add ? 0x1p24F : 1;
-
-HEADWISE_INLINE Floats as_floats(Words x) { return __builtin_convertvector(bits_as<Integers>(x), Floats); }
+template <Instruction Method>  // NOLINTNEXTLINE(modernize-avoid-c-style-cast): it takes the argument for a cast
+inline constexpr int block_tile_rows = Method == Instruction::dot_bytes && vector_bytes == 32 ? 2 : 4;
 
 /// Without this after a loop, GCC keeps two copies of each sum within it, and spills.
 HEADWISE_INLINE void settle([[maybe_unused]] auto& sum) {
@@ -129,9 +145,8 @@ HEADWISE_INLINE void multiply_as_floats(const TileOperands& operands, Floats (&r
   }
 }
 
-/// Each lane of the sums gains the four products of its integers and of a step's digits. With `vpmaddubsw` each half of
-/// a lane gains two of them. It is assembly for the reasons in multiply.h.
-template <BlockProduct Method>
+/// Each lane of the sums gains the four products of its integers and of a step's digits. It is assembly for the reasons
+/// in multiply.h.
 HEADWISE_INLINE void accumulate_digits(Words (&sums)[digit_count][2], const Words (&integers)[2],
                                        const std::uint32_t* digits) {
   for_each_constant<digit_count>([&]<int Digit>(Constant<Digit>) HEADWISE_LAMBDA {
@@ -146,14 +161,7 @@ HEADWISE_INLINE void accumulate_digits(Words (&sums)[digit_count][2], const Word
 #if defined(HEADWISE_ISA_avx512)
       asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(stored), "v"(factor));
 #elif defined(HEADWISE_ISA_avx2)
-      if constexpr (Method == BlockProduct::vpmaddubsw) {
-        Words products;
-        asm volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
-                     : "+x"(sum), "=&x"(products)
-                     : "x"(stored), "x"(factor));
-      } else {
-        asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(stored), "x"(factor));
-      }
+      asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(stored), "x"(factor));
 #elif defined(HEADWISE_ISA_neon)
       asm volatile(HEADWISE_WITH_DOTPROD "sdot %0.4s, %1.16b, %2.4b[%3]"
                    : "+w"(sum)
@@ -167,77 +175,83 @@ HEADWISE_INLINE void accumulate_digits(Words (&sums)[digit_count][2], const Word
   });
 }
 
-/// The sum of a lane's two halves, times `Factor`.
-template <BlockProduct Method, int Factor>
-HEADWISE_INLINE Words whole_lanes(Words sums) {
-#if defined(HEADWISE_ISA_avx2)
-  if constexpr (Method == BlockProduct::vpmaddubsw) {
-    return bits_as<Words>(_mm256_madd_epi16(bits_as<__m256i>(sums), _mm256_set1_epi16(Factor)));
-  }
-#endif
-  return sums * std::uint32_t{Factor};
-}
-
-/// Adds `count` steps from `first` on to the sums of the lowest digit and of the upper two, which fit one integer.
-template <BlockProduct Method, int Rows>
-HEADWISE_INLINE void add_steps(const TileOperands& operands, Index first, Index count, Words (&low)[Rows][2],
-                               Words (&upper)[Rows][2]) {
-  constexpr bool is_narrow = Method == BlockProduct::vpmaddubsw;
+template <int Rows>
+HEADWISE_INLINE void multiply_as_digits(const TileOperands& operands, Floats (&results)[Rows][2]) {
   Words sums[Rows][digit_count][2] = {};
   HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) {
+    const std::uint32_t* starts = operands.words + row * operands.row_stride + operands.starts;
     HEADWISE_UNROLL for (int i = 0; i < 2; ++i) {
-      if constexpr (!is_narrow) sums[row][0][i] = low[row][i], sums[row][1][i] = upper[row][i];
+      if constexpr (has_unsigned_products) sums[row][0][i] = splat(starts[0]), sums[row][1][i] = splat(starts[1]);
       HEADWISE_UNROLL for (int digit = 0; digit < digit_count; ++digit) settle(sums[row][digit][i]);
     }
   }
-  const Words* stored = operands.integers + first * square_vectors;
-  const std::uint32_t* words = operands.words + first * bytes_in_lane;
-  const std::uint32_t* const end = words + count * bytes_in_lane;
+  const Words* stored = operands.integers;
+  const std::uint32_t* words = operands.words;
+  const std::uint32_t* const end = words + operands.squares * block_size;
   do {
     HEADWISE_UNROLL for (int step = 0; step < 2; ++step, stored += square_vectors, words += bytes_in_lane) {
       const Words integers[] = {stored[0], stored[1]};
       HEADWISE_UNROLL for (int row = 0; row < Rows; ++row)
-          accumulate_digits<Method>(sums[row], integers, words + row * operands.row_stride);
+          accumulate_digits(sums[row], integers, words + row * operands.row_stride);
     }
   } while (words != end);
   HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) {
     HEADWISE_UNROLL for (int i = 0; i < 2; ++i) {
       HEADWISE_UNROLL for (int digit = 0; digit < digit_count; ++digit) settle(sums[row][digit][i]);
-      low[row][i] = (is_narrow ? low[row][i] : Words{}) + whole_lanes<Method, 1>(sums[row][0][i]);
-      upper[row][i] = (is_narrow ? upper[row][i] : Words{}) + whole_lanes<Method, 1>(sums[row][1][i]) +
-                      whole_lanes<Method, 256>(sums[row][2][i]);
+      // The sums of the upper two digits fit one integer.
+      const Words upper = sums[row][1][i] + sums[row][2][i] * 256U;
+      results[row][i] = multiply_add(as_floats(upper), splat(256.0F), as_floats(sums[row][0][i]));
     }
   }
 }
 
-template <BlockProduct Method, int Rows>
-HEADWISE_INLINE void multiply_as_digits(const TileOperands& operands, Floats (&results)[Rows][2]) {
-  Words low[Rows][2] = {};
-  Words upper[Rows][2] = {};
-  HEADWISE_UNROLL for (int row = 0; row < (has_unsigned_products ? Rows : 0); ++row) {
-    const std::uint32_t* starts = operands.words + row * operands.row_stride + operands.starts;
-    low[row][0] = low[row][1] = splat(starts[0]);
-    upper[row][0] = upper[row][1] = splat(starts[1]);
-  }
-  if constexpr (Method == BlockProduct::vpmaddubsw) {
-    // Its sums of 16 bits have room for one square of nibbles.
-    for (Index square = 0; square < operands.squares; ++square)
-      add_steps<Method>(operands, square * square_steps, square_steps, low, upper);
-  } else {
-    add_steps<Method>(operands, 0, operands.squares * square_steps, low, upper);
-  }
-  HEADWISE_UNROLL for (int row = 0; row < Rows; ++row) {
-    HEADWISE_UNROLL for (int i = 0; i < 2; ++i) results[row][i] =
-        multiply_add(as_floats(upper[row][i]), splat(256.0F), as_floats(low[row][i]));
+/// The norms are summed as one more row.
+template <bool WithNorms, int Rows>
+HEADWISE_INLINE void multiply_as_pairs(const TileOperands& operands, Floats (&results)[Rows][2]) {
+  constexpr int rows = Rows + (WithNorms ? 1 : 0);
+  Floats sums[rows][2] = {};
+  const Words* stored = operands.integers;
+  const std::uint32_t* words = operands.words;
+  const std::uint32_t* const end = words + operands.squares * block_size;
+  do {
+    HEADWISE_UNROLL for (int parity = 0; parity < 2; ++parity) {
+      Floats pairs[2];
+      HEADWISE_UNROLL for (int i = 0; i < 2; ++i) {
+        Words bytes = stored[i];
+        settle(bytes);
+        const auto high = bits_as<Vec<std::uint16_t>>(bytes) << (parity == 0 ? 8 : 0);
+        pairs[i] = bits_as<Floats>(bits_as<Vec<std::int16_t>>(high) >> 8);
+      }
+      HEADWISE_UNROLL for (int row = 0; row < rows; ++row) {
+        const auto factor = row < Rows ? bits_as<Floats>(splat(words[row * operands.row_stride + parity])) : Floats{};
+        HEADWISE_UNROLL for (int i = 0; i < 2; ++i)
+            accumulate<Instruction::vpmaddwd>(sums[row][i], row < Rows ? factor : pairs[i], pairs[i]);
+      }
+    }
+    stored += square_vectors;
+  } while ((words += bytes_in_lane) != end);
+  HEADWISE_UNROLL for (int row = 0; row < rows; ++row) {
+    HEADWISE_UNROLL for (int i = 0; i < 2; ++i) {
+      settle(sums[row][i]);
+      const Floats sum = as_floats(bits_as<Words>(sums[row][i]));
+      if (row < Rows) {
+        results[row][i] = sum;
+      } else {
+        store(operands.norms + i * lanes<float>, sum);
+      }
+    }
   }
 }
 
-template <BlockProduct Method, int Rows>
+template <Instruction Method, int Rows>
 HEADWISE_INLINE void block_tile(const TileOperands& operands, Floats (&results)[Rows][2]) {
-  if constexpr (Method == BlockProduct::multiply_add) {
-    multiply_as_floats(operands, results);
+  if constexpr (Method == Instruction::vpmaddwd) {
+    if (operands.norms != nullptr) return multiply_as_pairs<true>(operands, results);
+    multiply_as_pairs<false>(operands, results);
+  } else if constexpr (Method == Instruction::dot_bytes) {
+    multiply_as_digits(operands, results);
   } else {
-    multiply_as_digits<Method>(operands, results);
+    multiply_as_floats(operands, results);
   }
 }
 

@@ -93,8 +93,8 @@ class Int16Scores final : public PackedScores {
     }
     // As a standard deviation, rounding moves a score by √(2/12)·integer_norm times the two scales, and a row's output
     // by up to 0.7 of that.
-    const float max_deviation = problem_.q.dtype == DType::bfloat16 ? 2e-3F : 3.3e-4F;
-    max_key_scales_[panel.first / width] = max_deviation / (0.41F * integer_norm) / maximum_of_lanes(largest)[0];
+    const float deviation = problem_.q.dtype == DType::bfloat16 ? 2e-3F : max_deviation;
+    max_key_scales_[panel.first / width] = deviation / (0.41F * integer_norm) / maximum_of_lanes(largest)[0];
   }
 
   /// Whether integer scores of these keys, counted from the tile's first, are close enough for all the panel's rows.
@@ -118,8 +118,8 @@ class Int16Scores final : public PackedScores {
 /// weights take m over, and a row's terms p·m on a tile are scaled so that no sum passes 2³¹.
 class Int16Values final : public PackedValues {
  public:
-  /// Under a huge bias, the least change in a score may move its sum with the bias by a whole step of float32.
-  Int16Values(const PolicyContext<float>& context, const ProductKind& kind) : PackedValues(context, kind, 512) {}
+  Int16Values(const PolicyContext<float>& context, const ProductKind& kind)
+      : PackedValues(context, kind, max_rounded_score) {}
 
   /// A row's scale needs all its weights, so they stay floats until the product.
   Floats exponentiate(const Panel<float>& panel, const Visible& visible, Index lane, float* scores,

@@ -90,7 +90,9 @@ void PackedValues::load_values(const Source& v, Range tile, Tile<float> scratch)
     Transfer<float>::load_rows(v.from(keys.begin - tile.begin), keys.size(), size_, scratch);
     const Floats largest = row_magnitudes(scratch, keys.size(), size_);
     const Floats squares = squared_magnitudes(row_squares(scratch, keys.size(), size_), largest);
-    const Floats magnitudes = larger_magnitude(square_root(squares), splat(min_norm));
+    // Equal values must not get equal integers, or their rounding errors would add up.
+    const Floats spread = (dither(keys.begin) + 32.5F) * (1.0F / 32);
+    const Floats magnitudes = larger_magnitude(square_root(squares) * spread, splat(min_norm));
     store(magnitudes_ + (keys.begin - first_key_), magnitudes);
     // A value that is not finite tells through its magnitude alone. It must not reach the other key of its pair.
     is_finite_ &= sum_of_lanes(magnitudes * 0.0F)[0] == 0;
@@ -139,6 +141,13 @@ std::uint64_t PackedValues::flag_inaccurate_rows(const Panel<float>& panel, Tile
       flags |= std::uint64_t{is_accurate[i] == 0} << static_cast<unsigned>(lane + i);
   }
   return flags;
+}
+
+// It is a little on the low side, so that a row that has passed the check above also passes the merge's, if it has
+// keys in no other split. Padding would otherwise have a say in its bits.
+float PackedValues::variance(Index row) const {
+  constexpr float deviation = 0.99F * max_deviation / max_cancellation;
+  return squares_[row] * (deviation * deviation);
 }
 
 }  // namespace headwise::cpu::HEADWISE_ISA

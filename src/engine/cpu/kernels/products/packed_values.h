@@ -29,6 +29,7 @@ class PackedValues : public ValueProduct<float> {
                   Prefetcher& prefetcher) override;
   [[nodiscard]] std::uint64_t flag_inaccurate_rows(const Panel<float>& panel, Tile<float> outputs, const float* row_max,
                                                    const float* row_sum) const final;
+  [[nodiscard]] float variance(Index row) const final;
 
  protected:
   static constexpr Index width = panel_width<float>;

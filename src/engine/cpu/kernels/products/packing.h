@@ -8,9 +8,6 @@
 
 namespace headwise::cpu::HEADWISE_ISA {
 
-/// Adding this to a float below 2²² rounds it to an integer, whose two's complement then lies in the lowest bits.
-inline constexpr float integer_rounder = 0x1.8p23F;
-
 /// Half number i of the result is half number `source(i)` of a followed by b.
 template <class Source>
 HEADWISE_INLINE Floats pick_halves(Floats a, Floats b, Source /*source*/) {

@@ -67,6 +67,8 @@ class ValueProduct {
                                                            const T* /*row_max*/, const T* /*row_sum*/) const {
     return 0;
   }
+  /// Also then: the variance of the rounding errors in the unnormalised output of one of the block's rows.
+  [[nodiscard]] virtual T variance(Index /*row*/) const { return 0; }
 };
 
 /// The four products that the backward pass has beside the scores. The caller describes each as a plain Product

@@ -5,12 +5,12 @@
 namespace headwise::cpu::HEADWISE_ISA {
 
 template <class T>
-FewRows<T>::FewRows(const ScannedProblem& problem, Index max_rows, Worker& worker)
+FewRows<T>::FewRows(const ScannedProblem& problem, const BlockMethods& methods, Index max_rows, Worker& worker)
     : problem_(problem),
       queries_(take_rows<T>(worker, max_rows, problem.head_size)),
       options_(take_rows<T>(worker, 1, decode_tile_keys)),
       scratch_(take_rows<T>(worker, decode_tile_keys, larger(problem.head_size, problem.value_size))),
-      blocks_(problem, max_rows, worker) {}
+      blocks_(problem, methods, max_rows, worker) {}
 
 template <class T>
 void FewRows<T>::load_query(Index entry, const Row& row, Index index) {
@@ -24,9 +24,9 @@ void FewRows<T>::load_query(Index entry, const Row& row, Index index) {
 }
 
 template <class T>
-void FewRows<T>::score(Index first, const Stream& k, Tile<T> scores, StreamPrefetcher& prefetcher) {
+void FewRows<T>::score(Range rows, const Stream& k, Tile<T> scores, StreamPrefetcher& prefetcher) {
   if constexpr (reads_blocks) {
-    if (blocks_.takes_keys(first)) return blocks_.score(queries_, first, k, scores, prefetcher);
+    if (blocks_.score(queries_, rows, k, scores, prefetcher)) return;
     if (!can_stream<T>(k.dtype)) {
       for (Index key = 0; key < k.count; ++key) {
         const Strided blocks{const_cast<std::byte*>(k.row(key)), k.dtype, 0, 1};
@@ -34,19 +34,18 @@ void FewRows<T>::score(Index first, const Stream& k, Tile<T> scores, StreamPrefe
       }
       Stream numbers;
       point_at_scratch(k.count, k.columns, numbers);
-      return multiply(queries_.from(first), problem_.unit_rows(), numbers, scores, prefetcher);
+      return multiply(queries_.from(rows.begin), rows.size(), numbers, scores, prefetcher);
     }
   }
-  multiply(queries_.from(first), problem_.unit_rows(), k, scores, prefetcher);
+  multiply(queries_.from(rows.begin), rows.size(), k, scores, prefetcher);
 }
 
 template <class T>
-void FewRows<T>::add_values(Tile<T> weights, const Stream& v, const T* rescale, Tile<T> sums,
-                            StreamPrefetcher& prefetcher) {
+void FewRows<T>::add_values(const WeightedSums<T>& rows, const Stream& v, StreamPrefetcher& prefetcher) {
   if constexpr (reads_blocks) {
-    if (blocks_.takes_values()) return blocks_.add_values(weights, v, rescale, sums, prefetcher);
+    if (blocks_.add_values(rows, v, prefetcher)) return;
   }
-  add_weighted(weights, problem_.unit_rows(), v, rescale, sums, prefetcher);
+  add_weighted(rows.weights, rows.count, v, rows.rescale, rows.sums, prefetcher);
 }
 
 template <class T>

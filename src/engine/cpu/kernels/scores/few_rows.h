@@ -18,16 +18,15 @@ HEADWISE_INLINE Tile<T> take_rows(Worker& worker, Index rows, Index columns) {
 template <class T>
 class FewRows {
  public:
-  FewRows(const ScannedProblem& problem, Index max_rows, Worker& worker);
+  FewRows(const ScannedProblem& problem, const BlockMethods& methods, Index max_rows, Worker& worker);
 
   /// Keeps it as query number `index`, multiplied by the scale.
   void load_query(Index entry, const Row& row, Index index);
   [[nodiscard]] Tile<T> queries() const { return queries_; }
 
-  /// The products of a unit's queries, from number `first` on, with a tile of keys.
-  void score(Index first, const Stream& k, Tile<T> scores, StreamPrefetcher& prefetcher);
-  /// As `add_weighted`, for a unit's weights, which are not negative.
-  void add_values(Tile<T> weights, const Stream& v, const T* rescale, Tile<T> sums, StreamPrefetcher& prefetcher);
+  /// The products of some queries of one unit, from its first on, with a tile of keys.
+  void score(Range rows, const Stream& k, Tile<T> scores, StreamPrefetcher& prefetcher);
+  void add_values(const WeightedSums<T>& rows, const Stream& v, StreamPrefetcher& prefetcher);
 
   /// At the rows where they lie, or else at a copy that the products can read. A copy lasts until the next.
   void point_at(const Source& source, Index count, Index columns, Stream& stream) const;

@@ -11,6 +11,16 @@ using Floats = Vec<float>;
 using Words = Vec<float, std::uint32_t>;
 using Integers = Vec<float, std::int32_t>;
 using Halves = Vec<float, std::uint16_t>;
+
+/// Adding this to a float below 2²² rounds it to an integer, whose two's complement then lies in the lowest bits.
+inline constexpr float integer_rounder = 0x1.8p23F;
+
+HEADWISE_INLINE Floats as_floats(Words x) { return __builtin_convertvector(bits_as<Integers>(x), Floats); }
+
+/// A number within ±½ for each place from `first` on. Multiples of the golden ratio are spread evenly at any stride.
+HEADWISE_INLINE Floats dither(Index first) {
+  return as_floats((lane_numbers<std::uint32_t>() + static_cast<std::uint32_t>(first)) * 0x9e37'79b9U) * 0x1p-32F;
+}
 using Bytes = Vec<float, std::uint8_t>;
 
 #if defined(HEADWISE_ISA_avx512)
