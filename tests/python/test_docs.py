@@ -90,7 +90,7 @@ def _files(cli):
     Path(VIT, "preprocessor_config.json").write_text('{"image_processor_type": "ViTImageProcessor"}')
     Path("train.py").write_text("import torch; torch.nn.TransformerEncoderLayer(8, 2)(torch.ones(4, 1, 8))")
     Path("texts.txt").write_text("Mary John\nJohn Mary\n")
-    for name, text in re.findall(r"as in `(\S+)`:\n\n```\w+\n(.*?)```", (ROOT / "docs/data.md").read_text(), re.S):
+    for name, text in re.findall(r"`(\S+)`:\n\n```\w+\n(.*?)```", (ROOT / "docs/data.md").read_text(), re.S):
         Path(name).write_text(text)
     Image.new("RGB", (40, 30)).save("cat.jpg")
     headwise.Model(NETWORK).save("model.safetensors")
