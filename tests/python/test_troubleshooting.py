@@ -40,7 +40,8 @@ REPORTERS |= {"UnsupportedError", "LeaveAloneError", "KeepPaddingError", "Cannot
 def nodes():
     parts = ("_engine", "cli", "torch", "transformers", "onnxruntime", "llama_cpp")
     files = [file for part in parts for file in (ROOT / "python/headwise" / part).rglob("*.py")]
-    return {file: list(ast.walk(ast.parse(file.read_text()))) for file in [*files, ROOT / "python/headwise/keras.py"]}
+    files += [ROOT / "python/headwise" / name for name in ("keras.py", "_diagnostics/status.py")]
+    return {file: list(ast.walk(ast.parse(file.read_text()))) for file in files}
 
 
 def texts_in(nodes):
