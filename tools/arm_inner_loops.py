@@ -21,9 +21,9 @@ TILES = {
     "fmla": r"strip<float, \S+\)0, (?P<operand>\w+), 6, 4>",
     "fmlal": r"strip<float, \S+\)[1-9], (?P<operand>\w+), 6, 4>",
     "bfmmla": r"mmla_tiles<(?P<operand>\w+), 6, 4>",
-    "sdot": r"add_(?P<operand>scores|weighted)<\S+\)2>",
+    "sdot": r"(?P<operand>score_with|add_weighted)<\S+\)7>",
 }
-OPERANDS = {"false": "In rows", "true": "Transposed", "scores": "Queries", "weighted": "Weights"}
+OPERANDS = {"false": "In rows", "true": "Transposed", "score_with": "Queries", "add_weighted": "Weights"}
 #: As cmake/Kernels.cmake has them.
 FLAGS = "-std=c++20 -O2 -fPIC -fno-tree-vectorize -fno-tree-slp-vectorize -DHEADWISE_ISA=neon -DHEADWISE_ISA_neon"
 
