@@ -28,7 +28,7 @@ at_once = $(1) & $(2); status=$$?; wait $$! && exit $$status
 .PHONY: demo test test-sweep test-models test-asan test-tsan test-wide test-neon test-clang test-windows test-packages
 .PHONY: test-ggml test-llama test-onnxruntime test-onnxruntime-asan test-recipes test-cuda-build test-gpu cuda fuzz bench extension
 .PHONY: test-gpu-quick bench-gpu bench-llama wheels test-wheels test-oldest test-newest lint format clean
-.PHONY: test-real-model test-oldest-hosts
+.PHONY: test-all-packages test-real-model test-oldest-hosts
 .NOTPARALLEL:
 
 demo: .venv/.demo extension
@@ -74,8 +74,12 @@ test-asan test-tsan test-wide test-neon test-clang test-windows: test-%: .venv/.
 	.venv/bin/cmake --build build/$*
 	.venv/bin/ctest --test-dir build/$* --output-on-failure --parallel 2
 
-test-packages: .venv/.all extension
+test-packages: .venv/.all extension build/recipes
 	tools/test_packages.sh
+
+# Also from a clone and from a git URL. Each is one more full build, so CI leaves them out.
+test-all-packages: .venv/.all extension build/recipes
+	tools/test_packages.sh --all
 
 WHEEL_PYTHONS ?= 3.10 3.11 3.12
 wheels: .venv/.wheels

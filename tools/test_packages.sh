@@ -10,10 +10,18 @@ cd "$work"
 check_pip_install() {
   rm -rf venv
   python3 -m venv venv
-  venv/bin/pip install --quiet --no-compile "$1"
+  venv/bin/pip install --quiet --no-compile "$@"
   venv/bin/headwise check
   venv/bin/python "$root/examples/numpy_attention.py"
   venv/bin/headwise bench --shape 1,2,64,16 --rounds 1
+}
+
+# The README's first examples. In place of the extras' downloads, the new environment sees the libraries of .venv. Python
+# does not read the .pth files in those folders, so it cannot see the checkout's Headwise.
+check_readme() {
+  printf '%s\n' "$root"/.venv/lib/python*/site-packages "$root/build/recipes" "$root/tests/recipes" \
+    >"$(echo venv/lib/python*/site-packages)/extras.pth"
+  PATH=$work/venv/bin:$PATH python "$root/tests/recipes/readme.py" "$work/venv"
 }
 
 # The wheel must have the instruction sets of the development build, and each must match the reference.
@@ -74,6 +82,7 @@ check_pip_install dist/*.whl
 check_every_kernel
 check_plugins
 check_c_page
+check_readme
 
 cmake --build "$root/build/dev" --target headwise headwise_engine headwise_models headwise_c headwise_onnxruntime
 cmake --install "$root/build/dev" --prefix prefix
@@ -94,6 +103,11 @@ fi
 
 if [ "${1:-}" = --all ]; then
   check_pip_install "$root"
-  check_pip_install "git+file://$root"
+  check_readme
+  # It installs the last commit. pip clones that under TMPDIR, where ccache then sees the same relative paths as above.
+  # Debian 12's pip takes such a URL only if it names a host.
+  TMPDIR=$work CCACHE_BASEDIR=$work CXX=${CXX:-c++} check_pip_install "headwise @ git+file://localhost$root" \
+    --config-settings build-dir=build/dev --config-settings cmake.args="${CMAKE_FLAGS:-}"
+  check_readme
   check_cpp_example -DHEADWISE_SOURCE="$root"
 fi

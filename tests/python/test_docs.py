@@ -25,7 +25,7 @@ import headwise.transformers
 from headwise.llama_cpp._preload import LIBRARY
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 GPT2, VIT = "openai-community/gpt2", "google/vit-base-patch16-224"
 MINILM, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 NETWORK = "network N { input: (5,) layers: Embedding(9, 8) TransformerEncoder(num_heads=8, ff_dim=8) Output(9) }"
@@ -34,7 +34,7 @@ PROSE = {"text", "mermaid"}
 LANGUAGES = {"python", "sh", "cpp", "c", "cmake", "", "neural", "ini", "dockerfile", "csv", "json", "conll", *PROSE}
 #: By page, what marks the snippets and commands that need more than .venv has. The named folders of tests/ run them.
 ELSEWHERE = {
-    "README.md": r"sentence_transformers",  # recipes
+    "README.md": r"sentence_transformers",  # recipes/readme.py, in `make test-packages`
     "recipes.md": r"",  # recipes
     "llama.md": r"llama_cpp|llama build|--source|bench llama",  # llama
     "onnxruntime.md": r"",  # onnxruntime
@@ -117,14 +117,26 @@ def shell(tmp_path):
     return run
 
 
+def is_repeated(page, line):
+    """Whether an earlier page has the same command, and it writes no file that a later line could need."""
+    earlier = (shlex.split(x, comments=True) for other in PAGES[: PAGES.index(page)] for x in snippets(other, "sh"))
+    return re.match("headwise (check|compare|exec|llama run)", line) and shlex.split(line, comments=True) in earlier
+
+
 @pytest.mark.usefixtures("_files", "in_process")
 @pages_with("sh")
 def test_commands(page, cli, shell):
     for line in snippets(page, "sh"):
         program, *arguments = shlex.split(line, comments=True)
+        if is_repeated(page, line):
+            continue
         # `exec` leaves the switch on, and `llama run` takes over its process.
         if program == "headwise" and arguments[0] not in ("exec", "llama") and not {"|", ">"} & set(arguments):
-            shorter = {"study": "--epochs 1 --seeds 1 --heads 4 --lengths 20", "train": "--epochs 1"}
+            shorter = {
+                "study": "--epochs 1 --seeds 1 --heads 4 --lengths 20",
+                "train": "--epochs 1",
+                "compare": "--rounds 1",
+            }
             cli(*arguments, *shorter.get(arguments[0], "").split())
         elif program == "make":
             assert re.search(rf"^([\w-]+ )*{arguments[0]}( [\w-]+)*:", (ROOT / "Makefile").read_text(), re.M)
@@ -227,11 +239,30 @@ def test_cpp_compiles(page):
         subprocess.run(command, input=f"{headers} void f({given[page.name]}) {{{body}}}", text=True, check=True)
 
 
+def prose(page):
+    return re.sub(r"^ *```.*?^ *```$", "", page.read_text(), flags=re.S | re.M)
+
+
+def anchors(page):
+    """As GitHub makes them: a repeated heading gets a number."""
+    titles = [re.sub(r"\]\(.*?\)", "", title) for title in re.findall(r"^#+ (.*)", prose(page), re.M)]
+    names = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+    return [f"{name}-{count}" if (count := names[:i].count(name)) else name for i, name in enumerate(names)]
+
+
+def links(page):
+    """The file and the anchor of each that stays in the repository."""
+    found = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", re.sub(r"`[^`\n]*`", "", prose(page)))
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in found]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], anchor
+    broken = [
+        f"{x.name}#{anchor}" for x, anchor in links(page) if not x.exists() or (anchor and anchor not in anchors(x))
+    ]
+    assert not broken
+
+
+def test_the_readme_lists_every_page():
+    assert {page.resolve() for page in PAGES[1:]} <= {target for target, _ in links(PAGES[0])}
