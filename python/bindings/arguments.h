@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "bindings.h"
-#include "engine/attention/validate_ragged.h"
+#include "engine/attention/validate.h"
 #include "headwise/attention.h"
 #include "tensors.h"
 

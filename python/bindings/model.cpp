@@ -214,7 +214,7 @@ void bind_model(nb::module_& module) {
            [](BoundModel& self, const Path& path) {
              self.use([&](const State& state, const Context& context) { save_model(state, path, context); });
            })
-      .def("graph", [](const BoundModel& self) { return runtime::to_json_with_blocks(self.graph()).dump(); })
+      .def("graph", [](const BoundModel& self) { return runtime::to_json(self.graph(), /*with_blocks=*/true).dump(); })
       .def("summary", [](const BoundModel& self) { return summarize(self.graph()); })
       .def("set_threads", &BoundModel::set_threads)
       .def("describe", [](BoundModel& self) { return self.use(describe); })

@@ -1,5 +1,5 @@
 // A layer's steps one by one, for the worksheet.
-#include "engine/reference/trace.h"
+#include "engine/reference/reference.h"
 
 #include "arguments.h"
 #include "engine/core/fail.h"

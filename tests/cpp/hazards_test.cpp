@@ -140,6 +140,12 @@ TEST_P(Hazard, ARowThatSeesNothingGivesZerosAndTheSinksLogit) {
   EXPECT_TRUE(all_equal(run(input, cpu::backend).at("lse"), 2.5));
 }
 
+TEST_P(Hazard, SinksOfTheHighestRankHaveAGradient) {
+  Case input = single_head(6, 4);
+  input.options.sinks = input.arrays.filled(DType::float32, {1, 1, 1, 1, 1, 1, 1, 1}, {2.5});
+  EXPECT_EQ(mismatches(input, cpu::backend), "");
+}
+
 TEST_P(Hazard, KeysPastTheirLengthAreNeverRead) {
   const GuardedPage page;
   for (const Index size : {3, 16}) {

@@ -1,4 +1,3 @@
-#include "engine/core/overlap.h"
 
 #include <gtest/gtest.h>
 

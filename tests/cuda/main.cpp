@@ -38,14 +38,14 @@ void on_device(Problem problem, bool deterministic, std::vector<Operand*> others
 
 template <bool Deterministic>
 constexpr Backend backend{
-    [](const Problem& given, const ForwardResults& wanted, const Context&) {
+    [](const Problem& given, const ForwardResults& wanted, Team&) {
       ForwardResults results = wanted;
       on_device(given, Deterministic, {&results.output, &results.lse, &results.statistics},
                 [&](const Problem& problem, const cuda::Launch& launch, cuda::Mode mode) {
                   return headwise_cuda_library()->forward(problem, results, launch, mode);
                 });
     },
-    [](const Problem& given, const BackwardInputs& saved, const Gradients& wanted, const Context&) {
+    [](const Problem& given, const BackwardInputs& saved, const Gradients& wanted, Team&) {
       BackwardInputs inputs = saved;
       Gradients gradients = wanted;
       Staging staging(staged);

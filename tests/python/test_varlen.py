@@ -90,6 +90,13 @@ def test_more_sequences_than_are_planned_at_once():
     torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), (q, k, v)) for x in (ragged, dense)))
 
 
+@pytest.mark.parametrize("shape", [(1,), (2,), (1, 1, 1, 1, 1, 1, 1, 2)])
+def test_sinks_that_serve_no_sequence_have_a_gradient_of_zero(shape):
+    q, sinks = torch.empty(0, 2, 8), torch.randn(shape, requires_grad=True)
+    (gradient,) = torch.autograd.grad(varlen_attention(q, q, q, [0], sinks=sinks).sum(), sinks)
+    assert torch.equal(gradient, torch.zeros(shape))
+
+
 def test_under_pytorchs_tools():
     inputs, starts = tokens(grad=True), (torch.tensor(QUERY_STARTS), torch.tensor(KEY_STARTS))
 

@@ -1,18 +1,19 @@
 #include "headwise/attention.h"
 
 #include "engine/attention/run.h"
-#include "engine/attention/validate_memory.h"
 
 namespace headwise {
 
 void run_forward(const Call& call, const Outputs& outputs, const Context& context, const Backend& backend) {
-  backend.forward(call.problem(), call.checked(outputs), context);
+  Team team(context);
+  backend.forward(call.problem(), call.checked(outputs), team);
 }
 
 void run_backward(const Call& call, const Upstream& upstream, const Gradients& gradients, const Context& context,
                   const Backend& backend) {
   call.check(gradients);
-  backend.backward(call.problem(), call.checked(upstream), gradients, context);
+  Team team(context);
+  backend.backward(call.problem(), call.checked(upstream), gradients, team);
 }
 
 Dims attention_shape(const TensorView& q, const TensorView& k, const TensorView& v, const Options& options) {
@@ -22,21 +23,21 @@ Dims attention_shape(const TensorView& q, const TensorView& k, const TensorView&
 void attention(const TensorView& q, const TensorView& k, const TensorView& v, const Outputs& outputs,
                const Options& options, const Context& context) {
   const Call call(q, k, &v, options);
-  CallMemory().reads(q, k, &v, options).check(outputs);
+  CallMemory().reads(q, k, &v, options).writes(outputs);
   run_forward(call, outputs, context);
 }
 
 void attention_backward(const TensorView& q, const TensorView& k, const TensorView& v, const Upstream& upstream,
                         const Gradients& gradients, const Options& options, const Context& context) {
   const Call call(q, k, &v, options);
-  CallMemory().reads(q, k, &v, options).reads(upstream).check(gradients);
+  CallMemory().reads(q, k, &v, options).reads(upstream).writes(gradients);
   run_backward(call, upstream, gradients, context);
 }
 
 void attention_weights(const TensorView& q, const TensorView& k, const Outputs& outputs, const Options& options,
                        const Rows& rows, const Context& context) {
   const Call call(q, k, nullptr, options, rows);
-  CallMemory().reads(q, k, nullptr, options).check(outputs);
+  CallMemory().reads(q, k, nullptr, options).writes(outputs);
   run_forward(call, outputs, context);
 }
 
@@ -44,7 +45,7 @@ void attention_weights_backward(const TensorView& q, const TensorView& k, const 
                                 const Gradients& gradients, const Options& options, const Rows& rows,
                                 const Context& context) {
   const Call call(q, k, nullptr, options, rows);
-  CallMemory().reads(q, k, nullptr, options).reads(upstream).check(gradients);
+  CallMemory().reads(q, k, nullptr, options).reads(upstream).writes(gradients);
   run_backward(call, upstream, gradients, context);
 }
 

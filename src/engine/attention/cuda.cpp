@@ -38,12 +38,12 @@ std::size_t backward_workspace(const Inputs& inputs, const Upstream& upstream, c
 }
 
 void forward(const Inputs& inputs, const Outputs& outputs, const Launch& launch) {
-  CallMemory().reads(inputs.q, inputs.k, values_of(inputs), inputs.options).check(outputs);
+  CallMemory().reads(inputs.q, inputs.k, values_of(inputs), inputs.options).writes(outputs);
   run(inputs, outputs, launch, Mode::run);
 }
 
 void backward(const Inputs& inputs, const Upstream& upstream, const Gradients& gradients, const Launch& launch) {
-  CallMemory().reads(inputs.q, inputs.k, values_of(inputs), inputs.options).reads(upstream).check(gradients);
+  CallMemory().reads(inputs.q, inputs.k, values_of(inputs), inputs.options).reads(upstream).writes(gradients);
   run(inputs, upstream, gradients, launch, Mode::run);
 }
 

@@ -1,17 +1,16 @@
 #include "headwise/head_stats.h"
 
 #include "engine/attention/run.h"
-#include "engine/attention/validate_memory.h"
 #include "engine/core/fail.h"
 #include "engine/core/views.h"
-#include "engine/cpu/head_stats.h"
 
 namespace headwise {
 
-void run_head_stats(const Call& call, const HeadStats& results, const Context& context) {
+void run_head_stats(const Call& call, const HeadStats& results, const Context& context, CallMemory memory) {
   const Problem& problem = call.problem();
   const auto operand = [&](std::string_view name, const std::optional<MutableTensorView>& view, const Dims& inner) {
     if (!view) return Operand{};
+    memory.writes(name, *view);
     check_result(name, *view, joined(leading(call.output_shape(), 2), inner));
     return make_operand(*view, problem.batch_rank, 1 + inner.rank());
   };
@@ -27,12 +26,12 @@ void run_head_stats(const Call& call, const HeadStats& results, const Context& c
     checked.pooled = operand("pooled", results.pooled, {checked.pooled_rows, checked.pooled_columns});
   }
   if (results.top_weights.has_value() != results.top_keys.has_value()) fail("top_weights and top_keys go together");
-  if (results.top_weights && results.top_keys) {
+  std::optional<MutableTensorView> keys = results.top_keys;  // `memory` refers to it until the end.
+  if (results.top_weights && keys) {
     checked.top = clamped(extent(results.top_weights->shape, 1), 1, max_top_weights);
     checked.top_weights = operand("top_weights", results.top_weights, {problem.queries, checked.top});
-    MutableTensorView keys = *results.top_keys;
-    if (keys.dtype != DType::int32) fail<InvalidType>("top_keys has type ", keys.dtype, "; expected int32");
-    keys.dtype = DType::float32;  // For the checks of a result, which it passes in a type of the same size.
+    if (keys->dtype != DType::int32) fail<InvalidType>("top_keys has type ", keys->dtype, "; expected int32");
+    keys->dtype = DType::float32;  // For the checks of a result, which it passes in a type of the same size.
     checked.top_keys = operand("top_keys", keys, {problem.queries, checked.top});
   }
   const auto input = [&](std::string_view name, const TensorView& view, const Dims& inner) {
@@ -60,8 +59,7 @@ void head_stats(const TensorView& q, const TensorView& k, const HeadStats& resul
   const Call call(q, k, nullptr, options);
   CallMemory memory;
   memory.reads(q, k, nullptr, options).reads("query_weights", results.query_weights).reads("targets", results.targets);
-  memory.check(results);
-  run_head_stats(call, results, context);
+  run_head_stats(call, results, context, memory);
 }
 
 }  // namespace headwise

@@ -20,7 +20,7 @@ void quantize(const TensorView& numbers, const MutableTensorView& blocks, const 
   check_floating("numbers", numbers);
   check_blocks(blocks);
   check_shape("blocks", blocks, numbers.shape);
-  CallMemory().reads("numbers", numbers).check("blocks", blocks);
+  CallMemory().reads("numbers", numbers).writes("blocks", blocks);
   Team team(context);
   cpu::copy_to(blocks, numbers, team);
 }
@@ -28,7 +28,7 @@ void quantize(const TensorView& numbers, const MutableTensorView& blocks, const 
 void dequantize(const TensorView& blocks, const MutableTensorView& numbers, const Context& context) {
   check_blocks(blocks);
   check_result("numbers", numbers, blocks.shape);
-  CallMemory().reads("blocks", blocks).check("numbers", numbers);
+  CallMemory().reads("blocks", blocks).writes("numbers", numbers);
   Team team(context);
   cpu::copy_to(numbers, blocks, team);
 }

@@ -3,15 +3,10 @@
 #include <span>
 
 #include "engine/core/fail.h"
-#include "engine/core/overlap.h"
+#include "engine/core/views.h"
 
 namespace headwise {
 namespace {
-
-template <class View>
-const View* if_given(const std::optional<View>& view) {
-  return view ? &*view : nullptr;
-}
 
 /// One that is not has an error of its own coming.
 bool has_addresses(const TensorView& view) { return view.data != nullptr && view.shape.rank() == view.strides.rank(); }
@@ -19,7 +14,7 @@ bool has_addresses(const TensorView& view) { return view.data != nullptr && view
 }  // namespace
 
 CallMemory& CallMemory::reads(std::string_view name, const TensorView& view) {
-  inputs_.at(count_++) = {name, &view};
+  inputs_.at(input_count_++) = {name, &view};
   return *this;
 }
 
@@ -46,53 +41,38 @@ CallMemory& CallMemory::reads(const Upstream& upstream) {
   return reads("output_gradient", upstream.output_gradient).reads("lse_gradient", upstream.lse_gradient);
 }
 
-void CallMemory::check(std::string_view name, const MutableTensorView& result) const { check({Result{name, &result}}); }
-
-void CallMemory::check(const Outputs& outputs) const {
-  check({{"output", &outputs.output}, {"lse", if_given(outputs.lse)}, {"statistics", if_given(outputs.statistics)}});
-}
-
-void CallMemory::check(const Gradients& gradients) const {
-  check({{"the gradient of q", if_given(gradients.q)},
-         {"the gradient of k", if_given(gradients.k)},
-         {"the gradient of v", if_given(gradients.v)},
-         {"the gradient of bias", if_given(gradients.bias)},
-         {"the gradient of sinks", if_given(gradients.sinks)}});
-}
-
-void CallMemory::check(const HeadStats& results) const {
-  check({{"entropy", if_given(results.entropy)},
-         {"mean_distance", if_given(results.mean_distance)},
-         {"max_weight", if_given(results.max_weight)},
-         {"previous", if_given(results.previous)},
-         {"same", if_given(results.same)},
-         {"next", if_given(results.next)},
-         {"first", if_given(results.first)},
-         {"received", if_given(results.received)},
-         {"pooled", if_given(results.pooled)},
-         {"top_weights", if_given(results.top_weights)},
-         {"top_keys", if_given(results.top_keys)},
-         {"on_targets", if_given(results.on_targets)}});
-}
-
-void CallMemory::check(std::initializer_list<Result> results) const {
-  for (const Result& result : results) {
-    if (result.view == nullptr || !has_addresses(*result.view)) continue;
-    const TensorView written = *result.view;
-    const auto check_apart = [&](std::string_view name, const TensorView& other) {
-      if (has_addresses(other) && overlaps(written, other)) {
-        fail(result.name, " overlaps ", name, " in memory; a result needs memory of its own");
-      }
-    };
-    if (overlaps_itself(written)) {
-      fail(result.name, " has shape ", written.shape, " and strides ", written.strides,
-           ", so some of its elements share their memory; a result cannot be broadcast or overlap itself");
-    }
-    for (const auto& input : std::span(inputs_).first(count_)) check_apart(input.name, *input.view);
-    for (const Result& earlier : std::span(results.begin(), &result)) {
-      if (earlier.view != nullptr) check_apart(earlier.name, *earlier.view);
-    }
+CallMemory& CallMemory::writes(std::string_view name, const MutableTensorView& result) {
+  const TensorView written = result;
+  if (!has_addresses(written)) return *this;
+  if (overlaps_itself(written)) {
+    fail(name, " has shape ", written.shape, " and strides ", written.strides,
+         ", so some of its elements share their memory; a result cannot be broadcast or overlap itself");
   }
+  const auto check_apart = [&](std::string_view other_name, const TensorView& other) {
+    if (has_addresses(other) && overlaps(written, other)) {
+      fail(name, " overlaps ", other_name, " in memory; a result needs memory of its own");
+    }
+  };
+  for (const auto& input : std::span(inputs_).first(input_count_)) check_apart(input.name, *input.view);
+  for (const auto& earlier : std::span(results_).first(result_count_)) check_apart(earlier.name, *earlier.view);
+  results_.at(result_count_++) = {name, &result};
+  return *this;
+}
+
+CallMemory& CallMemory::writes(std::string_view name, const std::optional<MutableTensorView>& result) {
+  return result ? writes(name, *result) : *this;
+}
+
+void CallMemory::writes(const Outputs& outputs) {
+  writes("output", outputs.output).writes("lse", outputs.lse).writes("statistics", outputs.statistics);
+}
+
+void CallMemory::writes(const Gradients& gradients) {
+  writes("the gradient of q", gradients.q);
+  writes("the gradient of k", gradients.k);
+  writes("the gradient of v", gradients.v);
+  writes("the gradient of bias", gradients.bias);
+  writes("the gradient of sinks", gradients.sinks);
 }
 
 }  // namespace headwise

@@ -4,7 +4,6 @@
 #include <array>
 #include <string_view>
 
-#include "headwise/head_stats.h"
 #include "headwise/varlen.h"
 
 namespace headwise {
@@ -19,11 +18,11 @@ class CallMemory {
   CallMemory& reads(const Sequences& sequences);
   CallMemory& reads(const Upstream& upstream);
 
-  /// Each throws InvalidArgument if a result overlaps itself, another, or anything that is read.
-  void check(std::string_view name, const MutableTensorView& result) const;
-  void check(const Outputs& outputs) const;
-  void check(const Gradients& gradients) const;
-  void check(const HeadStats& results) const;
+  /// Each throws InvalidArgument if a result overlaps itself, or any tensor that was named before it.
+  CallMemory& writes(std::string_view name, const MutableTensorView& result);
+  CallMemory& writes(std::string_view name, const std::optional<MutableTensorView>& result);
+  void writes(const Outputs& outputs);
+  void writes(const Gradients& gradients);
 
  private:
   template <class View>
@@ -31,12 +30,9 @@ class CallMemory {
     std::string_view name;
     const View* view = nullptr;
   };
-  using Result = Named<MutableTensorView>;
-
-  void check(std::initializer_list<Result> results) const;
-
   std::array<Named<TensorView>, 20> inputs_;
-  std::size_t count_ = 0;
+  std::array<Named<MutableTensorView>, 12> results_;
+  std::size_t input_count_ = 0, result_count_ = 0;
 };
 
 }  // namespace headwise

@@ -1,4 +1,4 @@
-#include "engine/attention/validate_ragged.h"
+#include "engine/attention/validate.h"
 
 #include "engine/core/element.h"
 #include "engine/core/fail.h"

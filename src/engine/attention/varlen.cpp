@@ -1,23 +1,19 @@
 #include "headwise/varlen.h"
 
 #include "engine/attention/run.h"
-#include "engine/attention/validate_memory.h"
-#include "engine/cpu/ragged.h"
 
 namespace headwise {
 
 void run_forward(const RaggedCall& call, const Outputs& outputs, const Context& context) {
-  const ForwardResults results = call.checked(outputs);
   Team team(context);
-  cpu::forward(call.problem(), results, team);
+  cpu::forward(call.problem(), call.checked(outputs), team);
 }
 
 void run_backward(const RaggedCall& call, const Upstream& upstream, const Gradients& gradients,
                   const Context& context) {
   call.check(gradients);
-  const BackwardInputs inputs = call.checked(upstream);
   Team team(context);
-  cpu::backward(call.problem(), inputs, gradients, team);
+  cpu::backward(call.problem(), call.checked(upstream), gradients, team);
 }
 
 Dims varlen_attention_shape(const TensorView& q, const TensorView& k, const TensorView& v, const Sequences& sequences,
@@ -28,7 +24,7 @@ Dims varlen_attention_shape(const TensorView& q, const TensorView& k, const Tens
 void varlen_attention(const TensorView& q, const TensorView& k, const TensorView& v, const Sequences& sequences,
                       const Outputs& outputs, const Options& options, const Context& context) {
   const RaggedCall call(q, k, v, sequences, options);
-  CallMemory().reads(q, k, &v, options).reads(sequences).check(outputs);
+  CallMemory().reads(q, k, &v, options).reads(sequences).writes(outputs);
   run_forward(call, outputs, context);
 }
 
@@ -36,7 +32,7 @@ void varlen_attention_backward(const TensorView& q, const TensorView& k, const T
                                const Sequences& sequences, const Upstream& upstream, const Gradients& gradients,
                                const Options& options, const Context& context) {
   const RaggedCall call(q, k, v, sequences, options);
-  CallMemory().reads(q, k, &v, options).reads(sequences).reads(upstream).check(gradients);
+  CallMemory().reads(q, k, &v, options).reads(sequences).reads(upstream).writes(gradients);
   run_backward(call, upstream, gradients, context);
 }
 

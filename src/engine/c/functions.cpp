@@ -2,7 +2,6 @@
 #include <cstdio>
 
 #include "engine/attention/run.h"
-#include "engine/attention/validate_memory.h"
 #include "engine/c/arguments.h"
 #include "engine/core/fail.h"
 #include "headwise/quantize.h"
@@ -84,7 +83,7 @@ headwise_status headwise_forward(const headwise_call* call, const headwise_outpu
     const c::LentThreads threads(context);
     const c::Inputs inputs = c::to_inputs(call);
     const Outputs results = c::to_outputs(outputs);
-    c::memory_of(inputs).check(results);
+    c::memory_of(inputs).writes(results);
     c::with_call(inputs, [&](const auto& checked) { run_forward(checked, results, threads.context()); });
   });
 }
@@ -96,7 +95,7 @@ headwise_status headwise_backward(const headwise_call* call, const headwise_upst
     const Upstream given = c::to_upstream(upstream);
     const Gradients wanted = c::to_gradients(gradients);
     const c::Inputs inputs = c::to_inputs(call);
-    c::memory_of(inputs).reads(given).check(wanted);
+    c::memory_of(inputs).reads(given).writes(wanted);
     c::with_call(inputs, [&](const auto& checked) { run_backward(checked, given, wanted, threads.context()); });
   });
 }

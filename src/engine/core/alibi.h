@@ -16,7 +16,6 @@ struct AlibiRemainder {
   double counted = 0;
   double uncounted = 0;
 
-  AlibiRemainder() = default;
   HEADWISE_INLINE AlibiRemainder(double slope, Index position, Range keys) {
     constexpr double most = 0x1p24;
     const Index gap = position - nearest_key(position, keys);

@@ -5,6 +5,7 @@
 #include <string>
 #include <type_traits>
 
+#include <functional>
 #include "headwise/error.h"
 #include "headwise/tensor.h"
 
@@ -25,6 +26,14 @@ template <class... Parts>
   };
   (append(parts), ...);
   return text.str();
+}
+
+/// "a, b, c": what `projection` makes of each item.
+template <class Items, class Projection = std::identity>
+[[nodiscard]] std::string listed(const Items& items, const Projection& projection = {}) {
+  std::string text;
+  for (const auto& item : items) text += concatenate(text.empty() ? "" : ", ", std::invoke(projection, item));
+  return text;
 }
 
 /// Throws an error whose message is the parts in a row.

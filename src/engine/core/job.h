@@ -15,8 +15,6 @@ namespace headwise {
 class Job {
  public:
   Job(Team& team, const Work& work);
-  Job(const Job&) = delete;
-  Job& operator=(const Job&) = delete;
   virtual ~Job() = default;
 
   /// Returns when every task has ended. Throws Cancelled, or the first exception of a body.

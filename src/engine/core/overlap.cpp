@@ -1,7 +1,7 @@
 // Two views meet where Σ stride·index, over the axes of both, equals the distance from the first's lowest byte to the
 // second's highest. The search fixes the index of the longest stride first, and in a usual layout has one or two
 // choices.
-#include "engine/core/overlap.h"
+#include "engine/core/views.h"
 
 #include <cstdlib>
 #include <numeric>

@@ -21,9 +21,6 @@ std::atomic<int> keepers = 0;
 
 /// A bump allocator. What does not fit is allocated apart, and the block grows before its next use.
 struct Scratch::Block {
-  Block() = default;
-  Block(const Block&) = delete;
-  Block& operator=(const Block&) = delete;
   ~Block() { large_bytes -= counted; }
 
   /// Whether the block may keep `bytes`, which are then counted against the process's budget if they are many.

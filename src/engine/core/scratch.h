@@ -11,8 +11,6 @@ namespace headwise {
 class Scratch {
  public:
   Scratch();
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
   ~Scratch();
 
   /// Uninitialised memory that starts on a cache line.

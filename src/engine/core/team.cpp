@@ -5,7 +5,6 @@
 
 #include "engine/core/fail.h"
 #include "engine/core/job.h"
-#include "engine/core/thread_pool.h"
 #include "engine/core/watch.h"
 
 namespace headwise {

@@ -78,4 +78,7 @@ class Team {
   std::chrono::steady_clock::time_point next_poll_;
 };
 
+/// The process's own pool. Callers that come at once share its threads equally, and a forked child gets a new one.
+[[nodiscard]] Executor& thread_pool();
+
 }  // namespace headwise

@@ -26,11 +26,7 @@ void Dims::push_back(std::int64_t value) {
   values_[static_cast<std::size_t>(rank_++)] = value;
 }
 
-std::string to_string(const Dims& dims) {
-  std::string text = "[";
-  for (const Index value : dims) text += (text.size() > 1 ? ", " : "") + std::to_string(value);
-  return text + "]";
-}
+std::string to_string(const Dims& dims) { return concatenate('[', listed(dims), ']'); }
 
 std::int64_t element_count(const Dims& shape) {
   // Leaves room to count bytes and round up. Empty axes are passed over so that strides cannot overflow either.

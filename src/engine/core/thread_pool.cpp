@@ -1,4 +1,4 @@
-#include "engine/core/thread_pool.h"
+#include "engine/core/team.h"
 
 #include <algorithm>
 #include <atomic>

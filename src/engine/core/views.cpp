@@ -62,19 +62,14 @@ void check_shape(std::string_view name, const TensorView& view, const Dims& shap
   if (view.shape != shape) fail(name, " has shape ", view.shape, "; expected ", shape);
 }
 
-void check_not_broadcast(std::string_view name, const TensorView& view) {
-  if (element_count(view.shape) == 0) return;
-  for (int axis = 0; axis < view.shape.rank(); ++axis) {
-    if (view.shape[axis] > 1 && view.strides[axis] == 0) {
-      fail(name, " has strides ", view.strides, "; a result cannot be broadcast");
-    }
-  }
-}
-
 void check_result(std::string_view name, const MutableTensorView& view, const Dims& shape) {
   check_floating(name, view);
   check_shape(name, view, shape);
-  check_not_broadcast(name, view);
+  for (int axis = 0; axis < view.shape.rank(); ++axis) {
+    if (view.shape[axis] > 1 && view.strides[axis] == 0 && element_count(view.shape) > 0) {
+      fail(name, " has strides ", view.strides, "; a result cannot be broadcast");
+    }
+  }
 }
 
 }  // namespace headwise

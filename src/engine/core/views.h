@@ -1,4 +1,4 @@
-// Shapes, and views of views.
+// Shapes, views of views, and whether tensors share memory.
 #pragma once
 
 #include <cstddef>
@@ -32,10 +32,7 @@ void check_view(std::string_view name, const TensorView& view);
 
 void check_shape(std::string_view name, const TensorView& view, const Dims& shape);
 
-/// Throws if elements of `view` share their memory.
-void check_not_broadcast(std::string_view name, const TensorView& view);
-
-/// Throws unless floating-point results of `shape` can be written to `view`.
+/// Throws unless floating-point results of `shape` can be written to `view`, which so cannot be broadcast.
 void check_result(std::string_view name, const MutableTensorView& view, const Dims& shape);
 
 /// The address of the `index`th slice, counting through the first `axes` axes with the last one fastest.
@@ -66,5 +63,12 @@ template <class Void>
   view.shape[axis] = range.size();
   return view;
 }
+
+/// Whether a byte belongs to both. Views that only interleave, as the parts of a packed qkv do, share none. Both must
+/// be well formed. Strides so irregular that a short search cannot tell count as sharing.
+[[nodiscard]] bool overlaps(const TensorView& first, const TensorView& second);
+
+/// The same for two elements of one view.
+[[nodiscard]] bool overlaps_itself(const TensorView& view);
 
 }  // namespace headwise

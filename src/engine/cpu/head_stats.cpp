@@ -1,6 +1,5 @@
 // Two passes over the scores: one for each row's maximum and sum, and one that sums up the weights. Strips are fixed
 // by one head's shape and joined in order, so the bits depend on neither the threads nor the batch.
-#include "engine/cpu/head_stats.h"
 
 #include <vector>
 

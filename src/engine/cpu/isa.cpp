@@ -30,12 +30,10 @@ std::vector<const Isa*> detect() {
 const Isa& choose() {
   const char* forced = std::getenv("HEADWISE_ISA");
   if (forced == nullptr || *forced == '\0') return *available_isas().front();
-  std::string names;
   for (const Isa* isa : available_isas()) {
     if (std::string_view(isa->name) == forced) return *isa;
-    names += (names.empty() ? "" : ", ") + std::string(isa->name);
   }
-  fail("HEADWISE_ISA is '", forced, "'; this build on this processor can run: ", names);
+  fail("HEADWISE_ISA is '", forced, "'; this build on this processor can run: ", listed(available_isas(), &Isa::name));
 }
 
 }  // namespace

@@ -11,8 +11,6 @@ namespace headwise::cpu {
 /// The right-hand side of a product, laid out for the register tile.
 class PackedMatrix {
  public:
-  PackedMatrix() = default;
-
   /// `type` is float32 or float64. The contents are unspecified until packed.
   PackedMatrix(DType type, Index depth, Index columns);
 

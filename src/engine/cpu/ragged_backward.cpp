@@ -7,7 +7,6 @@
 #include "engine/core/buffer.h"
 #include "engine/core/views.h"
 #include "engine/cpu/backend.h"
-#include "engine/cpu/ragged.h"
 #include "engine/cpu/scan.h"
 #include "engine/cpu/tensor_ops.h"
 
@@ -33,20 +32,6 @@ void run_one(const RaggedProblem& ragged, Index index, const BackwardInputs& inp
   for (const auto& gradient : {gradients.k, gradients.v}) {
     if (gradient) fill_with_zeros(sliced(*gradient, 0, {sequence.keys.end, sequence.keys_end}), team);
   }
-}
-
-void sum_sinks(MutableTensorView gradient, const Tensor& sinks, Team& team) {
-  if (sinks.bytes() == 0) {
-    fill_with_zeros(gradient, team);
-    return;
-  }
-  if (gradient.shape.rank() > 2) {  // Leading axes of size 1.
-    gradient = {gradient.data,
-                gradient.dtype,
-                {gradient.shape[-2], gradient.shape[-1]},
-                {gradient.strides[-2], gradient.strides[-1]}};
-  }
-  sum_to(as_column(gradient), sinks.view(), team);
 }
 
 }  // namespace
@@ -77,7 +62,7 @@ void backward(const RaggedProblem& ragged, const BackwardInputs& inputs, const G
     }
   };
   team.run(order.end() - next, left, work, Tasks::uneven);
-  if (gradients.sinks) sum_sinks(*gradients.sinks, sinks, team);
+  if (gradients.sinks) sum_to(as_column(*gradients.sinks), sinks.view(), team);
 }
 
 }  // namespace headwise::cpu

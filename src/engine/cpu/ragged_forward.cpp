@@ -3,8 +3,8 @@
 #include <utility>
 #include <vector>
 
+#include "engine/cpu/backend.h"
 #include "engine/cpu/forward_step.h"
-#include "engine/cpu/ragged.h"
 
 namespace headwise::cpu {
 namespace {

@@ -96,6 +96,7 @@ void fill_with_zeros(const MutableTensorView& destination, Team& team) {
 }
 
 MutableTensorView as_column(MutableTensorView view) {
+  view = with_rank(view, max_rank - 1);
   view.shape.push_back(1);
   view.strides.push_back(1);
   return view;

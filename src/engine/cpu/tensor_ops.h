@@ -19,7 +19,7 @@ void fill_with_zeros(const MutableTensorView& destination, Team& team);
 /// summed, in float64 and in order. The last axes are equal. The destination may be the source's first slice.
 void sum_to(const MutableTensorView& destination, const TensorView& source, Team& team);
 
-/// With one more axis, of size 1, so that sum_to can sum over the last.
+/// With one more axis, of size 1, so that sum_to can sum over the last. A first axis of size 1 makes room for it.
 [[nodiscard]] MutableTensorView as_column(MutableTensorView view);
 
 }  // namespace headwise::cpu

@@ -1,4 +1,4 @@
-#include "engine/layer/sizes.h"
+#include "engine/layer/state.h"
 
 #include <cmath>
 

@@ -7,9 +7,18 @@
 #include "engine/core/problem.h"
 #include "engine/layer/linear.h"
 #include "engine/layer/rotary.h"
-#include "engine/layer/sizes.h"
 
 namespace headwise {
+
+/// A checked LayerConfig, with nothing left absent.
+struct LayerSizes {
+  Index embed_dim, heads, kv_heads, key_dim, value_dim, context_dim, value_input_dim, output_dim;
+
+  explicit LayerSizes(const LayerConfig& config);
+
+  [[nodiscard]] LayerConfig filled(LayerConfig config) const;
+  [[nodiscard]] Dims weight_shape(Projection projection) const;
+};
 
 struct Projections {
   std::array<Linear, 4> all;

@@ -124,7 +124,7 @@ void for_each_row(const Problem& problem, const Visit& visit) {
   }
 }
 
-void forward(const Problem& problem, const ForwardResults& results, const Context& /*context*/) {
+void forward(const Problem& problem, const ForwardResults& results, Team& /*team*/) {
   for_each_row(problem, [&](const Head& at, Index index, const Row& row) {
     std::vector<double> output(problem.v ? problem.value_size : problem.keys);
     for (Index key = 0; key < problem.keys; ++key) {
@@ -169,8 +169,7 @@ class Sum {
   Operand operand_;
 };
 
-void backward(const Problem& problem, const BackwardInputs& inputs, const Gradients& gradients,
-              const Context& /*context*/) {
+void backward(const Problem& problem, const BackwardInputs& inputs, const Gradients& gradients, Team& /*team*/) {
   const Sum dq(problem, gradients.q, problem.q, 3);
   const Sum dk(problem, gradients.k, problem.k, 3);
   const Sum dv(problem, gradients.v, problem.v, 3);

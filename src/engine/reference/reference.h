@@ -29,4 +29,13 @@ struct Row {
 /// The formulas, one number at a time. It shares nothing with the kernels but the dropout generator.
 extern const Backend backend;
 
+// The steps of a layer one by one, in float64, for people who follow them by hand.
+
+/// result = x·weight + bias, for matrices. `bias` is one row, or null.
+void project(const TensorView& x, const TensorView& weight, const TensorView* bias, const MutableTensorView& result);
+
+/// Writes q·k, the scores and exp(score − maximum) as [3, heads, queries, keys], for a problem with no batch.
+/// Hidden keys get 0, −∞ and 0.
+void trace(const Problem& problem, const MutableTensorView& steps);
+
 }  // namespace headwise::reference

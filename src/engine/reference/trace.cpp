@@ -1,4 +1,3 @@
-#include "engine/reference/trace.h"
 
 #include "engine/core/element.h"
 #include "engine/core/views.h"

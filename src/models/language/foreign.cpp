@@ -3,13 +3,12 @@
 #include <algorithm>
 
 namespace headwise::language {
-namespace {
 
-/// The first entry that fits counts.
-const std::vector<ForeignArguments>& foreign_arguments() {
+const ForeignArguments* find_foreign(std::string_view owner, std::string_view name) {
   static const Names attention{"MultiHeadAttention"};
   static const Names blocks{"TransformerEncoder", "TransformerDecoder"};
   static const Names axis_readers{"GlobalAveragePooling1D", "GlobalMaxPooling1D", "Flatten"};
+  // The first entry that fits counts.
   static const std::vector<ForeignArguments> table{
       {{}, {"name", "description", "device", "inplace", "verbose", "input_shape", "batch_input_shape"}},
       {{}, {"dtype"}, {"None", "float32", "torch.float32"}},
@@ -77,16 +76,10 @@ const std::vector<ForeignArguments>& foreign_arguments() {
       {{"execution"}, {"devices", "gpus", "backend", "threads", "num_threads", "workers", "num_workers"}},
       {{"network"}, {"version", "author", "framework", "backend"}},
   };
-  return table;
-}
-
-}  // namespace
-
-const ForeignArguments* find_foreign(std::string_view owner, std::string_view name) {
-  const auto found = std::ranges::find_if(foreign_arguments(), [&](const ForeignArguments& entry) {
+  const auto found = std::ranges::find_if(table, [&](const ForeignArguments& entry) {
     return (entry.owners.empty() || is_among(owner, entry.owners)) && is_among(name, entry.names);
   });
-  return found == foreign_arguments().end() ? nullptr : &*found;
+  return found == table.end() ? nullptr : &*found;
 }
 
 }  // namespace headwise::language

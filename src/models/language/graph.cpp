@@ -1,12 +1,11 @@
 #include "models/language/graph.h"
+#include "engine/core/fail.h"
 
 namespace headwise::language {
 
 std::string to_string(const Shape& shape) {
-  std::string text = "(";
-  for (const Index size : shape)
-    text += (text.size() > 1 ? ", " : "") + (size == free_length ? "None" : std::to_string(size));
-  return text + (shape.size() == 1 ? ",)" : ")");
+  const auto spelled = [](Index size) { return size == free_length ? "None" : std::to_string(size); };
+  return concatenate('(', listed(shape, spelled), shape.size() == 1 ? ",)" : ")");
 }
 
 Index element_count(const Shape& shape) {

@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "engine/core/integer.h"
-#include "models/layers/activation.h"
 #include "models/layers/settings.h"
 
 namespace headwise::language {
@@ -24,6 +23,7 @@ inline constexpr Index free_length = -1;
 [[nodiscard]] Index element_count(const Shape& shape);
 
 using NodeId = std::size_t;
+using layers::Activation;
 
 // clang-format off
 namespace op {
@@ -36,7 +36,7 @@ struct Attention { Index heads, kv_heads, key_dim, value_dim; double dropout = 0
                    std::optional<Index> window = {}; };
 struct LayerNorm { double epsilon; };
 struct Dense { bool use_bias; };
-using headwise::Activation;
+using layers::Activation;
 struct Dropout { double rate; };
 struct Add {};
 using layers::Pooling;
@@ -121,5 +121,12 @@ struct Graph {
   /// Whether the output comes from a softmax or a sigmoid, through nothing but dropout, pooling and flattening.
   [[nodiscard]] bool gives_probabilities() const;
 };
+
+/// Works out names, shapes, weights and layers again from a graph's operations and wiring, with every check that a
+/// source file gets. So it validates a graph from a file, and follows a change of sizes. Throws InvalidArgument.
+///
+/// It reads each node's operation, inputs, layer and padding; an input's name and shape; a dense layer's and an
+/// embedding's width; which nodes begin with the same weight; and the layers' types.
+[[nodiscard]] Graph rebuilt(const Graph& outline);
 
 }  // namespace headwise::language

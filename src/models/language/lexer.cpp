@@ -1,4 +1,4 @@
-#include "models/language/lexer.h"
+#include "models/language/syntax.h"
 
 #include <locale>
 #include <sstream>

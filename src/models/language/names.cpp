@@ -58,10 +58,4 @@ std::string suggestion(std::string_view name, const Names& candidates) {
   return result;
 }
 
-std::string listed(const Names& names) {
-  std::string result;
-  for (const std::string_view name : names) result += (result.empty() ? "" : ", ") + std::string(name);
-  return result;
-}
-
 }  // namespace headwise::language

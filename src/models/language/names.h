@@ -28,7 +28,4 @@ template <class Items, class Projection>
 /// "; did you mean X?" if `name` looks like a misspelling of a candidate, and otherwise nothing.
 [[nodiscard]] std::string suggestion(std::string_view name, const Names& candidates);
 
-/// "a, b, c"
-[[nodiscard]] std::string listed(const Names& names);
-
 }  // namespace headwise::language

@@ -1,5 +1,4 @@
 // Recursive descent. Line breaks and indentation mean nothing.
-#include "models/language/lexer.h"
 #include "models/language/limits.h"
 #include "models/language/names.h"
 #include "models/language/syntax.h"

@@ -1,4 +1,4 @@
-#include "models/language/rebuild.h"
+#include "models/language/graph.h"
 
 #include <algorithm>
 #include <set>

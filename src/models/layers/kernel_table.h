@@ -3,7 +3,7 @@
 
 #include "engine/core/worker.h"
 #include "engine/cpu/plans.h"
-#include "models/layers/activation.h"
+#include "models/layers/settings.h"
 
 namespace headwise::layers {
 
@@ -73,8 +73,8 @@ struct UpdateStep {
 /// Counts of floats are rounded up to whole vectors.
 struct TrainingKernels {
   void (*dense)(const DensePlan&, Worker&);
-  /// Not softmax.
-  void (*activate)(Activation, Matrix x, Matrix y);
+  /// Not softmax. `columns` begins on a vector.
+  void (*activate)(Activation, Matrix x, Matrix y, Range columns);
   /// gelu and swish read x, and the others y.
   void (*activate_backward)(Activation, Matrix x, Matrix y, Matrix dy, Destination dx);
   /// y = factor · softmax(x). Column 0 of `log_sums`, if present, gets each row's log-sum-exp.

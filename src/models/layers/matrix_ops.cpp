@@ -47,7 +47,7 @@ void activate(Activation function, const Matrix& x, const Matrix& y, Team& team)
     if (function == Activation::softmax) {
       kernels().softmax(x.slice(rows), y.slice(rows), 1, {});
     } else {
-      kernels().activate(function, x.slice(rows), y.slice(rows));
+      kernels().activate(function, x.slice(rows), y.slice(rows), {0, x.columns});
     }
   });
 }

@@ -1,4 +1,4 @@
-// What can be chosen about pooling, a loss and an optimizer.
+// What can be chosen about an activation, pooling, a loss and an optimizer.
 #pragma once
 
 #include <cstdint>
@@ -7,6 +7,9 @@
 #include "engine/core/integer.h"
 
 namespace headwise::layers {
+
+/// gelu is the exact form, with the error function. softmax runs over the last axis.
+enum class Activation : std::uint8_t { linear, relu, gelu, tanh, sigmoid, swish, softmax };
 
 enum class Pooling : std::uint8_t { average, max };
 

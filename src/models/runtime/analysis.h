@@ -10,6 +10,7 @@
 
 namespace headwise::runtime {
 
+using language::Activation;
 using language::Graph;
 using language::Node;
 using language::NodeId;

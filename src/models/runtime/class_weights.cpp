@@ -1,4 +1,4 @@
-#include "models/runtime/class_weights.h"
+#include "models/runtime/trainer.h"
 
 #include <charconv>
 
@@ -25,7 +25,7 @@ Index class_index(const std::string& key, const std::vector<std::string>& names,
   if (!is_number || index < 0 || index >= count) {
     const language::Names some(names.begin(), names.begin() + smaller(std::ssize(names), 20));
     fail("class_weight has the class ", key, "; expected an index from 0 to ", count - 1,
-         some.empty() ? "" : ", or one of " + language::listed(some));
+         some.empty() ? "" : ", or one of " + listed(some));
   }
   return index;
 }

@@ -6,8 +6,8 @@
 
 #include "engine/core/fail.h"
 #include "headwise/attention.h"
+#include "models/language/graph.h"
 #include "models/language/limits.h"
-#include "models/language/rebuild.h"
 
 namespace headwise::runtime {
 namespace {
@@ -180,7 +180,9 @@ void mark_blocks(Graph& outline) {
   }
 }
 
-Json graph_json(const Graph& graph, bool with_blocks) {
+}  // namespace
+
+Json to_json(const Graph& graph, bool with_blocks) {
   Json::List nodes;
   for (const Node& node : graph.nodes) {
     Json::Object object = node_json(graph, node);
@@ -197,12 +199,6 @@ Json graph_json(const Graph& graph, bool with_blocks) {
   return Json::Object{
       {"name", graph.name}, {"batch_first", graph.batch_first}, {"nodes", nodes}, {"training", training}};
 }
-
-}  // namespace
-
-Json to_json(const Graph& graph) { return graph_json(graph, false); }
-
-Json to_json_with_blocks(const Graph& graph) { return graph_json(graph, true); }
 
 Graph graph_from_json(const Json& json) {
   Graph outline;

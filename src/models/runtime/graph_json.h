@@ -6,10 +6,8 @@
 
 namespace headwise::runtime {
 
-[[nodiscard]] store::Json to_json(const language::Graph& graph);
-
-/// For the exporters: each node also names its `block`, which a file does not.
-[[nodiscard]] store::Json to_json_with_blocks(const language::Graph& graph);
+/// `with_blocks` is for the exporters: each node then also names its `block`, which a file does not.
+[[nodiscard]] store::Json to_json(const language::Graph& graph, bool with_blocks = false);
 
 /// Throws InvalidArgument unless the graph is one that the language could have made.
 [[nodiscard]] language::Graph graph_from_json(const store::Json& json);

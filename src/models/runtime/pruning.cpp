@@ -6,7 +6,7 @@
 
 #include "engine/core/fail.h"
 #include "engine/core/views.h"
-#include "models/language/rebuild.h"
+#include "models/language/graph.h"
 
 namespace headwise::runtime {
 namespace {

@@ -37,9 +37,7 @@ class Given {
     std::vector<std::string> sizes{"samples"};
     for (const Index size : wanted) sizes.push_back(size == free_length ? "length" : std::to_string(size));
     if (length_first_) std::swap(sizes[0], sizes[1]);
-    std::string text;
-    for (const std::string& size : sizes) text += (text.empty() ? "[" : ", ") + size;
-    fail(name_, " has shape ", given_.shape, "; expected ", text, "]", hint);
+    fail(name_, " has shape ", given_.shape, "; expected [", listed(sizes), "]", hint);
   }
 
   /// Ids under a zero of `padding` are never used, and may be anything.
@@ -116,8 +114,7 @@ Given find_array(const Data& data, std::string_view name, bool or_x, bool length
   auto found = data.find(name);
   if (found == data.end() && or_x) found = data.find("x");
   if (found != data.end()) return {found->first, found->second, length_first, watch};
-  std::string names;
-  for (const auto& [key, view] : data) names += (names.empty() ? "" : ", ") + key;
+  const std::string names = listed(data, &Data::value_type::first);
   fail("the data has no array ", name, ", which holds ", role, "; it has ", names.empty() ? "none" : names);
 }
 

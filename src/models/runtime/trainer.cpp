@@ -12,7 +12,6 @@
 #include "engine/core/scratch.h"
 #include "engine/layer/random.h"
 #include "models/language/limits.h"
-#include "models/runtime/class_weights.h"
 #include "models/runtime/inference.h"
 #include "models/runtime/model_file.h"
 

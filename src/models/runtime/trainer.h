@@ -21,4 +21,8 @@ void train(State& state, const TrainingData& data, const TrainOptions& options, 
 /// Whether the last run has epochs left, and did not stop early.
 [[nodiscard]] bool has_unfinished_run(const State& state);
 
+/// The network's class_weight for each class, or nothing if it has none. A key is a label as the data spells it, in any
+/// letter case, or else a class's index. Throws InvalidArgument if it is neither.
+[[nodiscard]] std::vector<float> class_weights(const State& state);
+
 }  // namespace headwise::runtime

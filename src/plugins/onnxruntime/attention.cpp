@@ -1,7 +1,6 @@
 #include <chrono>
 #include <cmath>
 
-#include "masking.h"
 #include "operators.h"
 #include "packing.h"
 

@@ -4,9 +4,6 @@
 #include <limits>
 #include <new>
 #include <type_traits>
-#include <vector>
-
-#include "wide.h"
 
 namespace headwise::ort {
 namespace {

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <optional>
+#include <vector>
 
 #include "view.h"
 
@@ -68,5 +69,16 @@ struct Block {
   /// With this bias in place of the tables. With a band, the rows that see no key are left for the caller to write.
   void attend(const View<const float>& bias, const std::optional<Band>& band = {}) const;
 };
+
+/// Computes a block with the bias that its thresholds and tables describe, and skips the keys that this hides.
+void attend_masked(const Block& block);
+
+// Heads that are wider than the engine takes, as in attention over the channels of a picture of any size. The rewriter
+// leaves a block that it can tell is such, so these are the ones whose size is known only at run time.
+
+inline constexpr Index max_head_size = 1024;
+
+/// The whole of softcap(scale · q·k) + bias, in the order [..., heads, queries, keys].
+[[nodiscard]] std::vector<float> scores_of(const Block& block, const View<const float>& bias);
 
 }  // namespace headwise::ort

@@ -1,9 +1,8 @@
 // Exported masks add a huge finite number in place of −∞. That hides a key only from a row that has another. So the
 // engine first runs with the keys hidden, and then the rows that have no other run again, with the true numbers.
-#include "masking.h"
+#include "block.h"
 
 #include <limits>
-#include <vector>
 
 namespace headwise::ort {
 namespace {

@@ -4,7 +4,6 @@
 #include <span>
 #include <vector>
 
-#include "masking.h"
 #include "tasks.h"
 
 namespace headwise::ort {

@@ -1,4 +1,4 @@
-#include "wide.h"
+#include "block.h"
 
 #include <cmath>
 #include <numeric>

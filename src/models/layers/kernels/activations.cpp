@@ -63,7 +63,7 @@ void softmax_backward(Matrix y, Matrix dy, Destination dx) {
 
 }  // namespace
 
-void activate_columns(Activation function, Matrix x, Matrix y, Range columns) {
+void activate(Activation function, Matrix x, Matrix y, Range columns) {
   switch (function) {
     case Activation::relu:
       map(x, y, columns, [](Floats v) HEADWISE_LAMBDA { return maximum(Floats{}, v); });
@@ -85,8 +85,6 @@ void activate_columns(Activation function, Matrix x, Matrix y, Range columns) {
       break;
   }
 }
-
-void activate(Activation function, Matrix x, Matrix y) { activate_columns(function, x, y, {0, x.columns}); }
 
 void activate_backward(Activation function, Matrix x, Matrix y, Matrix dy, Destination dx) {
   switch (function) {
@@ -129,7 +127,7 @@ void softmax(Matrix x, Matrix y, float factor, Matrix log_sums) {
     for_each_vector(columns, [&](Index column, auto inside) HEADWISE_LAMBDA {
       largest = maximum(largest, inside(load(from + column), minus_infinity<float>));
     });
-    largest = across_lanes(largest, [](Floats a, Floats b) HEADWISE_LAMBDA { return maximum(a, b); });
+    largest = maximum_of_lanes(largest);
     Floats sum{};
     for_each_vector(columns, [&](Index column, auto inside) HEADWISE_LAMBDA {
       const Floats power = exponential(inside(load(from + column) - largest, minus_infinity<float>));
@@ -149,7 +147,6 @@ void add(const float* a, const float* b, float* sum, Index count) {
 }
 
 void drop(const Dropout& dropout, Matrix x, Destination y) {
-  using Words = Vec<float, std::uint32_t>;
   constexpr Index run = 256;
   const auto kept_scale = static_cast<float>(dropout.kept_scale);
   const std::int32_t last_dropped = dropout.last_dropped;

@@ -42,11 +42,9 @@ Tile<float> stage_strip(const DensePlan& plan, Range depth, Range strip, Index r
 void sum_rows(Tile<float> b, Index rows, Index columns, float* sums, bool adds) {
   for (Index lane = 0; lane < columns; lane += float_lanes) {
     Floats partial[4] = {};
-    Index row = 0;
-    for (; row + 4 <= rows; row += 4) {
-      HEADWISE_UNROLL for (int i = 0; i < 4; ++i) partial[i] += load(b.row(row + i) + lane);
-    }
-    for (; row < rows; ++row) partial[0] += load(b.row(row) + lane);
+    in_steps<4>(rows, [&]<int Count>(Constant<Count>, Index row) HEADWISE_LAMBDA {
+      HEADWISE_UNROLL for (int i = 0; i < Count; ++i) partial[i] += load(b.row(row + i) + lane);
+    });
     store_or_add(sums + lane, adds, (partial[0] + partial[1]) + (partial[2] + partial[3]));
   }
 }
@@ -97,7 +95,7 @@ void dense(const DensePlan& plan, Worker& worker) {
     const Range columns = piece(task % column_blocks, plan.block_columns, plan.c.columns);
     multiply_block(plan, rows, columns, panel);
     if (plan.activated.data == nullptr) continue;
-    activate_columns(plan.activation, plan.c.slice(rows), plan.activated.slice(rows), columns);
+    activate(plan.activation, plan.c.slice(rows), plan.activated.slice(rows), columns);
   }
 }
 

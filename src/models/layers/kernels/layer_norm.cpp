@@ -4,21 +4,14 @@
 #include "models/layers/kernels/training.h"
 
 namespace headwise::layers::HEADWISE_ISA {
-namespace {
-
-template <class Body>
-HEADWISE_INLINE void for_each_group(Index rows, const Body& body) {
-  for (Index first = 0; first < rows; first += float_lanes) body(first, smaller(float_lanes, rows - first));
-}
-
-}  // namespace
 
 void normalize(const Norm& norm, Matrix first_term, Matrix second_term, Matrix shift, float epsilon, Matrix y) {
   const Matrix x = norm.x;
   const Range columns{0, x.columns};
   const float share = 1 / static_cast<float>(x.columns);
   const float* scale = norm.scale.data;
-  for_each_group(x.rows, [&](Index first, Index count) HEADWISE_LAMBDA {
+  for (Index first = 0; first < x.rows; first += float_lanes) {
+    const Index count = smaller(float_lanes, x.rows - first);
     Floats sums[float_lanes] = {};
     for (Index i = 0; i < count; ++i) {
       const Index start = (first + i) * x.stride();
@@ -52,7 +45,7 @@ void normalize(const Norm& norm, Matrix first_term, Matrix second_term, Matrix s
         store(result + column, inside(multiply_add(standard, load(scale + column), load(shift.data + column))));
       });
     }
-  });
+  }
 }
 
 // With z the standardised x and g = dy·scale: dx = (g − mean(g) − z·mean(g·z)) / deviation.
@@ -69,7 +62,8 @@ void normalize_backward(const Norm& norm, Matrix dy, Destination dx) {
       body(at, (load(x.data + at) - mean) * reciprocal, load(dy.data + at) * load(scale + column), inside);
     });
   };
-  for_each_group(x.rows, [&](Index first, Index count) HEADWISE_LAMBDA {
+  for (Index first = 0; first < x.rows; first += float_lanes) {
+    const Index count = smaller(float_lanes, x.rows - first);
     Floats sums[float_lanes] = {};
     Floats dots[float_lanes] = {};
     for (Index i = 0; i < count; ++i) {
@@ -92,7 +86,7 @@ void normalize_backward(const Norm& norm, Matrix dy, Destination dx) {
         store_or_add(dx.data + at, dx.adds, inside(multiply_add(z, slope, g - mean) * reciprocal));
       });
     }
-  });
+  }
 }
 
 void norm_weight_gradients(const Norm& norm, Matrix dy, Range columns, Destination dscale, Destination dshift) {

@@ -1,7 +1,7 @@
 // The entry points that layers/kernel_table.h describes, and the loop over a padded row that they share.
 #pragma once
 
-#include "engine/cpu/kernels/simd/simd.h"
+#include "engine/cpu/kernels/simd/convert.h"
 #include "models/layers/kernel_table.h"
 
 namespace headwise::layers::HEADWISE_ISA {
@@ -10,9 +10,7 @@ using namespace cpu::HEADWISE_ISA;
 using cpu::Strided;
 
 void dense(const DensePlan& plan, Worker& worker);
-void activate(Activation function, Matrix x, Matrix y);
-/// `columns` begins on a vector.
-void activate_columns(Activation function, Matrix x, Matrix y, Range columns);
+void activate(Activation function, Matrix x, Matrix y, Range columns);
 void activate_backward(Activation function, Matrix x, Matrix y, Matrix dy, Destination dx);
 void softmax(Matrix x, Matrix y, float factor, Matrix log_sums);
 void add(const float* a, const float* b, float* sum, Index count);
@@ -24,7 +22,6 @@ double sum_and_square(float* total, const float* const* others, Index other_coun
 void update(const UpdateStep& step, float* parameters, const float* gradients, float* first, float* second,
             Index count);
 
-using Floats = Vec<float>;
 inline constexpr Index float_lanes = lanes<float>;
 
 /// Calls `body(column, inside)` for each vector of `columns`. `inside(value, other)` puts `other` in the lanes past

@@ -208,19 +208,15 @@ class Backward {
       const Vec<T> shift = rows_.shift(row);
       const Vec<T> reciprocal = rows_.reciprocal(row);
       const Vec<T> delta = WithGradients ? rows_.delta(row) : Vec<T>{};
-      in_steps<4>(keys.size(), [&]<int Count>(Constant<Count>, Index first) HEADWISE_LAMBDA {
-        Vec<T> x[Count];
-        HEADWISE_UNROLL for (int i = 0; i < Count; ++i) x[i] = load(weights.row(first + i) + lane) - shift;
-        exponentials<T, Count>(x);
-        HEADWISE_UNROLL for (int i = 0; i < Count; ++i) {
-          const Vec<T> weight = x[i] * reciprocal;
-          Vec<T> factor = splat(T{1});
-          if (drops) factor = block_.kept(row, keys.begin + first + i) ? splat(kept_scale) : Vec<T>{};
-          store(weights.row(first + i) + lane, MayDrop ? weight * factor : weight);
-          if constexpr (WithGradients) {
-            T* gradient = gradients.row(first + i) + lane;
-            store(gradient, weight * ((MayDrop ? load(gradient) * factor : load(gradient)) - delta));
-          }
+      const T* scores = weights.data + lane;
+      for_each_exponential(scores, weights.stride, keys.size(), shift, [&](Index key, Vec<T> power) HEADWISE_LAMBDA {
+        const Vec<T> weight = power * reciprocal;
+        Vec<T> factor = splat(T{1});
+        if (drops) factor = block_.kept(row, keys.begin + key) ? splat(kept_scale) : Vec<T>{};
+        store(weights.row(key) + lane, MayDrop ? weight * factor : weight);
+        if constexpr (WithGradients) {
+          T* gradient = gradients.row(key) + lane;
+          store(gradient, weight * ((MayDrop ? load(gradient) * factor : load(gradient)) - delta));
         }
       });
     }

@@ -154,13 +154,9 @@ class DecodeBackward {
     T* weights = weights_.row(index);
     few_rows_.apply_options(unit_.entry, rows_[index], tile, weights, mod_derivatives_);
     const Softmax<T> softmax = softmaxes_[index];
-    in_steps<4>(ceil_div(tile.size(), lanes<T>), [&]<int Count>(Constant<Count>, Index first) HEADWISE_LAMBDA {
-      Vec<T> x[Count];
-      HEADWISE_UNROLL for (int i = 0; i < Count; ++i) x[i] = load(weights + (first + i) * lanes<T>) - softmax.shift;
-      exponentials<T, Count>(x);
-      HEADWISE_UNROLL for (int i = 0; i < Count; ++i)
-          store(weights + (first + i) * lanes<T>, x[i] * softmax.reciprocal);
-    });
+    const auto put = [&](Index vector, Vec<T> power)
+                         HEADWISE_LAMBDA { store(weights + vector * lanes<T>, power * softmax.reciprocal); };
+    for_each_exponential(weights, lanes<T>, ceil_div(tile.size(), lanes<T>), splat(softmax.shift), put);
   }
 
   /// Turns a row's dP into dS.

@@ -131,19 +131,14 @@ class HeadStatsKernel {
     Sums& sums = sums_[row / lanes<T>];
     Vec<T> weighted{};
     Vec<T> largest = sums.largest_score;
-    in_steps<4>(keys.size(), [&]<int Count>(Constant<Count>, Index first) HEADWISE_LAMBDA {
-      Vec<T> powers[Count];
-      HEADWISE_UNROLL for (int i = 0; i < Count; ++i) powers[i] = load(column + (first + i) * width) - shift;
-      exponentials<T, Count>(powers);
-      HEADWISE_UNROLL for (int i = 0; i < Count; ++i) {
-        const Vec<T> x = load(column + (first + i) * width) - shift;
-        Vec<T> weight = powers[i] * factor;
-        if (drops) weight = block_.kept(row, keys.begin + first + i) ? weight : Vec<T>{};
-        store(column + (first + i) * width, weight);
-        largest = maximum(largest, x);
-        // Below this bound the weight is 0, and 0·−∞ must stay 0.
-        weighted = multiply_add(weight, maximum(splat(T{-1000}), x), weighted);
-      }
+    for_each_exponential(column, width, keys.size(), shift, [&](Index key, Vec<T> power) HEADWISE_LAMBDA {
+      const Vec<T> x = load(column + key * width) - shift;
+      Vec<T> weight = power * factor;
+      if (drops) weight = block_.kept(row, keys.begin + key) ? weight : Vec<T>{};
+      store(column + key * width, weight);
+      largest = maximum(largest, x);
+      // Below this bound the weight is 0, and 0·−∞ must stay 0.
+      weighted = multiply_add(weight, maximum(splat(T{-1000}), x), weighted);
     });
     sums.weighted_scores += weighted;
     sums.largest_score = largest;

@@ -34,14 +34,10 @@ Vec<T> exponentiate_in_place(const QueryBlock<T>& block, const Panel<T>& panel, 
                              T* scores, Vec<T> shift) {
   constexpr Index width = panel_width<T>;
   Vec<T> sum{};
-  in_steps<4>(visible.counts[lane / lanes<T>], [&]<int Count>(Constant<Count>, Index key) HEADWISE_LAMBDA {
-    Vec<T> x[Count];
-    HEADWISE_UNROLL for (int i = 0; i < Count; ++i) x[i] = load(scores + (key + i) * width) - shift;
-    exponentials<T, Count>(x);
-    HEADWISE_UNROLL for (int i = 0; i < Count; ++i) {
-      store(scores + (key + i) * width, x[i]);
-      sum += x[i];
-    }
+  const Index count = visible.counts[lane / lanes<T>];
+  for_each_exponential(scores, width, count, shift, [&](Index key, Vec<T> weight) HEADWISE_LAMBDA {
+    store(scores + key * width, weight);
+    sum += weight;
   });
   block.drop(panel.first + lane, visible.keys, scores);
   return sum;

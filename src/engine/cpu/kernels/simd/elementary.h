@@ -94,6 +94,17 @@ HEADWISE_INLINE V exponential(V x) {
   return x;
 }
 
+/// Calls `body(index, e^(score − shift))` for `count` vectors of scores, `stride` elements apart, in order.
+template <class T, class Body>
+HEADWISE_INLINE void for_each_exponential(const T* scores, Index stride, Index count, Vec<T> shift, const Body& body) {
+  in_steps<4>(count, [&]<int Count>(Constant<Count>, Index first) HEADWISE_LAMBDA {
+    Vec<T> x[Count];
+    HEADWISE_UNROLL for (int i = 0; i < Count; ++i) x[i] = load(scores + (first + i) * stride) - shift;
+    exponentials<T, Count>(x);
+    HEADWISE_UNROLL for (int i = 0; i < Count; ++i) body(first + i, x[i]);
+  });
+}
+
 /// Through e^x − 1, which keeps the relative error small near 0, where a soft cap multiplies it back up.
 template <class V>
 HEADWISE_INLINE V hyperbolic_tangent(V x) {
