@@ -12,6 +12,7 @@ from support import error, qkv
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import headwise
+from headwise import _core
 from headwise._engine import ndarrays
 from headwise._engine.options import collect
 from headwise.torch import _framework
@@ -101,7 +102,8 @@ def test_every_path_matches_pytorch_math(path, problem):
     expected = math_attention(q, k, v, options)
     plain = {name: value.detach().numpy() if torch.is_tensor(value) else value for name, value in options.items()}
     arrays = [x.detach().numpy() for x in (q, k, v)]
-    reference, reference_lse = ndarrays.attend(*arrays, collect(ndarrays, arrays[0], plain), True, reference=True)
+    reference, reference_lse = np.empty(expected.shape), np.empty(expected.shape[:-1])
+    _core.Call(*arrays, collect(ndarrays, arrays[0], plain), reference=True).forward(reference, reference_lse, None)
     fallback, fallback_lse = chunks.attend(q, k, v, collect(_framework, q, options), True)
     output, lse = headwise.attention(q, k, v, **options, return_lse=True)
     without_lse = headwise.attention(q, k, v, **options)

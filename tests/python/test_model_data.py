@@ -10,6 +10,7 @@ import pytest
 from networks import EXAMPLES, network
 
 import headwise
+from headwise._models.data import Reader
 
 CLASSIFIER = network("Embedding(30, 8, true) GlobalAveragePooling1D() Output(3)", "(4,)")
 FREE_CLASSIFIER = CLASSIFIER.replace("(4,)", "(None,)")
@@ -24,7 +25,7 @@ def read(tmp_path):
     def read(source, content, name="data.csv", training=True, **options):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         model = headwise.Model(source) if isinstance(source, str) else source
-        arrays = model._reader(training, **options).read(tmp_path / name)
+        arrays = Reader(model._core, training, **options).read(tmp_path / name)
         return {key: array.tolist() for key, array in arrays.items()} | (
             {"classes": model.classes} if model.classes else {}
         )

@@ -12,6 +12,7 @@ from support import python, run_script
 import headwise
 from headwise._io.files import atomic_path
 from headwise._io.text import normalized
+from headwise._models.data import Reader
 
 TEXT = network("Embedding(50, 32, true) MultiHeadAttention(2, rope=true) GlobalAveragePooling1D() Output(2)", "(None,)")
 LINE = network("Dense(1)", "(2,)")
@@ -35,7 +36,7 @@ def test_ragged_texts_train_as_their_padded_ids_do(tmp_path):
     (tmp_path / "t.csv").write_text("text,label\n" + "".join(f"{row},{len(row) % 3 % 2}\n" for row in rows))
     on_text, on_ids = headwise.Model(TEXT), headwise.Model(TEXT)
     history = on_text.train(tmp_path / "t.csv", epochs=2)
-    arrays = {name: np.array(x.tolist()) for name, x in on_text._reader(False).read(tmp_path / "t.csv").items()}
+    arrays = {name: np.array(x.tolist()) for name, x in Reader(on_text._core, False).read(tmp_path / "t.csv").items()}
     assert on_ids.train(arrays, epochs=2) == history
     alone = [on_text.predict_text(row) for row in rows]
     np.testing.assert_allclose(on_text.predict(tmp_path / "t.csv"), alone, atol=1e-5)

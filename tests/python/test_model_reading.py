@@ -12,6 +12,7 @@ import xlsxwriter
 from networks import network
 
 import headwise
+from headwise._models.data import Reader
 
 SUMS = network("Dense(1)", "(2,)", "train { epochs: 1 }")
 REVIEWS = network(
@@ -124,7 +125,7 @@ def with_formulas(values, calculation="auto"):
 
 
 def labels(path):
-    return headwise.Model(SUMS)._reader(True).read(path)["y"].ravel().tolist()
+    return Reader(headwise.Model(SUMS)._core, True).read(path)["y"].ravel().tolist()
 
 
 @pytest.mark.parametrize("calculation", ["auto", "manual"])
@@ -220,7 +221,7 @@ def reviews():
 
 
 def texts_of(model, content, training=False):
-    source = model._reader(training).open(write("new.csv", content))
+    source = Reader(model._core, training).open(write("new.csv", content))
     return source.rows.column(source._layout.roles["x"][0])
 
 

@@ -9,6 +9,7 @@ import pytest
 from networks import network
 
 import headwise
+from headwise._models.data import Reader
 
 CLASSIFIER = network("Embedding(30, 8, true) GlobalAveragePooling1D() Output(2)", "(None,)")
 TAGGER = network("Embedding(30, 16, true) TransformerEncoder(2, 8, 0) Output(4)", "(4,)", "optimizer: Adam(0.05)")
@@ -145,7 +146,7 @@ def test_bad_records_are_named(data, message):
 )
 def test_a_tagger_reads_words_and_tags_as_people_save_them(name, content):
     model = headwise.Model(TAGGER)
-    arrays = model._reader(True).read(write(name, content))
+    arrays = Reader(model._core, True).read(write(name, content))
     tokens = json.loads(model._core.language())["source"]["tokens"]
     pieces = [WORDS[0][:4], WORDS[0][4:], WORDS[1]]
     assert [[tokens[each] for each in row if each] for row in arrays["x"].tolist()] == pieces
@@ -241,7 +242,7 @@ def test_batches_generate_what_single_texts_do(layers, temperature):
     model.set_weights({name: random.normal(0, 0.4, x.shape) for name, x in model.get_weights().items() if x.ndim > 1})
     alone = [model.generate(text, max_tokens=50, temperature=temperature, seed=3) for text in texts]
     assert len(set(alone)) > 3 and max(len(text.split()) for text in alone) > 32
-    assert model._reader(False).open(texts).translate(50, temperature, 3).texts == alone
+    assert Reader(model._core, False).open(texts).translate(50, temperature, 3).texts == alone
 
 
 def test_attention_layers_are_named_as_in_the_summary(cli):

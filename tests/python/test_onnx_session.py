@@ -1,10 +1,12 @@
 """Our session opens whatever the stock one opens, and leaves the caller's things as they were."""
 
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir
 import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
@@ -348,4 +350,18 @@ def test_sympy_is_imported_only_when_onnx_ir_needs_it():
         assert "sympy" not in sys.modules
         assert (onnx_ir.SymbolicDim("max(n, 3)") + 1).evaluate({"n": 5}) == 6
         assert sys.modules["sympy"].__version__
+    """)
+
+
+def test_an_onnx_ir_that_keeps_a_class_of_sympys_gets_the_real_one(tmp_path):
+    changed = shutil.copytree(Path(onnx_ir.__file__).parent, tmp_path / "onnx_ir")
+    with (changed / "__init__.py").open("a") as file:
+        file.write("import sympy\nMax = sympy.Max\n")
+    run_script(f"""
+        import sys
+        sys.path.insert(0, {str(tmp_path)!r})
+        from headwise.onnxruntime import _compat, _graph
+        import onnx_ir, sympy
+        assert onnx_ir.Max is sympy.Max and _graph.ir is onnx_ir
+        assert "sympy is imported too" in _compat.defers_sympy.unsupported_reason()
     """)

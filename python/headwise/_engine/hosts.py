@@ -1,11 +1,12 @@
 """What Headwise needs of its hosts: their oldest versions, and the assumptions that their next ones may break."""
 
 import contextvars
+import pkgutil
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from .fallback import report_fallback
 
@@ -22,6 +23,14 @@ def too_old_reason(host: str, version: str) -> str | None:
     if tuple(map(int, version.split(".")[:2])) >= OLDEST[host]:
         return None
     return f"Headwise needs {host} {'.'.join(map(str, OLDEST[host]))} or later, and this is {version}"
+
+
+def find(path: str, default: Any = None) -> Any:
+    """A name that a host may lack, such as "torch:_C._is_tracing". What precedes the colon is imported."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return default
 
 
 def constant_when_compiled(function: Function) -> Function:

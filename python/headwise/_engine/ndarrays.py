@@ -83,16 +83,14 @@ def run_layer(call: Any, cache: Any, return_weights: bool) -> Any:
     return call.forward(cache, return_weights)
 
 
-def attend(
-    q: Any, k: Any, v: Any, options: Options, want_lse: bool, rows: Any = None, *, reference: bool = False
-) -> tuple[Any, Any]:
+def attend(q: Any, k: Any, v: Any, options: Options, want_lse: bool, rows: Any = None) -> tuple[Any, Any]:
     if options.dropout > 0 and options.seed is None:
         options = options._replace(seed=as_seed(None))
     if hooks.observers and v is not None and (observer := hooks.observer.get()):
         return observer.attend(attend, q, k, v, options, want_lse)
     values = None if v is None else check_input("v", v, options.value_kind)
     selected = None if rows is None else rows.tolist()
-    call = _core.Call(check_input("q", q), check_input("k", k, options.key_kind), values, options, selected, reference)
+    call = _core.Call(check_input("q", q), check_input("k", k, options.key_kind), values, options, selected)
     output = empty(call.output_shape, q)
     lse = np.empty(output.shape[:-1], np.float64 if output.itemsize == 8 else np.float32) if want_lse else None
     call.forward(check_input("output", output), lse, None)

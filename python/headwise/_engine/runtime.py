@@ -2,15 +2,12 @@
 
 from .. import _core
 from . import hooks
-from .scalars import as_integer
+from .scalars import bounded_integer
 
 
 def set_num_threads(n: int) -> None:
     """Use at most `n` threads in a call. Until this is called, PyTorch tensors follow PyTorch's setting."""
-    count = as_integer("n", n)
-    if not 1 <= count <= _core.MAX_THREADS:
-        raise ValueError(f"n is {count}; expected 1 to {_core.MAX_THREADS} threads")
-    _core.set_num_threads(count)
+    _core.set_num_threads(bounded_integer("n", n, 1, _core.MAX_THREADS))
 
 
 def get_num_threads() -> int:

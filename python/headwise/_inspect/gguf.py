@@ -18,8 +18,8 @@ from .table import HeadTable
 from .tokens import labels_of_bytes
 
 _log = logging.getLogger("headwise")
-#: Gets the tokens that have run, their total, and a description.
-Progress = Callable[[int, int, str], object]
+#: Gets the tokens that have run, and their total.
+Progress = Callable[[int, int], object]
 
 
 def _records(model: GgufModel, path: Path, texts: Sequence[Sequence[int]], advance: Progress) -> list[AttentionRecord]:
@@ -27,9 +27,7 @@ def _records(model: GgufModel, path: Path, texts: Sequence[Sequence[int]], advan
     length = len(texts[0])
     traces: list[Trace] = []
     for ids in texts:
-        traces.append(
-            model.trace(ids, lambda done: advance(len(traces) * length + done, len(texts) * length, "running"))
-        )
+        traces.append(model.trace(ids, lambda done: advance(len(traces) * length + done, len(texts) * length)))
     left_out = {name: reason for trace in traces for name, reason in trace.left_out.items()}
     names = [name for name in traces[0].layers if name not in left_out]
     if not names:

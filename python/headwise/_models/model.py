@@ -1,11 +1,12 @@
 """headwise.Model: a .neural network and its weights."""
 
+import copy
 import json
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,9 +17,6 @@ from .._engine.scalars import as_flag, as_integer, bounded_integer
 from .._io.files import StrPath, check_writable
 from .._io.text import normalized
 from .checkpoints import changed_epochs, check_no_run_is_lost, is_saved_model, run_begun_by
-
-if TYPE_CHECKING:
-    from .data import Reader
 
 _log = logging.getLogger("headwise")
 
@@ -50,9 +48,8 @@ def checked_text(text: Any) -> str:
         raise TypeError(f"text is a {type(text).__name__}; expected a string")
     try:
         text.encode()
-    except (
-        UnicodeEncodeError
-    ) as error:  # Python puts such a character for each byte of an argument that it cannot read.
+    except UnicodeEncodeError as error:
+        # Python puts such a character for each byte of an argument that it cannot read.
         raise ValueError(f"the text is not valid Unicode at character {error.start + 1}; give it as UTF-8") from None
     return normalized(text)
 
@@ -97,12 +94,6 @@ class Model:
         """Reads a saved model, or a .neural file."""
         return cls(Path(path), network=network, seed=seed)
 
-    @classmethod
-    def _wrapping(cls, core: _core.Model) -> "Model":
-        model = cls.__new__(cls)
-        model._core, model._inputs, model._saved_as = core, [], None
-        return model
-
     def __repr__(self) -> str:
         return "<headwise.Model {network}: {parameters:,} parameters>".format(**self.summary())
 
@@ -112,19 +103,6 @@ class Model:
 
     def _state(self) -> dict[str, Any]:
         return dict(json.loads(self._core.describe()))
-
-    def _reader(
-        self,
-        training: bool,
-        tokens: str | None = None,
-        columns: Sequence[str] = (),
-        label: str | None = None,
-        sheet: str | None = None,
-        encoding: str | None = None,
-    ) -> "Reader":
-        from .data import Reader
-
-        return Reader(self._core, training, tokens, columns, label, sheet, encoding)
 
     def _core_for(self, given: str | dict[str, NDArray[Any]]) -> _core.Model:
         """What runs: under `capture`, a copy that is recorded and may have heads changed."""
@@ -187,6 +165,8 @@ class Model:
         validation_split. `tokens` is "words" or "characters". If it fails before its first step,
         the model is as it was.
         """
+        from .data import Reader
+
         if (observer := hooks.observer.get()) and observer.changes_heads():
             raise ValueError("a model cannot be trained with heads silenced or replaced; prune them instead")
         path = None if checkpoint is None else Path(checkpoint)
@@ -202,7 +182,7 @@ class Model:
         self._core, self._inputs = core, inputs
         language, steps = core.language(), self._state()["steps"]
         try:
-            reader = self._reader(True, tokens, columns, label, sheet, encoding)
+            reader = Reader(core, True, tokens, columns, label, sheet, encoding)
             core.train(
                 reader.read(data if y is None else (data, y)),
                 checked_text(Path(data).name.encode(errors="replace").decode())
@@ -231,11 +211,12 @@ class Model:
 
         An encoder-decoder that is given sources alone returns their translations, as an array of strings.
         """
+        from .data import Reader
         from .data.spec import DataSpec
         from .data.translation import TranslationSource
         from .predictions import with_blank_rows
 
-        source = self._reader(False, columns=columns, sheet=sheet, encoding=encoding).open(data)
+        source = Reader(self._core, False, columns=columns, sheet=sheet, encoding=encoding).open(data)
         if isinstance(source, TranslationSource) and not source.has_labels and hooks.observer.get() is None:
             return np.insert(np.array(source.translate().texts, dtype=object), source.table.blank_places(), "")
         arrays = source.inputs()
@@ -253,7 +234,9 @@ class Model:
         encoding: str | None = None,
     ) -> dict[str, float | None]:
         """The mean `loss` and `accuracy`. The mean squared error has no accuracy."""
-        reader = self._reader(False, None, columns, label, sheet, encoding)
+        from .data import Reader
+
+        reader = Reader(self._core, False, None, columns, label, sheet, encoding)
         arrays = reader.open(data if y is None else (data, y)).scored()
         return dict(zip(("loss", "accuracy"), self._core_for(arrays).evaluate(arrays, None), strict=True))
 
@@ -293,10 +276,13 @@ class Model:
         encoding: str | None = None,
     ) -> "Model":
         """A smaller model with the `keep` heads that the loss on `data` is most sensitive to."""
-        reader = self._reader(False, None, columns, label, sheet, encoding)
+        from .data import Reader
+
+        reader = Reader(self._core, False, None, columns, label, sheet, encoding)
         arrays = reader.open(data if y is None else (data, y)).scored()
-        smaller = self._wrapping(self._core.prune(arrays, as_integer("keep", keep), None)[0])
-        smaller._inputs, smaller._saved_as = [*self._inputs, *_paths_among(data)], self._saved_as
+        smaller = copy.copy(self)
+        smaller._core = self._core.prune(arrays, as_integer("keep", keep), None)[0]
+        smaller._inputs = [*self._inputs, *_paths_among(data)]
         return smaller
 
     def save(self, path: StrPath) -> None:

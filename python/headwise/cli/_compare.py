@@ -8,6 +8,7 @@ import typer
 from rich import box
 from rich.table import Table
 
+from ._models import is_gguf
 from ._output import console, printable, require, unwinding_on_termination
 
 if TYPE_CHECKING:
@@ -76,7 +77,7 @@ def _verdict_on(model: str, texts: "Texts", rounds: int) -> "Verdict":
     is_on_hub = not path.exists()
     if is_on_hub and (path.suffix.lower() in (".onnx", ".gguf") or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model)):
         raise FileNotFoundError(f"there is no file or folder {model}")
-    if path.suffix.lower() == ".gguf":
+    if is_gguf(str(path)):
         from .._diagnostics.compare.gguf_model import compare_gguf
 
         return compare_gguf(path, texts, rounds, announce)

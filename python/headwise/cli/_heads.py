@@ -11,10 +11,10 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
-from .._inspect.capture import capture
 from .._inspect.roles import SCORES, copy_length, repeated_tokens, role_scores
 from .._inspect.table import HeadTable, for_json
 from .._io.files import FIGURE_SUFFIXES, check_writable
+from ._inspect import capture_ours
 from ._models import Network, files_of, is_gguf, is_ours, load_with_heads
 from ._output import console, print_json, progress_bar, require
 
@@ -94,9 +94,7 @@ def _score_ours(path: str, network: str, length: int | None, samples: int, seed:
     words = min(spec.ids or 0 for spec in inputs)
     ids = repeated_tokens(range(min(1, words - 1), words), length, samples, seed)  # 0 may be padding.
     arrays = {spec.name: np.pad(ids, [(0, 0), (0, (spec.shape[0] or 2 * length) - 2 * length)]) for spec in inputs}
-    with capture(model) as captured:
-        model._core_for(arrays)
-    return role_scores(captured, samples, 0, length)
+    return role_scores(capture_ours(model, arrays), samples, 0, length)
 
 
 def heads(
@@ -127,7 +125,7 @@ def heads(
         require("llama", "llama_cpp")
         from .._inspect.gguf import score_gguf
 
-        with progress_bar() as advance:
+        with progress_bar("running") as advance:
             table = score_gguf(Path(model), length, samples, seed, advance)
     elif is_ours(model):
         table = _score_ours(model, network, length, samples, seed)
@@ -183,15 +181,9 @@ def patch(
     print(f"Running {model}.", file=sys.stderr)
     from .._inspect.pretrained import patch_pretrained
 
-    with progress_bar() as advance:
-        effects = patch_pretrained(
-            model,
-            (clean, corrupt),
-            (answer, against),
-            lambda done, total: advance(done, total, "patching heads"),
-            method=method.value,
-            positions=position or None,
-        )
+    with progress_bar("patching heads") as advance:
+        texts, answers = (clean, corrupt), (answer, against)
+        effects = patch_pretrained(model, texts, answers, advance, method=method.value, positions=position or None)
     _write(output, effects, ["effect"], "change in logit difference", is_signed=True)
     summary = (
         f"The logit difference is {effects.clean:.2f} on the clean text, and {effects.corrupt:.2f} on the corrupt one."

@@ -9,6 +9,8 @@ from rich import filesize
 from .._inspect.capture import Capture, capture
 from .._inspect.table import for_json
 from .._io.files import check_unnamed, check_writable
+from .._io.text import read_text
+from .._models.data import Reader
 from .._models.model import Model, checked_text
 from ._models import Columns, Encoding, Network, Seed, Sheet, files_of, is_gguf, is_ours, load_with_heads, split_columns
 from ._output import Force, print_json, progress_bar, require
@@ -23,13 +25,10 @@ def _parse_heads(texts: list[str]) -> list[tuple[int, int]]:
     return pairs
 
 
-def _run_ours(
-    model: Model, text: str | None, data: Path | None, columns: list[str], sheet: str | None, encoding: str | None
-) -> Capture:
+def capture_ours(model: Model, given: str | dict[str, Any]) -> Capture:
     with capture(model) as captured:
-        # Choosing what to run is all that recording needs: the page then runs just its one sample.
-        reader = model._reader(False, columns=columns, sheet=sheet, encoding=encoding)
-        model._core_for(reader.open(data).inputs() if text is None else checked_text(text))
+        # Choosing what to run is all that recording needs: each sample then runs only if it is looked at.
+        model._core_for(given)
     return captured
 
 
@@ -44,10 +43,8 @@ def _rollout(captured: Capture, position: int | None, sample: int) -> Any:
     """The report's, if one was written, since it takes a pass over every layer."""
     if captured._reported_rollout is not None:
         return captured._reported_rollout.shares
-    with progress_bar() as advance:
-        return captured.rollout(
-            position, sample=sample, on_progress=lambda done, total: advance(done, total, "rolling out")
-        )
+    with progress_bar("rolling out") as advance:
+        return captured.rollout(position, sample=sample, on_progress=advance)
 
 
 def inspect(
@@ -114,8 +111,6 @@ def inspect(
     force: Force = False,
 ) -> None:
     """Write an HTML page that shows what each attention head of a model attends to."""
-    from .._io.text import read_text
-
     texts, files = list(text or ()), text_file or []
     if sum(source is not None for source in (texts or files or None, data, image, audio)) != 1:
         raise ValueError("give one of --text, --text-file, --data, --image and --audio")
@@ -136,7 +131,7 @@ def inspect(
         require("llama", "llama_cpp")
         from .._inspect.gguf import run_gguf
 
-        with progress_bar() as advance:
+        with progress_bar("running") as advance:
             captured = run_gguf(Path(model), texts[0], advance)
     elif is_ours(model):
         if image is not None or target is not None or audio is not None:
@@ -144,7 +139,8 @@ def inspect(
                 "--image, --audio and --target are for transformers models; give a model of ours --text or --data"
             )
         ours = load_with_heads(model, network, seed)
-        captured = _run_ours(ours, texts[0] if texts else None, data, split_columns(columns), sheet, encoding)
+        reader = Reader(ours._core, False, columns=split_columns(columns), sheet=sheet, encoding=encoding)
+        captured = capture_ours(ours, checked_text(texts[0]) if texts else reader.open(data).inputs())
     elif data is not None:
         raise ValueError(f"--data is for a model of ours, and there is no file {model}")
     else:

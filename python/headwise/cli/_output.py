@@ -80,8 +80,11 @@ def show_notes() -> None:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[int, int, str], None]]:
-    """Gives `advance(done, total, description)`. A terminal gets a bar, and a log a line now and then."""
+def progress_bar(description: str = "") -> Iterator[Callable[..., None]]:
+    """Gives `advance(done, total)`, which also takes another description for work that has stages.
+
+    A terminal gets a bar, and a log a line now and then.
+    """
     is_terminal = sys.stderr.isatty()
     interval = 0.1 if is_terminal else 10.0
     due = time.monotonic() + interval
@@ -92,7 +95,7 @@ def progress_bar() -> Iterator[Callable[[int, int, str], None]]:
     )
     task = bar.add_task("")
 
-    def advance(done: int, total: int, description: str) -> None:
+    def advance(done: int, total: int, description: str = description) -> None:
         nonlocal due
         if time.monotonic() < due:
             return

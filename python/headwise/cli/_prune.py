@@ -3,7 +3,7 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich import box
@@ -58,7 +58,8 @@ def prune(
             raise ValueError("--rows is for a transformers model; a model of ours is ranked on all its data")
         check_writable(output, data, Path(model))
         ours = Model.load(model, network=network, seed=seed)
-        _prune_ours(ours, ours._reader(False, None, split_columns(columns), label, sheet, encoding), data, keep, output)
+        reader = Reader(ours._core, False, None, split_columns(columns), label, sheet, encoding)
+        _prune_ours(ours, reader.open(data).scored(), keep, output)
         return
     if network:
         raise ValueError(f"--network is for a .neural file, which {model} is not")
@@ -94,10 +95,8 @@ def _prune_pretrained(name: str, choice: "DataChoice", keep: int, output: Path, 
     smaller = prunable_copy(loaded.model, keep)
     with unwinding_on_termination(), folder.writing_folder(loaded, output, choice.path, force) as files:
         batches = samples.read_samples(loaded, choice)
-        with progress_bar() as advance:
-            points = curve.prune_and_measure(
-                loaded.model, smaller, batches, keep, lambda done, total: advance(done, total, "ranking heads")
-            )
+        with progress_bar("ranking heads") as advance:
+            points = curve.prune_and_measure(loaded.model, smaller, batches, keep, advance)
         files.write_model(smaller)
         save_figure(curve.figure_of(points, name), files.draft / folder.FIGURE)
 
@@ -119,14 +118,11 @@ def _prune_pretrained(name: str, choice: "DataChoice", keep: int, output: Path, 
     print('To gain the speed, import headwise.transformers and load the folder with attn_implementation="headwise".')
 
 
-def _prune_ours(model: Model, reader: Reader, data: Path, keep: int, output: Path) -> None:
+def _prune_ours(model: Model, arrays: dict[str, Any], keep: int, output: Path) -> None:
     from .._diagnostics.bench.timing import median_seconds
 
-    arrays = reader.open(data).scored()
-    with progress_bar() as advance:
-        smaller, kept = model._core.prune(
-            arrays, min(max(keep, -1), 2**62), lambda done, total: advance(done, total, "ranking heads")
-        )
+    with progress_bar("ranking heads") as advance:
+        smaller, kept = model._core.prune(arrays, min(max(keep, -1), 2**62), advance)
     smaller.save(output)
 
     out, cores = console(), {"Before": model._core, "After": smaller}

@@ -1,27 +1,26 @@
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from .. import _core
 from .._io.files import check_writable
+from .._models.data import Reader
+from .._models.data.sources import Source
+from .._models.data.spec import DataSpec
+from .._models.data.tagging import TaggingSource
+from .._models.data.translation import TranslationSource
 from .._models.model import Model, checked_seed
+from .._models.predictions import classify, write_predictions, write_texts
 from ._models import DATA_FILES, Columns, Encoding, Label, ModelPath, Network, Sheet, describe_metrics, split_columns
 from ._output import printable, progress_bar
-
-if TYPE_CHECKING:
-    from .._models.data.sources import Source
 
 _log = logging.getLogger("headwise")
 
 
 def _run_on_text(model: Model, text: str, max_tokens: int, temperature: float, seed: int) -> None:
-    from .._models.data.spec import DataSpec
-    from .._models.data.tagging import TaggingSource
-    from .._models.predictions import classify
-
     spec = DataSpec(model._core)
     if spec.is_language_model or spec.task == "encoder_decoder":
         prompt = [text] if spec.is_language_model else []
@@ -33,7 +32,7 @@ def _run_on_text(model: Model, text: str, max_tokens: int, temperature: float, s
         show("\n")
         return
     if spec.task == "each_token" and spec.has_vocabulary:
-        source = model._reader(False).open([text])
+        source = Reader(model._core, False).open([text])
         if isinstance(source, TaggingSource):
             print(printable(source.tag(lambda *_: None)[0]))
             return
@@ -48,13 +47,8 @@ def _run_on_text(model: Model, text: str, max_tokens: int, temperature: float, s
 
 
 def _run_on_data(
-    model: Model, source: "Source", output: Path | None, max_tokens: int | None, temperature: float, seed: int
+    model: Model, source: Source, output: Path | None, max_tokens: int | None, temperature: float, seed: int
 ) -> None:
-    from .._models.data.spec import DataSpec
-    from .._models.data.tagging import TaggingSource
-    from .._models.data.translation import TranslationSource
-    from .._models.predictions import write_predictions, write_texts
-
     spec, lines = DataSpec(model._core), []
     wants_array = output is not None and output.suffix.lower() == ".npy"
     if wants_array and isinstance(source, TranslationSource) and not source.has_labels:
@@ -125,7 +119,7 @@ def run(
     if data is None:
         _run_on_text(model, text or "", 100 if max_tokens is None else max_tokens, temperature, seed)
         return
-    source = model._reader(False, None, split_columns(columns), label, sheet, encoding).open(data)
+    source = Reader(model._core, False, None, split_columns(columns), label, sheet, encoding).open(data)
     if output is None and not source.has_labels:
         raise ValueError(f"{data} has no labels to score; name them with --label, or give -o to save the predictions")
     _run_on_data(model, source, output, max_tokens, temperature, seed)

@@ -60,7 +60,7 @@ def worksheet(
     if output is None:
         output = Path("attention.xlsx")
         check_unnamed(output, matrix, context, model, data, force=force)
-    with progress_bar() as advance:
+    with progress_bar("writing cells") as advance:
         write_worksheet(
             output,
             tokens=tokens,
@@ -82,6 +82,6 @@ def worksheet(
             sheet=sheet,
             solution=solution,
             encoding=encoding,
-            on_progress=lambda done, total: advance(done, total, "writing cells"),
+            on_progress=advance,
         )
     print(f"Wrote {output}.")

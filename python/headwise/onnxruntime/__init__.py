@@ -1,6 +1,6 @@
 """Headwise's attention inside ONNX Runtime."""
 
-from . import _without_sympy  # noqa: F401
+from . import _compat  # noqa: F401  # It must be the first to import onnx_ir.
 from ._files import convert
 from ._library import library_path
 from ._session import InferenceSession

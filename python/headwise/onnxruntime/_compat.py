@@ -1,9 +1,12 @@
-"""Every private name of ONNX Runtime's that Headwise uses, and every method of its that is replaced."""
+"""Every private name and every patch of ONNX Runtime and of onnx_ir that Headwise uses."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial, wraps
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -118,3 +121,43 @@ def copies_options() -> bool:
     is_alike = copy.intra_op_num_threads == 1
     copy.intra_op_num_threads = 2
     return bool(is_alike and options.intra_op_num_threads == 1)
+
+
+# onnx_ir imports sympy, which takes 35 MB, for arithmetic on symbolic sizes. Headwise never asks for that.
+
+#: As it is imported, onnx_ir puts these in a table, from which it calls them.
+_LISTED = ("Max", "Min", "Mod", "floor", "sqrt")
+#: What it was given in their place. These can be called, and nothing more.
+_deferred_functions: list[Callable[..., Any]] = []
+
+
+class _DeferredSympy(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if sys.modules.get("sympy") is self:
+            if name in _LISTED:
+                _deferred_functions.append(lambda *given, **named: getattr(self, name)(*given, **named))
+                return _deferred_functions[-1]
+            del sys.modules["sympy"]
+        return getattr(import_module("sympy"), name)
+
+
+@assumption(
+    "onnxruntime",
+    "onnx_ir's table of sympy's functions",
+    purpose="to import onnx_ir and leave sympy until something uses it",
+    otherwise="sympy is imported too",
+)
+def defers_sympy() -> bool:
+    """Imports onnx_ir, which must keep those functions nowhere else."""
+    sys.modules.setdefault("sympy", stand_in := _DeferredSympy("sympy"))
+    try:
+        onnx_ir = import_module("onnx_ir")
+    finally:
+        if sys.modules.get("sympy") is stand_in:
+            del sys.modules["sympy"]
+    return all(x in onnx_ir._symbolic_shapes._ALLOWED_FUNCTIONS.values() for x in _deferred_functions)
+
+
+if defers_sympy.unsupported_reason() and _deferred_functions:  # The next import of onnx_ir then starts afresh.
+    for _name in [name for name in sys.modules if name.partition(".")[0] == "onnx_ir"]:
+        del sys.modules[_name]

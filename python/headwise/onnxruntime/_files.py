@@ -10,9 +10,9 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from .._engine.fallback import FALLS_BACK, report_fallback
+from .._engine.fallback import report_fallback
 from .._io.files import StrPath, atomic_path
-from ._rewrite import rewrite
+from ._rewrite import Report, rewrite
 from ._weights import all_graphs, copy_weights, locate, read_in, weight_files
 
 Source = StrPath | bytes | onnx.ModelProto
@@ -111,11 +111,11 @@ def convert(model_or_path: Source, *, unpad: bool = False) -> onnx.ModelProto:
     message = read(model_or_path)
     try:
         model = editable(message)
-        reasons = rewrite(model, unpad=unpad).fallbacks()
+        report = rewrite(model, unpad=unpad)
         message = ir.to_proto(model)
     except Exception as error:
-        reasons, message = {reason_for(error): FALLS_BACK}, read(model_or_path)
+        report, message = Report(failure=reason_for(error)), read(model_or_path)
     read_in(message)
-    for reason, outcome in reasons.items():
+    for reason, outcome in report.fallbacks().items():
         report_fallback(reason, outcome=f"{outcome} in {label_of(model_or_path)}")
     return message

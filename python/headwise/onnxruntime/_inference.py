@@ -65,21 +65,18 @@ def _stand_in(name: str, node: ir.Node, outputs: tuple[str | None, ...]) -> ir.F
 @contextmanager
 def _standing_in(model: ir.Model, opset: int) -> Iterator[None]:
     """For a while, each such node calls a function of standard nodes."""
-    originals, functions = list[tuple[ir.Node, str, str]](), set()
+    originals: list[tuple[ir.Node, str, str]] = []
     for node in model.graph.all_nodes():
         if outputs := _stand_in_outputs(node, opset):
             name = f"{node.op_type}_{len(originals)}"
-            function = _stand_in(name, node, outputs)
-            model.functions[function.identifier()] = function
-            functions.add(function.identifier())
+            model.functions[_STAND_IN_DOMAIN, name, ""] = _stand_in(name, node, outputs)
             originals.append((node, node.domain, node.op_type))
             node.domain, node.op_type = _STAND_IN_DOMAIN, name
     model.opset_imports[_STAND_IN_DOMAIN] = 1
     yield
     del model.opset_imports[_STAND_IN_DOMAIN]
-    for identifier in functions:
-        del model.functions[identifier]
     for node, domain, kind in originals:
+        del model.functions[_STAND_IN_DOMAIN, node.op_type, ""]
         node.domain, node.op_type = domain, kind
 
 

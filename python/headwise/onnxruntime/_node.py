@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from .._core import MAX_HEAD_SIZE, MAX_RANK
 from ._graph import FLOAT, FLOAT16, Builder, Input, LeaveAloneError, only_user, setting
 from ._operands import Factor, Operand, bypass, steps_back
 from ._terms import Term, mask_inputs
@@ -13,7 +14,6 @@ from ._terms import Term, mask_inputs
 DOMAIN = "ai.headwise"
 #: The inputs of our attention that are its mask, and the one that says where its tokens stood if it is packed.
 MASK_INPUTS, KEPT_INPUT = slice(7, 15), 15
-_MOST_HEAD_SIZE, _MOST_RANK = 1024, 8
 #: Each pair is a value of the graph, and the new one that takes its place.
 Replacements = list[tuple[ir.Value, ir.Value]]
 
@@ -50,10 +50,10 @@ class Attention:
     def emit(self, build: Builder, output_axes: Sequence[int] | None) -> ir.Value:
         """`output_axes` says where the output stores each of [..., heads, queries, size]."""
         paths = [steps_back(self.q, "q"), steps_back(self.k, "k"), steps_back(self.v, "v")]
-        if any(isinstance(size := step.size(-1), int) and size > _MOST_HEAD_SIZE for path in paths for step in path):
-            raise LeaveAloneError("its head size is over 1,024")
-        if max(len(operand.axes) for operand in (self.q, self.k, self.v)) > _MOST_RANK:
-            raise LeaveAloneError("its tensors have more than 8 axes")
+        if any(isinstance(size := step.size(-1), int) and size > MAX_HEAD_SIZE for path in paths for step in path):
+            raise LeaveAloneError(f"its head size is over {MAX_HEAD_SIZE:,}")
+        if max(len(operand.axes) for operand in (self.q, self.k, self.v)) > MAX_RANK:
+            raise LeaveAloneError(f"its tensors have more than {MAX_RANK} axes")
         q, k, v = (bypass(build, path) for path in paths)
         heads = k.heads or v.heads
         tensors: list[Input] = [q.value, k.value, v.value]

@@ -50,6 +50,8 @@ class Report:
     is_unpadded: bool = False
     #: Why the padding is still computed, though it was to be left out.
     padding_reason: str | None = None
+    #: Why the model was not even rewritten.
+    failure: str | None = None
 
     @property
     def served(self) -> int:
@@ -58,7 +60,7 @@ class Report:
     def fallbacks(self) -> dict[str, str]:
         """Each reason with its outcome."""
         if not (self.served or self.left):
-            return {NO_ATTENTION: FALLS_BACK}
+            return {self.failure or NO_ATTENTION: FALLS_BACK}
         reasons = {f"an attention block stays with ONNX Runtime, since {reason}": FALLS_BACK for reason in self.left}
         if self.padding_reason:
             reasons[f"the model keeps its padding, since {self.padding_reason}"] = "cannot skip the padding"

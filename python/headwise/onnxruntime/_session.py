@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 import onnxruntime
 
-from .._engine.fallback import FALLS_BACK, report_fallback
+from .._engine.fallback import report_fallback
 from .._engine.hosts import too_old_reason
 from .._engine.status import Status
 from . import _compat
@@ -70,16 +70,11 @@ class Serving:
     #: False where the user did not pick this model for Headwise, so that having no attention is no news.
     expects_attention: bool = True
     report: Report = field(default_factory=Report)
-    #: Why the model was not even rewritten.
-    failure: str | None = None
-
-    def fallbacks(self) -> dict[str, str]:
-        return {self.failure: FALLS_BACK} if self.failure else self.report.fallbacks()
 
     def status(self) -> Status:
         report = self.report
         if not report.served and not report.left:
-            return Status(False, with_host={"attention": self.failure or NO_ATTENTION})
+            return Status(False, with_host={"attention": report.failure or NO_ATTENTION})
         with_host = {"padding": report.padding_reason} if report.padding_reason else {}
         if report.left:
             left = report.left.total()
@@ -90,7 +85,7 @@ class Serving:
 def report_fallbacks(session: Any) -> None:
     """Not while the session is being opened: ONNX Runtime would take a strict mode's error for a provider's."""
     if serving := getattr(session, "_headwise", None):
-        for reason, outcome in serving.fallbacks().items():
+        for reason, outcome in serving.report.fallbacks().items():
             if serving.expects_attention or reason != NO_ATTENTION:
                 report_fallback(reason, outcome=f"{outcome} in {label_of(_compat.source_of(session)[0])}")
 
@@ -150,7 +145,7 @@ def _open_as_given(session: Any, create: Callable[[], None], serving: Serving) -
                 create()
         except Exception:
             raise error from None
-        serving.report, serving.failure = _converted_report(session) or Report(present=1), None
+        serving.report = _converted_report(session) or Report(present=1)
 
 
 def open_session(
@@ -163,9 +158,9 @@ def open_session(
         create()
         return
     try:
-        serving.report, serving.failure = _open_rewritten(session, create, providers, serving.unpad), None
+        serving.report = _open_rewritten(session, create, providers, serving.unpad)
     except Exception as error:
-        serving.report, serving.failure = Report(), reason_for(error)
+        serving.report = Report(failure=reason_for(error))
     if not serving.report.served:
         _open_as_given(session, create, serving)
 
@@ -189,7 +184,7 @@ class InferenceSession(_compat.StockSession):
     ) -> None:
         if isinstance(path_or_bytes, onnx.ModelProto):
             path_or_bytes = path_or_bytes.SerializeToString()
-        self._headwise = Serving(unpad, failure=_compat.opens_what_it_is_given.unsupported_reason())
+        self._headwise = Serving(unpad, report=Report(failure=_compat.opens_what_it_is_given.unsupported_reason()))
         super().__init__(path_or_bytes, sess_options, providers, provider_options, **kwargs)
         report_fallbacks(self)
 

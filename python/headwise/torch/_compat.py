@@ -11,7 +11,6 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
-from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -21,15 +20,8 @@ from torch.autograd import forward_ad, profiler
 from torch.utils.checkpoint import checkpoint
 
 from .. import _core
-from .._engine.hosts import Assumption, assumption, constant_when_compiled, too_old_reason
+from .._engine.hosts import Assumption, assumption, constant_when_compiled, find, too_old_reason
 from .._engine.options import Options
-
-
-def _find(path: str, default: Any = None) -> Any:
-    try:
-        return attrgetter(path)(torch)
-    except AttributeError:
-        return default
 
 
 def _numbers(*shape: int) -> Tensor:
@@ -39,13 +31,13 @@ def _numbers(*shape: int) -> Tensor:
 
 # What the kernels need before they may take any tensor.
 
-_count_dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack")
-_has_transforms: Callable[[], bool] = _find("_C._are_functorch_transforms_active")
-_list_transforms = _find("_C._functorch.get_interpreter_stack")
-_has_storage = _find("_C._has_storage")
-_is_any_autocast_on = _find("_C._is_any_autocast_enabled")
+_count_dispatch_modes: Callable[[], int] = find("torch:_C._len_torch_dispatch_stack")
+_has_transforms: Callable[[], bool] = find("torch:_C._are_functorch_transforms_active")
+_list_transforms = find("torch:_C._functorch.get_interpreter_stack")
+_has_storage = find("torch:_C._has_storage")
+_is_any_autocast_on = find("torch:_C._is_any_autocast_enabled")
 #: `torch.jit.is_tracing` takes three times as long.
-is_jit_tracing: Callable[[], bool] = _find("_C._is_tracing", _find("jit.is_tracing"))
+is_jit_tracing: Callable[[], bool] = find("torch:_C._is_tracing", find("torch:jit.is_tracing"))
 _ORDINARY_TYPES = (Tensor, nn.Parameter)
 _ALL_STAYS = "every call runs on PyTorch's own operations"
 
@@ -66,7 +58,7 @@ def MODES() -> bool:
         return x
 
     torch.func.vjp(lambda x: torch.func.functionalize(lambda _: look(x))(x), _numbers(1))
-    with _find("utils._python_dispatch.TorchDispatchMode")(), torch.autocast("cpu"):
+    with find("torch:utils._python_dispatch.TorchDispatchMode")(), torch.autocast("cpu"):
         seen.extend((_count_dispatch_modes(), _is_any_autocast_on()))
     if forward_ad._current_level < 0:  # The level belongs to the process, and cannot be entered twice.
         with forward_ad.dual_level():
@@ -138,10 +130,10 @@ def _assert_now(condition: Tensor, message: str) -> None:
 
 
 #: Fails on the device, without waiting for it.
-assert_async: Callable[[Tensor, str], None] = _find("_assert_async", _assert_now)
+assert_async: Callable[[Tensor, str], None] = find("torch:_assert_async", _assert_now)
 #: Not by its name in `torch.nn.functional`, to which users assign Headwise's function.
-stock_attention: Callable[..., Tensor] = _find(
-    "_C._nn.scaled_dot_product_attention", nn.functional.scaled_dot_product_attention
+stock_attention: Callable[..., Tensor] = find(
+    "torch:_C._nn.scaled_dot_product_attention", nn.functional.scaled_dot_product_attention
 )
 
 
@@ -159,10 +151,10 @@ def THREADS() -> bool:
 
 # Derivatives.
 
-_SingleLevelFunction: Any = _find("autograd.function._SingleLevelFunction")
-_single_level = _find("_functorch.utils.enable_single_level_autograd_function")
-_below_autograd = _find("_C._AutoDispatchBelowAutograd")
-_KEYS_BELOW_AUTOGRAD = _find("_C._after_autograd_keyset")
+_SingleLevelFunction: Any = find("torch:autograd.function._SingleLevelFunction")
+_single_level = find("torch:_functorch.utils.enable_single_level_autograd_function")
+_below_autograd = find("torch:_C._AutoDispatchBelowAutograd")
+_KEYS_BELOW_AUTOGRAD = find("torch:_C._after_autograd_keyset")
 
 
 @assumption(
@@ -326,7 +318,7 @@ def is_in_compiler() -> bool:
 
 
 #: Autograd numbers its nodes in the order that a thread makes them.
-next_node_number: Callable[[], int] = _find("autograd._get_sequence_nr")
+next_node_number: Callable[[], int] = find("torch:autograd._get_sequence_nr")
 
 
 def running_node_number() -> int | None:
@@ -389,7 +381,7 @@ FLASH_BACKWARD = _operator(
     f"grad_out query key value out logsumexp {_FLASH} rng_state unused",
 )
 #: PyTorch 2.10 has no such operator.
-FLASH_INTO = _find("ops.aten._flash_attention_forward_no_dropout_inplace") and _operator(
+FLASH_INTO = find("torch:ops.aten._flash_attention_forward_no_dropout_inplace") and _operator(
     "_flash_attention_forward_no_dropout_inplace",
     "takes varlen_attn_out",
     f"out query key value {_FLASH} return_debug_mask",

@@ -10,7 +10,6 @@ import itertools
 import math
 import operator
 import pickle
-import pkgutil
 import tempfile
 from collections.abc import Callable, Collection, Iterator
 from types import SimpleNamespace
@@ -20,7 +19,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from .._engine.hosts import Assumption, constant_when_compiled, too_old_reason
+from .._engine.hosts import Assumption, constant_when_compiled, find, too_old_reason
 from .._engine.options import Options
 from ._lazy_tensor import LazyTensor
 
@@ -28,13 +27,6 @@ NAME = "headwise"
 #: What older releases pass to attention has not been checked, so no assumption holds for them.
 TOO_OLD = too_old_reason("transformers", transformers.__version__) or too_old_reason("torch", torch.__version__)
 _RUNS_EAGER = "models run their eager attention"
-
-
-def _find(path: str) -> Any:
-    try:
-        return pkgutil.resolve_name(path)
-    except (ImportError, AttributeError):
-        return None
 
 
 def _assume(name: str, purpose: str, otherwise: str, host: str = "transformers") -> Callable[[Any], Assumption]:
@@ -60,7 +52,7 @@ class Patch:
     """
 
     def __init__(self, owner: str, name: str) -> None:
-        self.owner, self.name = _find(f"transformers{owner}"), name
+        self.owner, self.name = find(f"transformers{owner}"), name
 
     def __call__(self, replacement: Callable[..., Any]) -> Callable[..., Any]:
         member, key = getattr(self.owner, self.name, None), id(self)  # A compiler cannot trace a closure over `self`.
@@ -123,7 +115,7 @@ def PICKLING() -> bool:
 
 # The outputs that a call collects from its layers.
 
-_collector = _find("transformers.utils.output_capturing:_active_collector")
+_collector = find("transformers.utils.output_capturing:_active_collector")
 #: Marks a model whose layers have the hooks that collect.
 COLLECTING_MARK = "_output_capturing_hooks_installed"
 
@@ -142,7 +134,7 @@ def COLLECTING() -> bool:
     class Probe(transformers.PreTrainedModel):  # type: ignore[misc]
         _can_record_outputs = {"attentions": nn.Identity}  # noqa: RUF012
 
-        @_find("transformers.utils.output_capturing:capture_outputs")  # type: ignore[untyped-decorator]
+        @find("transformers.utils.output_capturing:capture_outputs")  # type: ignore[untyped-decorator]
         def forward(self, **_: Any) -> Any:
             seen.extend(recorded_outputs())
             return {}
@@ -153,7 +145,7 @@ def COLLECTING() -> bool:
 
 # Masks. transformers composes a mask from small functions, which are known by their code and their closures.
 
-masking_utils = _find("transformers.masking_utils")
+masking_utils = find("transformers.masking_utils")
 #: The factories, with arguments that make each return a sample of its inner function.
 _FACTORIES = {
     "and_masks": (),
@@ -256,7 +248,7 @@ def MASKS() -> bool:
 
 # Whether a model has changed our mask in place. These names are PyTorch's.
 
-_comptime = _find("torch._dynamo.comptime:comptime")
+_comptime = find("torch._dynamo.comptime:comptime")
 _answers: list[bool] = []
 
 
@@ -270,7 +262,7 @@ def _look_at_mask(context: Any) -> None:
         node, fake = mask.as_proxy().node, mask.as_fake()
         # PyTorch 2.10 records `x[index] = number` without running it on the stand-in.
         assigned = (x.args[0] for x in node.graph.find_nodes(op="call_function", target=operator.setitem))
-        is_assigned = any(_find("torch._C:_is_alias_of")(x.meta["example_value"], fake) for x in assigned)
+        is_assigned = any(find("torch._C:_is_alias_of")(x.meta["example_value"], fake) for x in assigned)
         _answers.append(node.op != "placeholder" and _was_never_written(fake) and not is_assigned)
     except (AttributeError, KeyError, TypeError):  # The compiler has changed, so the dense mask counts.
         _answers.append(False)
@@ -374,7 +366,7 @@ def USE_COUNT() -> bool:
 
 CHOOSE_FOR_BATCHING = Patch(".generation.continuous_batching:ContinuousBatchingManager", "switch_to_cb_friendly_attn")
 UPDATE_PAGES = Patch(".generation.continuous_batching:PagedAttentionCache", "update")
-FullAllocator = _find("transformers.generation.continuous_batching.cache_allocators:FullAttentionCacheAllocator")
+FullAllocator = find("transformers.generation.continuous_batching.cache_allocators:FullAttentionCacheAllocator")
 
 
 def takes_bounds(model: Any) -> bool:
@@ -441,7 +433,7 @@ def SAVING() -> bool:
             return True  # Every rank must reach the same verdict.
 
     cut, full = Probe(_small_config()), torch.arange(3.0)
-    read = _find("safetensors.torch:load_file")
+    read = find("safetensors.torch:load_file")
     cut.weight = nn.Parameter(torch.ones(2))
     hook = transformers.logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
     try:
@@ -495,7 +487,7 @@ def PAGE_SIZES() -> bool:
 # Layers and their checkpoints.
 
 #: The base class of most models' layers. Without it, they are found by their place in a list.
-MARKED_LAYER = _find("transformers.modeling_layers:GradientCheckpointingLayer") or ()
+MARKED_LAYER = find("transformers.modeling_layers:GradientCheckpointingLayer") or ()
 #: The name of a layer inside PyTorch's wrappers for checkpointing and offloading.
 WRAPPED_LAYER = "_checkpoint_wrapped_module"
 #: Where transformers' layers and PyTorch's wrapper keep the function that checkpoints.

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from .._engine.hosts import constant_when_compiled, run_apart
+from .._engine.options import Options
+from ..torch._routes import composite
 from . import _compat
 from ._model_code import eager_attention
 
@@ -91,20 +93,15 @@ def _differs(
     mask = torch.full((batch, 1, _TOKENS, _TOKENS), torch.finfo(torch.float32).min, dtype=torch.float32).triu(1)
     mask[-1, :, :, 1] = torch.finfo(torch.float32).min
 
-    scores = q @ k.repeat_interleave(heads // key_heads, 1).mT * scale
-    if softcap := given.get("softcap"):
-        scores = torch.tanh(scores / softcap) * softcap
+    bias, sinks = mask if is_masked else None, None
     if "position_bias" in axes:
-        given["position_bias"] = random(*scores.shape)
-        scores = scores + given["position_bias"]
-    scores = scores + mask if is_masked else scores
-    sinks = None
-    if names := axes.keys() & {"s_aux", "sinks"}:
-        sinks = random(heads)
-        column = sinks.view(-1, 1, 1).expand(batch, heads, _TOKENS, 1)
-        given |= {name: column if axes[name] == 4 else sinks for name in names}
-        scores = torch.cat([scores, column], -1)
-    expected = (scores.softmax(-1)[..., :_TOKENS] @ v.repeat_interleave(heads // key_heads, 1)).transpose(1, 2)
+        given["position_bias"] = random(batch, heads, _TOKENS, _TOKENS)
+        bias = given["position_bias"] + (0 if bias is None else bias)
+    for name in axes.keys() & {"s_aux", "sinks"}:
+        sinks = random(heads) if sinks is None else sinks
+        given[name] = sinks.view(-1, 1, 1).expand(batch, heads, _TOKENS, 1) if axes[name] == 4 else sinks
+    options = Options(bias=bias, sinks=sinks, scale=scale, softcap=given.get("softcap") or None)
+    expected = composite.attend(q, k, v, options, False)[0].transpose(1, 2)
 
     layer: type = type(module)
     eager = eager_attention(layer)

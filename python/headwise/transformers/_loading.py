@@ -1,7 +1,7 @@
 """Settles, as a model is built or switched, whether Headwise can serve it."""
 
-import inspect
 import sys
+import traceback
 from typing import Any
 
 from torch import nn
@@ -73,13 +73,10 @@ def review(model: PreTrainedModel) -> None:
 
 def _is_part_of_another(model: PreTrainedModel) -> bool:
     """Whether another model's constructor is building this one, and will review the whole."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        owner = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
-        if owner is not model and isinstance(owner, PreTrainedModel):
-            return True
-        frame = frame.f_back
-    return False
+    owners = (
+        x.f_locals.get("self") for x, _ in traceback.walk_stack(sys._getframe()) if x.f_code.co_name == "__init__"
+    )
+    return any(x is not model and isinstance(x, PreTrainedModel) for x in owners)
 
 
 @_compat.CHOOSE_ATTENTION

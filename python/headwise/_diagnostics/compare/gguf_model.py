@@ -131,9 +131,6 @@ class _Completion(Job):
 
 
 def compare_gguf(path: Path, texts: Texts, rounds: int, announce: Announce) -> Verdict:
-    with path.open("rb") as file:
-        if file.read(4) != b"GGUF":
-            raise ValueError(f"{path} is not a GGUF model")
     job = f"writes {NEW_TOKENS} tokens after {'your' if texts.are_given else 'a sample'} prompt"
     with ExitStack() as stack:
         if sys.platform == "linux" and (server := shutil.which("llama-server")):

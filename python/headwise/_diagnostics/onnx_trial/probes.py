@@ -1,22 +1,13 @@
 """Variants of a model that measure something, and are never written out."""
 
-from typing import Any
-
 import numpy as np
 import onnx_ir as ir
 
-from ...onnxruntime._graph import FLOAT, substitute, tidy
+from ...onnxruntime._graph import FLOAT, Builder, names_in, opset_of, substitute, tidy
 from ...onnxruntime._rewrite import draft
 
 _CHECK_DOMAIN = "ai.headwise.check"
 _NOISE_INPUT = "headwise_probe_coarseness"
-
-
-def _add(graph: ir.Graph, name: str, kind: str, *inputs: ir.Value, domain: str = "", **settings: Any) -> ir.Value:
-    name = f"headwise_probe_{kind}_{name}"
-    node = ir.node(kind, inputs, settings, domain=domain, outputs=[ir.Value(name=name)], name=name)
-    graph.append(node)
-    return node.outputs[0]
 
 
 def _insert_after(old: ir.Value, new: ir.Value, *readers: ir.Value) -> None:
@@ -28,14 +19,13 @@ def _insert_after(old: ir.Value, new: ir.Value, *readers: ir.Value) -> None:
         node.replace_input_with(0, old)
 
 
-def _graph_of(value: ir.Value) -> ir.Graph:
-    node = value.producer()
-    assert node is not None
-    assert node.graph is not None
-    return node.graph
+def _builder_in(model: ir.Model, graph: ir.Graph | None, names: set[str]) -> Builder:
+    """A new one for each block, so that no two blocks share a node whose input is then changed."""
+    assert graph is not None
+    return Builder(graph, opset_of(model), names)
 
 
-def _take_branches_to(model: ir.Model, graph: ir.Graph) -> None:
+def _take_branches_to(model: ir.Model, graph: ir.Graph, names: set[str]) -> None:
     """Fixes the condition of each If around a subgraph."""
     owners = {
         setting.value: (node, name)
@@ -45,11 +35,10 @@ def _take_branches_to(model: ir.Model, graph: ir.Graph) -> None:
     }
     while graph in owners:
         node, name = owners.pop(graph)
-        assert node.graph is not None
-        graph = node.graph
+        build = _builder_in(model, node.graph, names)
         if (node.domain, node.op_type) == ("", "If"):
-            choice = ir.tensor(np.array(name == "then_branch"))
-            node.replace_input_with(0, _add(graph, f"choice_{len(owners)}", "Constant", value=choice))
+            node.replace_input_with(0, build.value(name == "then_branch"))
+        graph = build.graph
 
 
 def put_side_by_side(model: ir.Model, forced: int | None = None) -> list[list[int]]:
@@ -60,19 +49,16 @@ def put_side_by_side(model: ir.Model, forced: int | None = None) -> list[list[in
     """
     drafted, numbers = draft(model), dict[ir.Graph, list[int]]()
     model.opset_imports[_CHECK_DOMAIN] = 1
+    names = names_in(model)
     for number, replacements in drafted.blocks.items():
-        graph = _graph_of(replacements[0][0])
-        numbers.setdefault(graph, []).append(number)
-        label = _add(graph, str(number), "Constant", value=ir.tensor(np.array(number, np.int64)))
-        for index, (old, new) in enumerate(replacements):
-            name, kind = f"{number}_{index}", int(replacements[0][1].dtype or FLOAT)
-            theirs, ours = (
-                _add(graph, f"{name}_{side}", "Cast", x, to=int(FLOAT)) for side, x in enumerate((old, new))
-            )
-            compared = _add(graph, name, "Compare", theirs, ours, label, domain=_CHECK_DOMAIN)
-            _insert_after(old, _add(graph, name, "Cast", compared, to=kind), theirs)
+        build, kind = _builder_in(model, replacements[0][0].graph, names), int(replacements[0][1].dtype or FLOAT)
+        numbers.setdefault(build.graph, []).append(number)
+        for old, new in replacements:
+            theirs, ours = (build("Cast", x, to=int(FLOAT)) for x in (old, new))
+            compared = build("Compare", theirs, ours, number, domain=_CHECK_DOMAIN)
+            _insert_after(old, build("Cast", compared, to=kind), theirs)
         if number == forced:
-            _take_branches_to(model, graph)
+            _take_branches_to(model, build.graph, names)
     tidy(model, drafted.added)
     return list(numbers.values())
 
@@ -85,11 +71,12 @@ def add_rounding_noise(model: ir.Model) -> None:
     drafted = draft(model)
     coarseness = ir.Value(name=_NOISE_INPUT, type=ir.TensorType(FLOAT), shape=ir.Shape([]))
     model.graph.inputs.append(coarseness)
-    for number, ((output, ours), *_) in drafted.blocks.items():
-        graph, name = _graph_of(output), str(number)
-        larger = _add(graph, name, "Mul", output, _add(graph, name, "Cast", coarseness, to=int(ours.dtype or FLOAT)))
-        total = _add(graph, name, "Add", output, larger)
-        _insert_after(output, _add(graph, name, "Sub", total, larger), larger, total)
+    names = names_in(model)
+    for (output, ours), *_ in drafted.blocks.values():
+        build = _builder_in(model, output.graph, names)
+        larger = build("Mul", output, build.cast(coarseness, ours.dtype or FLOAT))
+        total = build("Add", output, larger)
+        _insert_after(output, build("Sub", total, larger), larger, total)
     tidy(model, drafted.added)
 
 

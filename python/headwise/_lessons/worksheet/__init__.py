@@ -122,6 +122,7 @@ def write_worksheet(
         solution: False leaves an exercise's answers out of the file, and with them the marking.
         encoding: Of a text file that is not Unicode, such as "cp1252".
     """
+    from ..._models.data import Reader
     from .trained import TrainedLayer
     from .workbook import write_workbook
 
@@ -154,7 +155,7 @@ def write_worksheet(
             others = {"context_tokens": context_tokens, "context_text": context_text, "context": context}
             _refuse("with the text or data that a model runs on", tokens=tokens, input=input, **others)
             _refuse("with data", text=None if data is None else text)
-            reader = model._reader(False, sheet=sheet, encoding=encoding)
+            reader = Reader(model._core, False, sheet=sheet, encoding=encoding)
             given = checked_text(text) if data is None else reader.open(data).inputs()
             example = trained.on_sample(given, bounded_integer("sample", sample, 0, 2**62))
         else:
