@@ -27,7 +27,7 @@ at_once = $(1) & $(2); status=$$?; wait $$! && exit $$status
 
 .PHONY: demo test test-sweep test-models test-asan test-tsan test-wide test-neon test-clang test-windows test-packages
 .PHONY: test-ggml test-llama test-onnxruntime test-onnxruntime-asan test-recipes test-cuda-build test-gpu cuda fuzz bench extension
-.PHONY: test-gpu-quick bench-gpu bench-llama wheels test-wheels test-oldest test-newest lint format clean
+.PHONY: test-gpu-quick bench-gpu bench-llama speed-page wheels test-wheels test-oldest test-newest lint format clean
 .PHONY: test-all-packages test-real-model test-oldest-hosts
 .NOTPARALLEL:
 
@@ -113,9 +113,15 @@ test-llama: .venv/.all extension $(LLAMA)/source build/sentencepiece $(PROGRAMS:
 	LLAMA_BUILD=$(LLAMA)/tools .venv/bin/pytest -q tests/llama
 
 # After `make test-llama`, which installs and converts what it needs.
+GGML_HOSTS := --ollama build/programs/ollama-0.24.0/bin/ollama --model $(LLAMA)/SmolLM2-135M-Instruct.gguf
 bench-llama:
-	PYTHONPATH=tools .venv/bin/python -m ggml_hosts ollama vision routes shapes $(if $(WHISPER_CLI),whisper --whisper $(WHISPER_CLI)) \
-		--programs build/programs --model $(LLAMA)/SmolLM2-135M-Instruct.gguf --source $(LLAMA)/source
+	PYTHONPATH=tools .venv/bin/python -m ggml_hosts vision routes shapes $(if $(WHISPER_CLI),whisper --whisper $(WHISPER_CLI)) \
+		$(GGML_HOSTS) --source $(LLAMA)/source
+
+# After `make test-llama` too. It measures the tables that docs/speed.json lacks, or else TABLES, and writes the pages.
+speed-page: build/sentence-transformers
+	PYTHONPATH=tools:$< .venv/bin/python -m speed_page $(TABLES) $(GGML_HOSTS) --ggml "$(GGML)" \
+		--ggml-name "$(GGML_NAME)" --hardware "$(HARDWARE)"
 
 # The recipes and the header's check; then the rewriter's tests again, on the oldest release that the package allows.
 test-onnxruntime: .venv/.all extension $(addprefix build/onnxruntime/,header fastembed chromadb sentence_transformers oldest)
@@ -250,6 +256,9 @@ build/onnxruntime/sentence_transformers: | .venv/.tools
 
 build/pandas: | .venv/.tools
 	$(PIP) --no-deps --target $@ pandas pytz tzdata
+
+build/sentence-transformers: | .venv/.tools
+	$(PIP) --no-deps --target $@ sentence-transformers scikit-learn scipy joblib cloudpickle narwhals threadpoolctl
 
 build/recipes: | .venv/.tools
 	$(PIP) --no-deps --target $@ sentence-transformers timm diffusers accelerate peft torchvision scikit-learn scipy \

@@ -2,8 +2,6 @@
 
 import ctypes
 import os
-import statistics
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -14,6 +12,7 @@ import llama_cpp
 import numpy as np
 
 import headwise
+from headwise._diagnostics.bench.timing import median_seconds
 from headwise.llama_cpp import disable, enable
 
 from . import random_models
@@ -21,19 +20,6 @@ from . import random_models
 _CHUNK = 512
 _CACHES = {"f16": llama_cpp.GGML_TYPE_F16, "q8_0": llama_cpp.GGML_TYPE_Q8_0}
 _ignore_log = llama_cpp.llama_log_callback(lambda *_: None)
-
-
-def _seconds(contenders: Mapping[str, Callable[[], Any]], budget: float) -> dict[str, float]:
-    """Medians of turns. They fill the budget, and are at least three unless that takes over ten seconds."""
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    begun, turns = time.perf_counter(), 0
-    while time.perf_counter() - begun < max(budget, 10 if turns < 3 else 0):
-        turns += 1
-        for name, function in contenders.items():
-            start = time.perf_counter()
-            function()
-            samples[name].append(time.perf_counter() - start)
-    return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def _load(path: Path, stack: ExitStack) -> Any:
@@ -95,11 +81,12 @@ def _filled_state(model: Any, depth: int, cache: str, fused: bool) -> Any:
 
 
 def decoder_rows(
-    folder: Path, name: str, depths: Sequence[int], counts: Sequence[int], source: Path | None
+    folder: Path, name: str, counts_by_depth: Mapping[int, Sequence[int]], source: Path | None = None
 ) -> Iterator[dict[str, Any]]:
     """With `source`, the back end that is built from it runs too."""
     random_models.write_decoder(folder / "decoder.gguf", random_models.DECODERS[name])
-    length = max(depths) + _CHUNK
+    depths = sorted(counts_by_depth, reverse=True)
+    length = depths[0] + _CHUNK
     for cache in _CACHES:
         with ExitStack() as stack:
             model = _load(folder / "decoder.gguf", stack)
@@ -110,16 +97,17 @@ def decoder_rows(
                 enable(tree)
                 contexts[contender] = _Context(model, length, cache, True, stack)
                 disable()
-            states = {fused: _filled_state(model, max(depths), cache, fused) for fused in {True, cache != "f16"}}
+            states = {fused: _filled_state(model, depths[0], cache, fused) for fused in {True, cache != "f16"}}
             for contender, context in contexts.items():
                 context.restore(states[contender != "-fa off"])
-            for depth in sorted(depths, reverse=True):
-                for count in counts:
+            for depth in depths:
+                for count in counts_by_depth[depth]:
                     calls = headwise.call_counts()
                     runs = {contender: partial(context.run, depth, count) for contender, context in contexts.items()}
-                    seconds = _seconds(runs, 1.0)
+                    seconds = median_seconds(runs, 25, budget=2)
                     assert headwise.call_counts() != calls
-                    yield {"job": name, "cache": cache, "depth": depth, "tokens": count, "seconds": seconds}
+                    job = "writes" if count == 1 else f"reads {count} tokens"
+                    yield {"name": f"{name} {job}, {depth:,} deep", "shape": f"{cache} cache", "seconds": seconds}
 
 
 def picture_encoder(
@@ -160,5 +148,5 @@ def vision_rows(folder: Path, text_model: Path, layers_by_side: Mapping[int, int
             width = llama_cpp.llama_model_n_embd(_load(text_model, stack))
             random_models.write_vision_encoder(folder / "vision.gguf", side, layers, width)
             encode = picture_encoder(text_model, folder / "vision.gguf", pixels, stack)
-            seconds = _seconds({"Headwise": partial(encode, True), "-fa on": partial(encode, False)}, 45)
-            yield {"job": "SigLIP", "tokens": side * side, "seconds": seconds}
+            seconds = median_seconds({"Headwise": partial(encode, True), "-fa on": partial(encode, False)}, 9)
+            yield {"name": "Gemma 3's SigLIP", "shape": f"{side * side:,} patches", "seconds": seconds}

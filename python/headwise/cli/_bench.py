@@ -15,7 +15,7 @@ def bench(
         list[str] | None,
         typer.Argument(
             help="Tables to run, such as prefill, decode or hard. These run only if named: models, models-memory, "
-            "pruning, ggml, llama and onnx."
+            "pruning, ggml, llama, onnx and onnx-long."
         ),
     ] = None,
     shape: Annotated[
@@ -54,11 +54,16 @@ def bench(
     ] = None,
     kind: Annotated[
         list[str] | None,
-        typer.Option(metavar="<str>", help="For ggml: the cache's type, such as float16 or q8_0. All by default."),
+        typer.Option(
+            metavar="<str>",
+            help="For ggml: the cache's type, such as float16 or q8_0. By default, every type has at least one row.",
+        ),
     ] = None,
     device: Annotated[str, typer.Option(help="cpu, or cuda for the GPU tables.")] = "cpu",
     threads: Annotated[int | None, typer.Option(min=1, help="How many threads each library uses.")] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="How many times to time each row. The median is shown.")] = 9,
+    rounds: Annotated[
+        int, typer.Option(min=1, help="How many times to time each row. Slow rows get fewer, and noisy ones more.")
+    ] = 9,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     plot: Annotated[Path | None, typer.Option(help="Draw the ratios to this .png, .svg or .pdf file.")] = None,
 ) -> None:
@@ -78,7 +83,7 @@ def bench(
         raise ValueError("--causal, --window, --dtype, --backward and --dropout describe a --shape, and none was given")
     if {"models", "models-memory", "pruning"} & set(tables or []):
         require("transformers", "torch", "transformers")
-    if "onnx" in (tables or []):
+    if {"onnx", "onnx-long"} & set(tables or []):
         require("bench", "onnxruntime", "onnx_ir", "torch", "transformers")
     if "llama" in (tables or []):
         require("llama", "llama_cpp", *([] if model else ["gguf"]))

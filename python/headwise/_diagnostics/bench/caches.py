@@ -1,4 +1,4 @@
-"""Quantized, paged, ragged and latent caches, each against the plain way to the same result."""
+"""Paged, ragged and latent caches, each against the plain way to the same result."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,9 +9,6 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from ..._engine.attention import attention, varlen_attention
-from ..._engine.blocks import KINDS, Kind
-from .quantized import cache_workload
-from .shapes import Shape
 from .workload import OURS, Workload
 
 _HEADS, _KEY_HEADS, _SIZE = 32, 8, 128
@@ -20,10 +17,6 @@ _PAGE_LENGTH = 16
 
 def _shape(queries: int, keys: int) -> str:
     return f"1,{_HEADS}/{_KEY_HEADS},{keys if queries == keys else f'{queries}x{keys}'},{_SIZE}"
-
-
-def _quantized(name: str, kind: Kind, queries: int, keys: int) -> Workload:
-    return cache_workload(Shape(name, 1, _HEADS, _KEY_HEADS, queries, keys, _SIZE), kind)
 
 
 def _paged(name: str, queries: int, keys: int, dtype: torch.dtype) -> Workload:
@@ -79,9 +72,6 @@ def _latent(heads: int, keys: int) -> Workload:
 
 def cache_workloads() -> Iterator[Workload]:
     torch.manual_seed(0)
-    yield _quantized("Prefill", "q8_0", 2048, 2048)
-    for kind in KINDS:
-        yield _quantized("Decode", kind, 1, 16384)
     for dtype in (torch.float32, torch.float16):
         yield _paged("Prefill", 2048, 2048, dtype)
         yield _paged("Decode", 1, 16384, dtype)

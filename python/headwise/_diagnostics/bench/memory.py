@@ -22,27 +22,27 @@ def is_measurable() -> bool:
     return _STATUS.exists()
 
 
-def _megabytes(field: str) -> float:
+def _mib(field: str) -> float:
     return int(re.findall(rf"{field}:\s*(\d+)", _STATUS.read_text())[0]) / 1024
 
 
 def peak_and_result(step: Callable[[], Any]) -> tuple[float, Any]:
-    """The megabytes that `step` adds to the process at its peak."""
+    """The MiB that `step` adds to the process at its peak."""
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = _megabytes("VmRSS")
+    before = _mib("VmRSS")
     result = step()
-    return _megabytes("VmHWM") - before, result
+    return _mib("VmHWM") - before, result
 
 
 def for_each_contender(measure: Callable[[str], float]) -> dict[str, float]:
-    megabytes = {}
+    mib = {}
     for contender in (OURS, "PyTorch"):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            megabytes[contender] = pool.submit(measure, contender).result()
-    return megabytes
+            mib[contender] = pool.submit(measure, contender).result()
+    return mib
 
 
-def _extra_megabytes(shape: Shape, contender: str) -> float:
+def _extra_mib(shape: Shape, contender: str) -> float:
     contenders(replace(shape, queries=256, keys=256))[0][contender]()  # Loads code and starts threads.
     peak, gradients = peak_and_result(contenders(shape)[0][contender])
     results = gradients[0].nbytes + sum(gradient.nbytes for gradient in gradients)
@@ -50,6 +50,6 @@ def _extra_megabytes(shape: Shape, contender: str) -> float:
 
 
 def peak_memory(shape: Shape) -> dict[str, Any]:
-    """Megabytes beyond the inputs, the output and the gradients."""
-    megabytes = for_each_contender(partial(_extra_megabytes, shape))
-    return {"name": shape.name, "shape": str(shape), "extra_megabytes": megabytes}
+    """MiB beyond the inputs, the output and the gradients."""
+    mib = for_each_contender(partial(_extra_mib, shape))
+    return {"name": shape.name, "shape": str(shape), "extra_megabytes": mib}

@@ -10,6 +10,8 @@ import torch
 from ..._engine.layer import MultiHeadAttention
 from .workload import OURS, Workload
 
+_PROMPTS, _DEPTH, _CHUNK = (128, 4096), 8192, 256
+
 
 def layer_workloads() -> Iterator[Workload]:
     batch, length, width, heads = 8, 128, 512, 8
@@ -49,7 +51,7 @@ def model_workloads() -> Iterator[Workload]:
     config = smollm2_config()
     torch.manual_seed(0)
     model = transformers.LlamaForCausalLM(config).eval()
-    tokens = torch.randint(config.vocab_size, (1, 8192))
+    tokens = torch.randint(config.vocab_size, (1, max(_PROMPTS)))
     cache_keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
     @torch.inference_mode()
@@ -57,29 +59,35 @@ def model_workloads() -> Iterator[Workload]:
         model.config._attn_implementation = implementation
         return model(tokens[:, :length], use_cache=cache is not None, logits_to_keep=1, **{cache_keyword: cache}).logits
 
-    def generate_one(implementation: str, cache: Any, depth: int) -> Any:
-        if cache.get_seq_length() == depth + 32:
+    def chat(implementation: str) -> Any:
+        model.config._attn_implementation = implementation
+        settings = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+        return model.generate(tokens[:, :32], min_new_tokens=32, max_new_tokens=32, **settings).logits
+
+    def write_one(implementation: str, cache: Any) -> Any:
+        if cache.get_seq_length() == _DEPTH + 32:
             cache.crop(-32)
         return run(implementation, 1, cache)
 
-    for length in (128, 8192):
-        contenders: dict[str, Callable[[], Any]] = {
-            OURS: partial(run, "headwise", length),
-            "sdpa": partial(run, "sdpa", length),
-        }
-        yield Workload("SmolLM2 prefill", f"1,9/3,{length},64", contenders, tolerance=1e-3)
-    for length, kinds in ((128, [None]), (8000, [None, "q8_0", "q4_0"])):
-        stock = transformers.DynamicCache(config=config)
-        run("headwise", length, stock)
-        for kind in kinds:
-            ours = Cache(config, kind)
-            stock.crop(length - stock.get_seq_length())
-            with torch.inference_mode():
-                for index, (keys, values, *_) in enumerate(stock):
-                    ours.update(keys, values, index)
-            contenders = {
-                OURS: partial(generate_one, "headwise", ours, length),
-                "sdpa": partial(generate_one, "sdpa", stock, length),
-            }
-            name = "SmolLM2 generation" if kind is None else f"SmolLM2 generation, {kind}"
-            yield Workload(name, f"1,9/3,1x{length},64", contenders, tolerance=1e-3 if kind is None else 3e-2)
+    @torch.inference_mode()
+    def filled(cache: Any) -> Any:
+        """With copies of one chunk, since reading all the tokens would take longer than the timing."""
+        for index, (keys, values, *_) in enumerate(chunk):
+            cache.update(*(x.repeat(1, 1, _DEPTH // _CHUNK, 1) for x in (keys, values)), index)
+        return cache
+
+    def workload(job: str, length: str, ours: Callable[[], Any], stock: Callable[[], Any], **rest: Any) -> Workload:
+        return Workload(f"SmolLM2 {job}", length, {OURS: ours, "sdpa": stock}, **{"tolerance": 1e-3} | rest)
+
+    yield workload("generates 32 tokens", "32 tokens", partial(chat, "headwise"), partial(chat, "sdpa"))
+    for length in _PROMPTS:
+        yield workload("reads", f"{length:,} tokens", partial(run, "headwise", length), partial(run, "sdpa", length))
+    stock_cache = partial(transformers.DynamicCache, config=config)
+    run("headwise", _CHUNK, chunk := stock_cache())
+    for name, make, tolerance in (
+        ("a stock cache", stock_cache, 1e-3),
+        ("Headwise's cache", partial(Cache, config), 1e-3),
+        ("a q8_0 cache", partial(Cache, config, "q8_0"), 3e-2),
+    ):
+        ours, stock = partial(write_one, "headwise", filled(make())), partial(write_one, "sdpa", filled(stock_cache()))
+        yield workload(f"writes with {name}", f"{_DEPTH:,} tokens", ours, stock, tolerance=tolerance, rounds_factor=5)

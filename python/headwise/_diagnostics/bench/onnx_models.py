@@ -1,7 +1,8 @@
-"""Whole models in ONNX Runtime, before and after rewriting with `unpad`."""
+"""Whole models in ONNX Runtime, in Headwise's session with `unpad` and in a stock one."""
 
 import logging
 import tempfile
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -16,18 +17,18 @@ import transformers
 from huggingface_hub import hf_hub_download
 from onnxruntime.transformers.optimizer import optimize_model
 
-from ...onnxruntime._files import load, save
-from ...onnxruntime._rewrite import rewrite
-from ..compare.comparison import differences, timed
+from ...onnxruntime._files import load
+from ..compare.comparison import differences
 from ..compare.texts import mixed_lengths
 from ..onnx_trial.convert import activation_bits, allowed_differences, compare_blocks
 from ..onnx_trial.samples import with_tokens
 from ..onnx_trial.sessions import file_runner, rewriting_runner
+from .timing import median_of_turns
 from .workload import OURS, compared, require_agreement
 
 _STOCK, _OPTIMIZED = "ONNX Runtime", "its transformer optimizer"
-_SESSION = "Headwise's own session"
 _MASK = "attention_mask"
+_LONG = 4096
 
 
 def _mask(lengths: Any, length: int) -> np.ndarray:
@@ -53,45 +54,51 @@ def _export_modernbert(path: Path) -> None:
         torch.onnx.export(model, (), path, kwargs=inputs, input_names=names, dynamic_axes=axes, dynamo=False)
 
 
-def _models(folder: Path) -> Iterator[tuple[str, dict[str, Path], list[np.ndarray]]]:
-    for name, file in (("MiniLM", "model"), ("MiniLM, quantized", "model_quantized")):
+def _models(folder: Path, is_long: bool) -> Iterator[tuple[str, dict[str, Path], list[np.ndarray]]]:
+    if is_long:
+        _export_modernbert(folder / "modernbert.onnx")
+        yield "ModernBERT-base", {_STOCK: folder / "modernbert.onnx"}, [_mask([_LONG], _LONG)]
+        return
+    for name, file, batches in (("MiniLM", "model", 5), ("MiniLM quantized", "model_quantized", 1)):
         path = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx"))
         logging.disable(logging.WARNING)
         optimize_model(str(path), "bert", 12, 384).save_model_to_file(str(folder / "optimized.onnx"))
         logging.disable(logging.NOTSET)
-        yield name, {_STOCK: path, _OPTIMIZED: folder / "optimized.onnx"}, _MINILM_BATCHES
-    _export_modernbert(folder / "modernbert.onnx")
-    yield "ModernBERT-base", {_STOCK: folder / "modernbert.onnx"}, [_mask([8192], 8192)]
+        yield name, {_STOCK: path, _OPTIMIZED: folder / "optimized.onnx"}, _MINILM_BATCHES[:batches]
 
 
 def _measure(name: str, paths: dict[str, Path], mask: np.ndarray, rounds: int) -> dict[str, Any]:
     original = load(paths[_STOCK])
     feeds = with_tokens(original, np.random.default_rng(0).integers(1000, 30000, mask.shape) * mask, mask)
+    runners = {OURS: rewriting_runner(paths[_STOCK], _MASK)} | {x: file_runner(paths[x], _MASK) for x in paths}
+    latest = {}
+
+    def run(peer: str) -> float:
+        time.sleep(0.1)  # The last contender's threads spin for a while.
+        latest[peer] = runners[peer].run(feeds)
+        return latest[peer].seconds
+
     with ExitStack() as stack:
-        runners = {peer: file_runner(path, _MASK) for peer, path in paths.items()}
-        runners[_SESSION] = rewriting_runner(paths[_STOCK], _MASK)
-        contenders = {peer: partial(stack.enter_context(runner).run, feeds) for peer, runner in runners.items()}
-        first = {peer: run() for peer, run in contenders.items()}
-        found = differences(first[OURS].outputs, first[_STOCK].outputs)
-        for difference, tolerance in zip(found, allowed_differences(paths[_STOCK], feeds, _MASK, found), strict=True):
-            require_agreement(name, difference, tolerance)
-        outcomes = timed(contenders, first, rounds, lambda _: None)
+        for runner in runners.values():
+            stack.enter_context(runner)
+        # One short query's time varies widely.
+        rounds *= 5 if mask.size < 100 else 1
+        seconds = median_of_turns({peer: partial(run, peer) for peer in runners}, rounds, budget=15)
+    if not latest[OURS].is_unpadded:
+        raise RuntimeError(f"{name} keeps its padding")
+    found = differences(latest[OURS].outputs, latest[_STOCK].outputs)
+    for difference, tolerance in zip(found, allowed_differences(paths[_STOCK], feeds, _MASK, found), strict=True):
+        require_agreement(name, difference, tolerance)
     if activation_bits(original) == 8:
         require_agreement(name, compare_blocks(paths[_STOCK], feeds)[0], 1e-4)
-    seconds = {peer: outcome.seconds for peer, outcome in outcomes.items()}
-    row = compared(
-        name, "{}x{}".format(*mask.shape), seconds, [peer for peer in seconds if peer in (_OPTIMIZED, _SESSION)]
-    )
-    peaks = {peer: outcome.peak_megabytes for peer, outcome in outcomes.items()}
+    row = compared(name, "{} × {}".format(*mask.shape), seconds, paths.keys() - {_STOCK})
+    peaks = {peer: outcome.peak_megabytes for peer, outcome in latest.items()}
     return asdict(replace(row, difference=float(found.max()))) | {"peak_megabytes": peaks}
 
 
-def measure_models(rounds: int, announce: Callable[[str], None]) -> Iterator[dict[str, Any]]:
+def measure_models(is_long: bool, rounds: int, announce: Callable[[str], None]) -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
-        for name, paths, masks in _models(Path(folder)):
-            if reason := rewrite(model := load(paths[_STOCK]), unpad=True).padding_reason:
-                raise RuntimeError(f"{name} keeps its padding, since {reason}")
-            save(model, paths.setdefault(OURS, Path(folder, "ours.onnx")))
+        for name, paths, masks in _models(Path(folder), is_long):
             for mask in masks:
                 label = f"{name}, {mask.mean():.0%} real"
                 announce("onnx: {}, {} × {}".format(label, *mask.shape))

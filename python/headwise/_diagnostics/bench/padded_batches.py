@@ -72,10 +72,9 @@ class _Job(NamedTuple):
         return f"{self.model} {self.name}, {float(mask.float().mean()):.0%} real", f"{len(mask)} × {mask.shape[1]}"
 
 
-_BATCHES = [(32, 0.29), (32, 0.5), (32, 0.87), (32, 128), (1, 12)]
-_JOBS = [_Job("MiniLM", "inference", _infer, *batch) for batch in _BATCHES]
-_JOBS += [_Job("MiniLM", "training", _train, *batch) for batch in _BATCHES]
-_JOBS += [_Job("MPNet", "inference", _infer, *batch) for batch in ((32, 0.23), (8, 128), (1, 12))]
+_JOBS = [_Job("MiniLM", "inference", _infer, *batch) for batch in ((32, 0.29), (32, 0.5), (32, 128), (1, 12))]
+_JOBS += [_Job("MiniLM", "training", _train, *batch) for batch in ((32, 0.29), (32, 128))]
+_JOBS += [_Job("MPNet", "inference", _infer, *batch) for batch in ((32, 0.23), (1, 12))]
 _JOBS += [_Job("SmolLM2", "first token", _first_token, *batch) for batch in ((16, 0.3), (8, 128))]
 
 
@@ -96,13 +95,14 @@ def _encode_workload(model: str, count: int) -> Workload:
 
 
 def padded_workloads() -> Iterator[Workload]:
-    for job in _JOBS:
-        yield Workload(*job.label(), {x: partial(job.run, job.load(x), *job.batch()) for x in (OURS, "stock")})
     if is_installed("sentence_transformers"):
-        yield from (_encode_workload(model, count) for model, count in (("MiniLM", 500), ("MPNet", 128)))
+        yield _encode_workload("MiniLM", 500)
+    for job in _JOBS:
+        contenders: dict[str, Any] = {x: partial(job.run, job.load(x), *job.batch()) for x in (OURS, "stock")}
+        yield Workload(*job.label(), contenders, rounds_factor=9 if job.texts == 1 else 1)
 
 
-def _peak_megabytes(job: _Job, contender: str) -> float:
+def _peak_mib(job: _Job, contender: str) -> float:
     model, (tokens, mask) = job.load(contender), job.batch()
     sum(x.sum().item() for x in model.parameters())  # The weights are mapped, and count only once they are read.
     _infer(model.base_model, tokens[:1, :2], mask[:1, :2])
@@ -116,5 +116,5 @@ def padded_memory(on_row: Callable[[str], None]) -> Iterator[dict[str, Any]]:
         yield {
             "name": name,
             "shape": shape,
-            "extra_megabytes": memory.for_each_contender(partial(_peak_megabytes, job)),
+            "extra_megabytes": memory.for_each_contender(partial(_peak_mib, job)),
         }

@@ -16,7 +16,7 @@ from .shapes import Shape
 from .workload import OURS, Workload
 
 CACHE_TYPES = ("float16", *KINDS)
-OWN_FLOAT16 = "Own float16"
+_USUAL_TYPES = ("float16", "q8_0", "q4_0")
 #: Heads, key heads and head size.
 _MODELS = {"SmolLM2 135M": (9, 3, 64), "Llama 1B": (32, 8, 64), "Llama 8B": (32, 8, 128), "Qwen3 30B": (32, 4, 128)}
 #: Queries and keys.
@@ -41,13 +41,13 @@ def _errors(q: NDArray[Any], k: NDArray[Any], v: NDArray[Any], results: dict[str
     }
 
 
-def cache_workload(shape: Shape, kind: str, by_token: bool = False) -> Workload:
-    """`by_token` lays the tensors out as llama.cpp does, with each token's heads side by side."""
+def _workload(shape: Shape, kind: str, rounds_factor: int) -> Workload:
+    """The tensors are laid out as llama.cpp's are, with each token's heads side by side."""
     random = np.random.default_rng(0)
 
     def stored(numbers: NDArray[Any], kind: str) -> Any:
         data = quantize(numbers, kind).data if kind in KINDS else numbers.astype(kind)
-        data = np.ascontiguousarray(data.swapaxes(1, 2)).swapaxes(1, 2) if by_token else np.ascontiguousarray(data)
+        data = np.ascontiguousarray(data.swapaxes(1, 2)).swapaxes(1, 2)
         return Quantized(data, kind) if kind in KINDS else data
 
     q = stored(random.standard_normal((1, shape.heads, shape.queries, shape.size), "f4"), "float32")
@@ -55,26 +55,26 @@ def cache_workload(shape: Shape, kind: str, by_token: bool = False) -> Workload:
     numbers = [x.dequantize() for x in cache] if kind in KINDS else cache
     offset = shape.keys - shape.queries
     attend = partial(attention, causal=True, offset=offset)
-    contenders: dict[str, Callable[[], Any]] = {OURS: partial(attend, q, *cache)}
+    asides: dict[str, Callable[[], Any]] = {}
     if kind in KINDS:
-        contenders[OWN_FLOAT16] = partial(attend, *(stored(x, "float16") for x in (q, *numbers)))
+        asides["Own float16"] = partial(attend, *(stored(x, "float16") for x in (q, *numbers)))
     return Workload(
         f"{shape.name}, {kind}",
         str(shape),
-        contenders,
+        {OURS: partial(attend, q, *cache)},
+        asides,
         makers=ggml_makers([q, *cache], np.tri(shape.queries, shape.keys, offset, bool), kind, get_num_threads()),
         operations=4.0 * shape.heads * shape.queries * (shape.keys - (shape.queries - 1) / 2) * shape.size,
         tolerance=1e-2,
         errors=partial(_errors, q, *numbers),
+        rounds_factor=rounds_factor,
     )
 
 
 def ggml_workloads(kinds: Sequence[str]) -> Iterator[Workload]:
     for model, (heads, key_heads, size) in _MODELS.items():
         for job, (queries, keys) in _JOBS.items():
-            for kind in kinds or CACHE_TYPES:
+            # The kinds differ most on one token, so the rarer ones have no other row unless they are named.
+            for kind in kinds or (CACHE_TYPES if queries == 1 else _USUAL_TYPES):
                 shape = Shape(f"{model}, {job}", 1, heads, key_heads, queries, keys, size)
-                workload = cache_workload(shape, kind, by_token=True)
-                if OWN_FLOAT16 in workload.contenders:
-                    workload.asides[OWN_FLOAT16] = workload.contenders.pop(OWN_FLOAT16)
-                yield workload
+                yield _workload(shape, kind, 5 if queries == 1 and kind in _USUAL_TYPES else 1)

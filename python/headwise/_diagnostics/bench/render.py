@@ -11,9 +11,13 @@ from .ggml_peer import GGML
 from .workload import OURS
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     unit, factor = ("µs", 1e6) if seconds < 1e-3 else ("ms", 1e3) if seconds < 1 else ("s", 1)
     return f"{seconds * factor:.3g} {unit}"
+
+
+def mib(megabytes: float) -> str:
+    return f"{megabytes * 1e6 / 2**20:,.0f}"
 
 
 def _limit(row: dict[str, Any]) -> str:
@@ -36,10 +40,10 @@ def _rates_table(rows: list[dict[str, Any]]) -> Table:
 
 
 def _sessions_table(rows: list[dict[str, Any]]) -> Table:
-    columns = ("", "Shape", OURS, "Peak MB", "Against", "Its time", "Peak MB", "Speed-up")
+    columns = ("", "Shape", OURS, "Peak MiB", "Against", "Its time", "Peak MiB", "Speed-up")
     result = _table("onnx: whole models", *columns)
     for row in rows:
-        costs = {name: (_duration(time), f"{row['peak_megabytes'][name]:.0f}") for name, time in row["seconds"].items()}
+        costs = {name: (duration(time), mib(row["peak_megabytes"][name])) for name, time in row["seconds"].items()}
         peer = row["fastest_peer"]
         result.add_row(row["name"], row["shape"], *costs[OURS], peer, *costs[peer], f"{row['speedup']:.2f}×")
         for aside, speedup in row["aside_speedups"].items():
@@ -59,7 +63,7 @@ def _ggml_table(rows: list[dict[str, Any]]) -> Table:
     title = "ggml: attention on llama.cpp's cache, with each one's error against float64"
     result = _table(title, *columns)
     for row in rows:
-        costs = {name: (_duration(row["seconds"][name]), f"{error:.0e}") for name, error in row["errors"].items()}
+        costs = {name: (duration(row["seconds"][name]), f"{error:.0e}") for name, error in row["errors"].items()}
         peer = (*costs[GGML], f"{row['speedup']:.2f}×") if GGML in costs else ("failed", "", "")
         own = (f"{speedup:.2f}×" for speedup in row["aside_speedups"].values())
         result.add_row(row["name"], row["shape"], *costs[OURS], *peer, *own)
@@ -75,7 +79,7 @@ def _scaling_table(rows: list[dict[str, Any]]) -> Table:
     result = _table(title, "", "Shape", "One thread", *real, *simulated)
     for row in rows:
         shares = [f"{share:.0%}" for share in (*row["efficiency"].values(), *row["simulated_efficiency"].values())]
-        result.add_row(row["name"], row["shape"], _duration(row["one_thread_seconds"]), *shares)
+        result.add_row(row["name"], row["shape"], duration(row["one_thread_seconds"]), *shares)
     return result
 
 
@@ -85,13 +89,13 @@ def as_table(name: str, table: dict[str, Any]) -> Table | str:
     if table["error"]:
         return f"{name}: void, since the results differ"
     if name.endswith("memory"):
-        title = f"{name}: peak MB beyond {'inputs, output and gradients' if name == 'memory' else 'the loaded model'}"
+        title = f"{name}: peak MiB beyond {'inputs, output and gradients' if name == 'memory' else 'the loaded model'}"
         result = _table(title, "", "Shape", OURS, "PyTorch", min_width=len(title))
         for row in table["rows"]:
             result.add_row(row["name"], row["shape"], *(f"{size:.0f}" for size in row["extra_megabytes"].values()))
         return result
     own_forms = {"ggml": _ggml_table, "llama": _rates_table, "onnx": _sessions_table, "scaling": _scaling_table}
-    if own_form := own_forms.get(name):
+    if own_form := own_forms.get(name.removesuffix("-long")):
         return own_form(table["rows"])
     mean = table["geometric_mean"]
     title = name if mean is None else f"{name}: {mean:.2f}× the fastest peer, as a geometric mean"
@@ -101,15 +105,15 @@ def as_table(name: str, table: dict[str, Any]) -> Table | str:
         ours = [
             row["name"],
             row["shape"],
-            _duration(seconds[OURS]),
+            duration(seconds[OURS]),
             f"{row['gflops']:.0f}" if row["gflops"] else "",
             _limit(row),
         ]
         result.add_row(
-            *ours, *([peer, _duration(seconds[peer]), f"{row['speedup']:.2f}×"] if peer else ["none installed"])
+            *ours, *([peer, duration(seconds[peer]), f"{row['speedup']:.2f}×"] if peer else ["none installed"])
         )
         for aside, speedup in row["aside_speedups"].items():
-            result.add_row(*[""] * len(ours), aside, _duration(seconds[aside]), f"{speedup:.2f}×", style="dim")
+            result.add_row(*[""] * len(ours), aside, duration(seconds[aside]), f"{speedup:.2f}×", style="dim")
         for failed in row["failures"]:
             result.add_row(*[""] * len(ours), failed, "failed", style="red")
     return _with_failures(result, table["rows"])

@@ -14,9 +14,10 @@ from .timing import median_seconds
 from .workload import OURS, is_installed
 
 SIMULATED = (16, 64, 192)
+_PROMPTS = [shape for shape in PREFILL if shape.name in ("BERT long", "ViT", "Whisper", "GPT-2")]
 SHAPES = (
-    *PREFILL[:-1],
-    *(replace(shape, name=f"{shape.name}, training", backward=True) for shape in PREFILL[:-1]),
+    *_PROMPTS,
+    *(replace(shape, name=f"{shape.name}, training", backward=True) for shape in _PROMPTS),
     replace(parse_shape("1,32/8,1x32768,128"), name="Grouped decode"),
     replace(parse_shape("1,48/1,1x65536,128"), name="Multi-query decode"),
     replace(parse_shape("8,12,1x4096,64"), name="Batched decode"),

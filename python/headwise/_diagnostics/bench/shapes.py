@@ -105,6 +105,8 @@ AWKWARD = (
 )
 _LONG_CACHES = (_named("Grouped", "1,32/8,1x16384,128"), _named("Multi-query", "1,48/1,1x8192,128"))
 _WINDOW = replace(_named("Window of 256", "1,8,4096,64", causal=True), window=256)
+#: Calls so small that the time in Python shows.
+_TINY = tuple(_named("Forward", x) for x in ("1,1,8,16", "1,12,1x16,64", "1,4,16,32", "1,12,1x300,72", "4,8,5x77,40"))
 
 TABLES: dict[str, tuple[Shape, ...]] = {
     "prefill": PREFILL,
@@ -127,6 +129,7 @@ TABLES: dict[str, tuple[Shape, ...]] = {
     "training": tuple(replace(shape, backward=True) for shape in PREFILL),
     "bfloat16-training": tuple(replace(shape, backward=True, dtype="bfloat16") for shape in PREFILL),
     "dropout": tuple(replace(shape, backward=True, dropout=0.1) for shape in PREFILL),
+    "tiny": (*_TINY, *(replace(shape, name="With backward", backward=True) for shape in _TINY)),
 }
 
 

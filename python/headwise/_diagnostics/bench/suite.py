@@ -20,7 +20,7 @@ from .workload import Limits, Workload, is_installed, measure, report_table
 
 TABLE_NAMES = (*TABLES, "cache", "layer", "model", "epoch", "stats", "memory", "distributed", "scaling")
 #: They fetch models or take many minutes, so they run only when named.
-HOST_TABLES = ("models", "models-memory", "pruning", "ggml", "llama", "onnx")
+HOST_TABLES = ("models", "models-memory", "pruning", "ggml", "llama", "onnx", "onnx-long")
 #: By module, the distribution's name.
 _PEERS = {name: name for name in ("torch", "onnxruntime", "openvino", "transformers")} | {
     "llama_cpp": "llama-cpp-python"
@@ -94,10 +94,10 @@ def _rows(
         return measure_ranks(rounds)
     if table == "scaling":
         return measure_scaling(rounds, on_row)
-    if table == "onnx":
+    if table in ("onnx", "onnx-long"):
         from .onnx_models import measure_models
 
-        return list(measure_models(rounds, on_row))
+        return list(measure_models(table == "onnx-long", rounds, on_row))
 
     def measured(workload: Workload) -> dict[str, Any]:
         on_row(f"{table}: {workload.name}")

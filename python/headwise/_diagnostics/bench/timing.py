@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 
 _BURST_SECONDS = 0.03
 _FEWEST_ROUNDS = 3
@@ -24,21 +25,31 @@ def _one_call(function: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def median_seconds(
-    contenders: Mapping[str, Callable[[], object]], rounds: int, budget: float = 20.0
-) -> dict[str, float]:
-    """In each round every contender runs a short burst. Slow ones get fewer rounds, to stay near `budget` seconds."""
-    first = {name: _one_call(function) for name, function in contenders.items()}
-    rounds = min(rounds, max(_FEWEST_ROUNDS, int(budget / sum(first.values()))))
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, function in contenders.items():
-            _wait_until_idle()
-            burst = [_one_call(function)]
-            total = burst[0]
-            while total < _BURST_SECONDS:
-                burst.append(_one_call(function))
-                total += burst[-1]
-            # The first call of several wakes the threads and fills the caches.
-            samples[name].append(statistics.median(burst[1:] or burst))
+def _burst(function: Callable[[], object]) -> float:
+    _wait_until_idle()
+    burst = [_one_call(function)]
+    total = burst[0]
+    while total < _BURST_SECONDS:
+        burst.append(_one_call(function))
+        total += burst[-1]
+    # The first call of several wakes the threads and fills the caches.
+    return statistics.median(burst[1:] or burst)
+
+
+def median_of_turns(timers: Mapping[str, Callable[[], float]], rounds: int, budget: float = 10.0) -> dict[str, float]:
+    """Each timer runs its job and gives the seconds. After three rounds, no new one starts past `budget` seconds."""
+    samples: dict[str, list[float]] = {name: [] for name in timers}
+    deadline = time.perf_counter() + budget
+    for done in range(rounds):
+        if done >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
+            break
+        for name, timer in timers.items():
+            samples[name].append(timer())
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def median_seconds(
+    contenders: Mapping[str, Callable[[], object]], rounds: int, budget: float = 10.0
+) -> dict[str, float]:
+    """In each round every contender runs a short burst."""
+    return median_of_turns({name: partial(_burst, function) for name, function in contenders.items()}, rounds, budget)

@@ -44,6 +44,8 @@ class Workload:
     check: Callable[[], float] | None = None
     #: From the contenders' results, their errors against float64. Then only ours must be within the tolerance.
     errors: Callable[[dict[str, Any]], dict[str, float]] | None = None
+    #: A short job whose time varies widely gets this many times the rounds.
+    rounds_factor: int = 1
 
 
 @dataclass
@@ -163,7 +165,7 @@ def measure(workload: Workload, limits: Limits, rounds: int) -> Row:
         loops["fma"] = limits.multiply_add
     if workload.bytes_read:
         loops["read"] = limits.read
-    seconds = median_seconds(workload.contenders | workload.asides | loops, rounds)
+    seconds = median_seconds(workload.contenders | workload.asides | loops, rounds * workload.rounds_factor)
     fma, read = seconds.pop("fma", math.nan), seconds.pop("read", math.nan)
     ours = seconds[OURS]
     return replace(
