@@ -1,6 +1,6 @@
 """Changes what heads give to the rest of a model."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,6 @@ from .._engine.scalars import as_integer
 from .records import AttentionRecord, ModelRun, attention_nodes, copy_of
 
 Head = tuple[int, int]
-#: Given a layer, and a sample or None for the batch: the outputs of another run, and the length of its prompt.
-OtherRun = Callable[[int, int | None], tuple[NDArray[Any], int]]
 MEAN = "mean"
 
 
@@ -39,7 +37,7 @@ def like(output: Any, array: Any) -> Any:
 
 
 class Interventions:
-    """A source is `MEAN`, an `OtherRun`, or numbers that broadcast to `[..., queries, size]`."""
+    """A source is `MEAN`, another run's `Recorder.outputs`, or numbers that broadcast to `[..., queries, size]`."""
 
     def __init__(self, silences: set[Head], sources: Mapping[Head, Any], positions: list[int] | None) -> None:
         self.silences, self.sources, self._positions = silences, sources, positions

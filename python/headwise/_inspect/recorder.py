@@ -218,7 +218,7 @@ class Recorder:
                 yield number, self._sample(number, sample)
 
     def outputs(self, number: int, sample: int | None) -> tuple[NDArray[Any], int]:
-        """An `interventions.OtherRun`. A single sample stands for every one."""
+        """Those of a sample or of the batch, and the length of the prompt. A single sample stands for every one."""
         if number >= self.layer_count():
             raise ValueError(f"the other run has {self.layer_count()} layers, and no layer {number}")
         if not self._keeps_values:

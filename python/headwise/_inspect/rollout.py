@@ -67,8 +67,8 @@ def roll_out(
         raise ValueError(f"position is {position}, and there are {last.queries} tokens")
     held = np.zeros(last.queries)
     held[position] = 1
-    crossing = next((layer for layer in layers if layer.is_cross), None)
-    source = held if crossing is None else np.zeros(crossing.keys)
+    crossing = next((number for number, layer in enumerate(layers) if layer.is_cross), None)
+    source = held if crossing is None else np.zeros(layers[crossing].keys)
     for number, layer in reversed(list(enumerate(layers))):
         vector = source if number < start else held
         received = head_stats(layer.q, layer.k, query_weights=np.nan_to_num(vector), **layer.options)["received"]
@@ -78,9 +78,4 @@ def roll_out(
         if on_layer is not None:
             on_layer(len(layers) - number, len(layers))
     token = last.query_tokens[position] if last.query_tokens else None
-    return Rollout(
-        source,
-        position % last.queries,
-        token,
-        0 if crossing is None else [layer.is_cross for layer in layers].index(True),
-    )
+    return Rollout(source, position % last.queries, token, crossing or 0)

@@ -6,6 +6,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from .tables import Row, tidy
@@ -42,12 +43,9 @@ def _parse(path: Path, text: str, delimiter: str, quotes: bool = True) -> Iterat
 def _fitness(path: Path, text: str, delimiter: str) -> tuple[float, float]:
     """The share of rows that the delimiter splits, and the share that have the commonest length."""
     lengths: list[int] = []
-    try:
-        rows = _parse(path, text, delimiter, quotes=delimiter != "\t")
-        rows = (row for row in rows if any(row.cells))
+    with suppress(ValueError):  # The rows before a stray quotation mark still tell.
+        rows = (row for row in _parse(path, text, delimiter, quotes=delimiter != "\t") if any(row.cells))
         lengths.extend(len(row.cells) for row in itertools.islice(rows, _SAMPLE_ROWS))
-    except ValueError:
-        pass  # The rows before a stray quotation mark still tell.
     split = Counter(length for length in lengths if length > 1)
     return (split.total() / len(lengths), max(split.values()) / len(lengths)) if split else (0, 0)
 

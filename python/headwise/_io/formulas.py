@@ -9,7 +9,7 @@ import re
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from itertools import groupby
 from typing import IO, Any
 
 #: The left, top, right and bottom of a range. None is the sheet's edge.
@@ -37,28 +37,11 @@ def _cells(sheet: Any, area: Area, *, values_only: bool) -> Iterator[Any]:
     yield from sheet.iter_rows(top, bottom, left, right, values_only=values_only)
 
 
-@dataclass
-class _FormulaColumn:
-    first_zero: str | None = None
-    zeros: int = 0
-    values: int = 0
-    #: The unbroken stretches of formulas that are not 0.
-    stretches: int = 0
-    ends_in_value: bool = False
-
-    def add(self, address: str, is_zero: bool) -> None:
-        if is_zero:
-            self.first_zero = self.first_zero or address
-            self.zeros += 1
-        else:
-            self.values += 1
-            self.stretches += not self.ends_in_value
-        self.ends_in_value = not is_zero
-
-    @property
-    def has_placeholders(self) -> bool:
-        """A program that gives every value leaves few zeros, or leaves them scattered among the others."""
-        return self.zeros >= self.values and self.stretches <= 1
+def _first_placeholder(column: dict[str, bool]) -> str | None:
+    """A program that gives every value leaves few zeros, or leaves them scattered among the others."""
+    zeros = [address for address, is_zero in column.items() if is_zero]
+    stretches_of_values = sum(not is_zero for is_zero, _ in groupby(column.values()))
+    return zeros[0] if 2 * len(zeros) >= len(column) and stretches_of_values <= 1 else None
 
 
 class SavedValues:
@@ -77,14 +60,14 @@ class SavedValues:
         )
         #: By sheet, a formula that has no value.
         self._missing: dict[str, str] = {}
-        #: By sheet and column.
-        self._columns: dict[str, dict[int, _FormulaColumn]] = {}
+        #: By sheet, column and address: whether a formula was saved as 0.
+        self._columns: dict[str, dict[int, dict[str, bool]]] = {}
 
     def lines(self, sheet: Any, area: Area) -> Iterator[Sequence[Any]]:
         if self._formulas is None:
             yield from _cells(sheet, area, values_only=True)
             return
-        self._columns[sheet.title] = defaultdict(_FormulaColumn)
+        self._columns[sheet.title] = defaultdict(dict)
         both = (_cells(view, area, values_only=False) for view in (sheet, self._formulas[sheet.title]))
         for saved, written in zip(*both, strict=True):
             yield [
@@ -100,10 +83,10 @@ class SavedValues:
         if self._may_have_placeholders:
             # In a cell that is formatted as a date, 0 arrives as a time.
             is_zero = cell.value in (0, None) or (cell.is_date and str(cell.value) in ("00:00:00", "0:00:00"))
-            self._columns[title][cell.column].add(cell.coordinate, is_zero)
+            self._columns[title][cell.column][cell.coordinate] = is_zero
         return cell.value
 
     def uncalculated(self, title: str) -> str | None:
         """The address of such a formula among the lines that were read from this sheet."""
-        zeros = (column.first_zero for column in self._columns.get(title, {}).values() if column.has_placeholders)
+        zeros = filter(None, map(_first_placeholder, self._columns.get(title, {}).values()))
         return self._missing.get(title) or next(zeros, None)

@@ -11,7 +11,7 @@ def for_each_sequence(name: str, value: int | Tensor, q: Tensor) -> Tensor:
     return values.long().expand(len(q))
 
 
-def page_table(q: Tensor, cache: Tensor, block_table: Tensor | None, rows: Tensor | None) -> Tensor:
+def page_table(q: Tensor, block_table: Tensor | None, rows: Tensor | None) -> Tensor:
     """A cache that is not paged has one page for each sequence."""
     if block_table is None:
         rows = torch.arange(len(q), device=q.device) if rows is None else rows

@@ -222,7 +222,7 @@ def flash_attn_with_kvcache(
     if cache_leftpad is not None and block_table is not None:
         raise ValueError("cache_leftpad and block_table are both given; expected at most one")
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    table = _cache.page_table(q, k_cache, block_table, cache_batch_idx)
+    table = _cache.page_table(q, block_table, cache_batch_idx)
     room = table.shape[1] * k_cache.shape[1]
     lengths = _cache.for_each_sequence("cache_seqlens", room if cache_seqlens is None else cache_seqlens, q)
     batch, queries = q.shape[:2]

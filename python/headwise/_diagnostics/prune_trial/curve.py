@@ -1,7 +1,7 @@
 """Quality and speed against the number of heads kept."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -62,12 +62,9 @@ def _against_outputs(model: Any, batch: Batch, target: Tensor) -> tuple[int, dic
 @torch.no_grad()
 def quality_of(model: Any, batches: list[Batch], targets: list[Tensor]) -> dict[str, float]:
     """`targets` are the unpruned outputs, if there are no labels."""
-    results: Iterator[tuple[int, dict[str, Tensor]]] = (
-        _against_outputs(model, batch, targets[index]) if targets else _against_labels(model, batch)
-        for index, batch in enumerate(batches)
-    )
     sums: Counter[str] = Counter()
-    for count, measures in results:
+    for index, batch in enumerate(batches):
+        count, measures = _against_outputs(model, batch, targets[index]) if targets else _against_labels(model, batch)
         sums.update({"count": count} | {name: count * float(x) for name, x in measures.items()})
     total = sums.pop("count")
     distance = {"Distance": (sums.pop("Error") / (sums.pop("Size") or 1)) ** 0.5} if targets else {}

@@ -1,6 +1,7 @@
 """Lays the steps out on a sheet, and styles them."""
 
 import colorsys
+import functools
 import math
 import re
 from collections.abc import Callable, Collection
@@ -14,6 +15,7 @@ from .steps import FIRST_COLUMN, HIDDEN, SENTENCE_ROWS, Step
 #: Okabe and Ito's colours, which colour-blind readers can tell apart.
 _HEAD_COLOURS = ("#0072B2", "#D55E00", "#CC79A7", "#009E73", "#56B4E9", "#E69F00")
 _INK, _GREY, _RULE = "#1F2937", "#5B6472", "#C9CED6"
+_PLAIN = {"font_color": _INK, "valign": "vcenter"}
 _EDITABLE = {"bg_color": "#FFF8D6", "font_color": "#0000CC"}
 _TEXT_WIDTH, _ROW_POINTS = 58, 14
 _NUMBER_WIDTH = 12
@@ -43,18 +45,12 @@ class Sheet:
     def __init__(self, book: Any, name: str, steps: list[Step], on_cells: Callable[[int], None]) -> None:
         self._book, self._steps, self._on_cells = book, steps, on_cells
         self._sheet = book.add_worksheet(name)
-        self._formats: dict[tuple[tuple[str, Any], ...], Any] = {}
+        self._format = functools.cache(lambda **style: book.add_format(_PLAIN | style))
         #: Without a solution: the rows, from 1, that stay empty until someone has answered.
         self._awaited: set[int] = set()
         self._columns = max(len(step.columns) for step in steps)
         has_rotation = any(step.kind == "rotation" for step in steps)
         self._is_whole = not has_rotation and all((x.values % 1 == 0).all() for x in steps if x.formula is None)
-
-    def _format(self, **style: Any) -> Any:
-        key = tuple(style.items())
-        if key not in self._formats:
-            self._formats[key] = self._book.add_format({"font_color": _INK, "valign": "vcenter"} | style)
-        return self._formats[key]
 
     def _text(self, row: int, column: int, text: str, **style: Any) -> None:
         """It stays text, even if someone edits the cell."""
