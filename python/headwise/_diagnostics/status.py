@@ -24,6 +24,11 @@ def _of_module(model: Any) -> Status:
 
     stock = [x for x in model.modules() if isinstance(x, nn.MultiheadAttention) and "headwise" not in _packages(x)]
     is_served = is_on() or any("headwise" in _packages(x) for x in model.modules())
+    # PyTorch's own layers never ask for the weights. What any other caller passes cannot be seen without running it.
+    layers = (x for x in model.modules() if type(x) in (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer))
+    if is_on() and (others := set(stock) - {part for layer in layers for part in layer.children()}):
+        reason = "it returns its weights unless you pass need_weights=False, and the switch does not take such a call"
+        return Status(True, with_host=dict.fromkeys(sorted(type(x).__name__ for x in others), reason))
     if is_on() or (is_served and not stock):
         return Status(True)
     part = type(stock[0]).__name__ if stock else "attention"
