@@ -269,6 +269,8 @@ def test_the_patch_command(cli, name):
         assert [row["effect"] for row in found] == pytest.approx([row["effect"] for row in expected], abs=1e-5)
     assert f"is {expected.clean:.2f} on the clean text" in cli(*command, "--position", -1, "-o", "a.pdf").out
     assert Path("a.pdf").read_bytes().startswith(b"%PDF")
+    shown = [word for word in cli(*command).out.partition("By head")[2].split() if word.lstrip("-").startswith("0.")]
+    assert shown and all(float(word) != 0 for word in shown)
     assert "must line up" in cli(*(x.replace("w6 w5 w9", "w1") for x in command), status=2).err
     assert "--answer must be one token" in cli(*(x.replace("w3", "w1 w2") for x in command), status=2).err
     assert "--corrupt is given 2 times" in cli(*command, "--corrupt", "w1", status=2).err

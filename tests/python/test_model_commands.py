@@ -89,6 +89,8 @@ def test_a_killed_run_resumes_to_the_same_file(cli, tmp_path):
         ("run d.npz --data d.npz", "not a Headwise model"),
         ("export saved --to jax -o m", "expected torch, keras or onnx"),
         ("export saved --to torch -o m.pt", "ends in .py"),
+        ("export saved --to torch -o torch.py", "would hide the module torch"),
+        ("export saved --to keras -o keras.py", "would hide the module keras"),
     ],
 )
 def test_bad_input_exits_with_2(cli, arguments, message):
@@ -97,3 +99,56 @@ def test_bad_input_exits_with_2(cli, arguments, message):
     np.savez("d.npz", x=[[1.0]], y=[1.0])
     headwise.Model("a.neural").save("saved")
     assert message in cli(*arguments.split(), status=2).err
+
+
+def _classifier(last):
+    return network(f"Embedding(9, 4) MultiHeadAttention(2) GlobalAveragePooling1D() {last}", "(None,)")
+
+
+@pytest.mark.parametrize(
+    ("last", "labels"),
+    [
+        ("Output(2)", "a b c"),
+        ("Output(3)", "1 5"),
+        ("Output(3)", "-1 1"),
+        ("Output(3)", "1 2 3 4"),
+        ("Dense(2)", "a b"),
+    ],
+)
+def test_labels_that_do_not_fit_get_advice_that_works(cli, last, labels):
+    Path("d.csv").write_text("text,label\n" + "".join(f"so good,{label}\n" for label in labels.split()))
+    command = ["train", "a.neural", "--data", "d.csv", "-o", "m", "--epochs", 1]
+    Path("a.neural").write_text(_classifier(last))
+    advised = f"Output({len(labels.split())})"
+    assert f"end the network with {advised}" in cli(*command, status=2).err
+    Path("a.neural").write_text(_classifier(advised))
+    assert "have no name" not in cli(*command).err
+    assert headwise.Model("m").classes == labels.split()
+
+
+def test_spare_outputs_and_misleading_names_are_pointed_out(cli):
+    Path("d.csv").write_text("text,label\nso good,a\nso bad,b\n")
+    Path("a.neural").write_text(_classifier("Output(3)"))
+    said = cli("train", "a.neural", "--data", "d.csv", "-o", "m.onnx", "--epochs", 1).err
+    assert "has 3 outputs, and 2 would do" in said and said.count("m.onnx will hold a safetensors file") == 1
+    assert "m.pt will hold a safetensors" in cli("prune", "m.onnx", "--data", "d.csv", "--keep", 1, "-o", "m.pt").err
+    assert "a.jpg will hold an HTML page" in cli("inspect", "m.pt", "--text", "so good", "-o", "a.jpg").err
+    assert "cannot load my-model.py" in cli("export", "m.pt", "--to", "torch", "-o", "my-model.py").err
+    assert "warning" not in cli("inspect", "m.pt", "--text", "so good", "-o", "a.html").err
+    assert "warning" not in cli("export", "m.pt", "--to", "torch", "-o", "my_model.py").err
+
+
+def test_a_huge_loss_is_printed_short(cli):
+    Path("a.neural").write_text(network("Dense(1)", "(1,)"))
+    np.savez("d.npz", x=[[0.0]], y=[2e10])
+    assert cli("run", "a.neural", "--data", "d.npz").out == "loss 4.0000e+20\n"
+
+
+def test_what_is_not_a_data_file_is_named(tmp_path):
+    model = headwise.Model(_classifier("Output(2)"))
+    for text in ("good", "The food was great.", "A long text. " * 99):
+        with pytest.raises(FileNotFoundError, match="put a text in a list"):
+            model.predict(text)
+    (tmp_path / "d.parquet").write_bytes(b"PAR1\x15\x00\xffPAR1")
+    with pytest.raises(ValueError, match="is a Parquet file"):
+        model.train(tmp_path / "d.parquet")

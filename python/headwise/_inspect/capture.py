@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from .._engine.attention import attention_weights
 from .._engine.scalars import as_flag, as_integer
-from .._io.files import FIGURE_SUFFIXES, StrPath, check_writable, write_text
+from .._io.files import FIGURE_SUFFIXES, StrPath, check_writable, warn_if_misnamed, write_text
 from .head_stats import MEANS
 from .interventions import MEAN, Head, Interventions, as_heads, as_positions
 from .labels import mark_clip, mark_pair, mark_spaces, name_patches, with_tokens
@@ -218,8 +218,9 @@ class Capture:
         chosen = as_heads("heads", heads)
         for number, head in chosen:
             if number >= len(layers) or head >= layers[number].heads:
+                last = f"layer is {len(layers) - 1}" if number >= len(layers) else f"is {layers[number].heads - 1}"
                 raise ValueError(
-                    f"the model has no head {head} in layer {number}; both count from 0, in {len(layers)} layers"
+                    f"the model has no head {head} in layer {number}; both count from 0, and the last {last}"
                 )
         if any(0 in (layer.queries, layer.keys) for layer in layers):
             raise ValueError("a layer had no tokens, so there is nothing to show")
@@ -251,6 +252,7 @@ class Capture:
             return figure
         page = render(self._title if title is None else title, layers, chosen, media, rolled, special)
         if path is not None:
+            warn_if_misnamed(Path(path), "an HTML page", "for a figure, end the name in .png, .svg or .pdf")
             write_text(Path(path), page.html)
         return page
 

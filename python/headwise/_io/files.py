@@ -6,6 +6,7 @@ a file inside a named folder, may be replaced only if Headwise wrote it and nobo
 """
 
 import errno
+import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -17,6 +18,11 @@ from .stamps import is_ours_and_unchanged, stamp
 
 StrPath = str | os.PathLike[str]
 FIGURE_SUFFIXES = (".png", ".svg", ".pdf")
+#: Formats that people ask for by naming a file so.
+_FORMAT_SUFFIXES = (
+    *(".jpg", ".jpeg", ".gif", ".webp", ".tif", ".tiff", ".eps", ".csv", ".tsv", ".xlsx", ".json", ".npy", ".npz"),
+    *(".onnx", ".pt", ".pth", ".keras", ".h5", ".gguf", ".pkl", ".py"),
+)
 
 
 def check_writable(path: Path, *inputs: Path | None) -> None:
@@ -39,6 +45,12 @@ def check_unnamed(path: Path, *inputs: Path | None, force: bool) -> None:
             f"{path} exists, and may be your own work: Headwise cannot tell that it wrote it and that it is unchanged. "
             "Move it, choose another name, or replace it with --force (force=True in Python)"
         )
+
+
+def warn_if_misnamed(path: Path, contents: str, advice: str) -> None:
+    """For a file that gets the same `contents` under any name."""
+    if path.suffix.lower() in _FORMAT_SUFFIXES:
+        logging.getLogger("headwise").warning("%s will hold %s, in spite of its name; %s", path, contents, advice)
 
 
 def _is_full(folder: Path) -> bool:

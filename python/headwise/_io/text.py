@@ -63,6 +63,8 @@ def read_text(path: Path, encoding: str | None = None, *, composes: bool = True)
 
     check_encoding(encoding)
     data = path.read_bytes()
+    if data.startswith(b"PAR1") and data.endswith(b"PAR1"):
+        raise ValueError(f"{path} is a Parquet file, which Headwise does not read; save it as CSV or JSON Lines")
     if encoding is None:
         reading = from_bytes(data, cp_isolation=_UNICODE, threshold=math.inf, preemptive_behaviour=False).best()
         if reading is None:

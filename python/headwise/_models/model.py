@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from .. import _core
 from .._engine import hooks
 from .._engine.scalars import as_flag, as_integer, bounded_integer
-from .._io.files import StrPath, check_writable
+from .._io.files import StrPath, check_writable, warn_if_misnamed
 from .._io.text import normalized
 from .checkpoints import changed_epochs, check_no_run_is_lost, is_saved_model, run_begun_by
 
@@ -57,6 +57,11 @@ def checked_text(text: Any) -> str:
 def _paths_among(*values: Any) -> list[Path]:
     """They stay right when the working folder changes."""
     return [Path(os.path.realpath(value)) for value in values if isinstance(value, (str, os.PathLike))]
+
+
+def check_model_path(path: Path, inputs: Sequence[Path]) -> None:
+    check_writable(path, *inputs)
+    warn_if_misnamed(path, "a safetensors file", "`headwise export` writes a model for PyTorch, Keras or ONNX")
 
 
 class Model:
@@ -174,7 +179,7 @@ class Model:
         count = None if epochs is None else bounded_integer("epochs", epochs, 1, 2**24)
         before = core = self._core
         if path is not None:
-            check_writable(path, *inputs)
+            check_model_path(path, inputs)
             if resume and (saved := run_begun_by(core, path)):
                 core, count = saved, count or changed_epochs(core, saved)
             if not as_flag("force", force):
@@ -287,7 +292,7 @@ class Model:
 
     def save(self, path: StrPath) -> None:
         """Writes one safetensors file, atomically. It replaces neither the model's .neural file nor its data."""
-        check_writable(Path(path), *self._inputs)
+        check_model_path(Path(path), self._inputs)
         self._core.save(Path(path))
 
     def export(self, path: StrPath, *, to: str, force: bool = False) -> list[Path]:

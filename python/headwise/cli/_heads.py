@@ -50,13 +50,13 @@ def _write(output: Path | None, table: HeadTable, columns: Sequence[str], label:
     print(f"Wrote {output}.", file=sys.stderr)
 
 
-def _print_top_heads(title: str, table: HeadTable, column: str, sign: int = 1) -> None:
+def _print_top_heads(title: str, table: HeadTable, column: str, sign: int = 1, decimals: int = 2) -> None:
     """A line for each part of an encoder-decoder."""
     groups = table._layers_by_part()
     for part, numbers in groups.items():
         rows = [row for row in table if row["layer"] in numbers and sign * row[column] > 0]
         rows = sorted(rows, key=lambda row: -sign * row[column])[:_TOP_HEADS]
-        leaders = "  ".join(f"{row['layer']}.{row['head']} ({row[column]:.2f})" for row in rows)
+        leaders = "  ".join(f"{row['layer']}.{row['head']} ({row[column]:.{decimals}f})" for row in rows)
         print(f"{title:<10}" + f" {part:<15}" * (len(groups) > 1), leaders or "none")
 
 
@@ -192,12 +192,14 @@ def patch(
     if as_json:
         print_json(for_json(effects))
         return
-    _print_top_heads("for", effects, "effect")
-    _print_top_heads("against", effects, "effect", -1)
     grid = effects.grid("effect")
     least = np.nan_to_num(np.abs(grid)).max() / 20
+    # Enough that no effect in the grid is shown as zero.
+    decimals = max(2, int(np.ceil(-np.log10(2 * least)))) if least else 2
+    _print_top_heads("for", effects, "effect", 1, decimals)
+    _print_top_heads("against", effects, "effect", -1, decimals)
     cells = [
-        [Text(f"{x:.2f}", "blue" if x > 0 else "red") if abs(x) > least else Text("·", "dim") for x in row]
+        [Text(f"{x:.{decimals}f}", "blue" if x > 0 else "red") if abs(x) > least else Text("·", "dim") for x in row]
         for row in grid
     ]
     _print_grid("By head: the effects that are over a twentieth of the largest.", effects, cells)

@@ -73,5 +73,5 @@ def split_columns(columns: str) -> list[str]:
 
 
 def describe_metrics(loss: float | None, accuracy: float | None) -> str:
-    text = "loss not finite" if loss is None else f"loss {loss:.4f}"
+    text = "loss not finite" if loss is None else f"loss {loss:.4f}" if loss < 1e6 else f"loss {loss:.4e}"
     return text if accuracy is None else f"{text}, accuracy {accuracy:.2%}"

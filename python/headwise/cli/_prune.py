@@ -10,9 +10,8 @@ from rich import box
 from rich.table import Column, Table
 
 from .._inspect.records import attention_nodes
-from .._io.files import check_writable
 from .._models.data import Reader
-from .._models.model import Model
+from .._models.model import Model, check_model_path
 from ._models import Columns, Encoding, Label, Network, Sheet, is_gguf, is_ours, split_columns
 from ._output import Force, console, progress_bar, require, unwinding_on_termination
 
@@ -56,7 +55,7 @@ def prune(
     if is_ours(model):
         if rows is not None:
             raise ValueError("--rows is for a transformers model; a model of ours is ranked on all its data")
-        check_writable(output, data, Path(model))
+        check_model_path(output, [data, Path(model)])
         ours = Model.load(model, network=network, seed=seed)
         reader = Reader(ours._core, False, None, split_columns(columns), label, sheet, encoding)
         _prune_ours(ours, reader.open(data).scored(), keep, output)

@@ -93,7 +93,7 @@ def train(
             advance(
                 done,
                 (step.epochs - epochs_before) * step.steps,
-                f"epoch {step.epoch}/{step.epochs}, loss {step.loss:.4f}",
+                f"epoch {step.epoch}/{step.epochs}, {describe_metrics(step.loss, None)}",
             )
 
         def on_epoch(epoch: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Turns users' files and arrays into the arrays that a model needs. The C++ library checks their values."""
 
+import errno
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -71,6 +72,8 @@ class Reader:
         spec = DataSpec(self.model)
         if isinstance(data, (str, os.PathLike)):
             path = Path(data)
+            if isinstance(data, str) and not path.suffix[1:].isalnum() and not os.path.lexists(data):
+                raise FileNotFoundError(errno.ENOENT, "No such file. A string is a path, so put a text in a list", data)
             if not is_numpy_file(path):
                 return self._open_file(path, spec)
             data = read_numpy_file(path, spec.names)

@@ -26,7 +26,8 @@ def _learn_classes(table: Table, cells: list[str], count: int) -> list[str]:
         rarest = list(spellings.values())[-1]
         raise table.error(
             table.rows[cells.index(rarest)],
-            f"{quoted(rarest)} is the rarest of {len(spellings)} labels, and the network's output has {count} classes",
+            f"{quoted(rarest)} is the rarest of {len(spellings)} labels, and the network has room for {count}; "
+            f"correct the label, or end the network with Output({len(spellings)})",
         )
     numeric = all(key.lstrip("-").isdecimal() for key in spellings)
     return [spellings[key] for key in sorted(spellings, key=int if numeric else str)]
@@ -54,6 +55,12 @@ def read_labels(
         if not cell:
             raise table.error(row, "the label is missing")
     if spec.loss == "mean_squared_error":
+        if may_learn and len(set(cells)) > 1 and not any(map(str.isdigit, "".join(cells))):
+            raise table.error(
+                table.rows[0],
+                f"{quoted(cells[0])} is not a number, and the loss is mse; "
+                f"to predict a class, end the network with Output({len(set(map(_key, cells)))})",
+            )
         return np.array([[numbers.real(row, cell)] for row, cell in zip(table.rows, cells, strict=True)]), []
     return read_classes(table, cells, numbers, spec, may_learn)
 
@@ -71,6 +78,14 @@ def read_classes(
     are_names = not all(map(is_number, keys)) or (len(keys) == count and keys != set(map(str, range(count))))
     if are_names and not classes and may_learn:
         classes = _learn_classes(table, cells, count)
+    elif not classes and may_learn and len(keys) > 1 and all(key.lstrip("-").isdecimal() for key in keys):
+        for row, cell in zip(table.rows, cells, strict=True):
+            if not 0 <= int(key_of[cell]) < count:
+                raise table.error(
+                    row,
+                    f"{quoted(cell)} is not a class from 0 to {count - 1}; "
+                    f"correct the label, or end the network with Output({len(keys)}) for the data's {len(keys)} labels",
+                )
     indices = {_key(name): index for index, name in enumerate(classes)}
     ids = np.empty(len(cells), np.int64)
     for position, (row, cell) in enumerate(zip(table.rows, cells, strict=True)):

@@ -53,6 +53,8 @@ def remember_classes(model: _core.Model, spec: DataSpec, classes: list[str]) -> 
     if classes and not spec.classes:
         remember(model, classes=classes)
         _log.info("the classes are %s", ", ".join(classes[:20]) + ", …" * (len(classes) > 20))
+        if spec.task == "whole" and len(classes) < spec.units:
+            _log.info("the network has %d outputs, and %d would do: the others have no name", spec.units, len(classes))
 
 
 def with_next_tokens(arrays: Arrays, spec: DataSpec, training: bool) -> Arrays:

@@ -1,6 +1,8 @@
 """Writes a model for PyTorch, Keras or ONNX. It needs none of the frameworks, and the result needs no Headwise."""
 
 import json
+import keyword
+import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -25,6 +27,11 @@ def _main_file(path: Path, target: str) -> Path:
     if path.suffix.lower() not in (suffix, ""):
         what = "an ONNX file" if target == "onnx" else "Python source, with the weights beside it"
         raise ValueError(f"{path} would hold {what}; expected a name that ends in {suffix}, or a folder")
+    if target != "onnx":
+        if path.stem in ("torch", "keras", "tensorflow", "jax", "numpy"):
+            raise ValueError(f"{path} would hide the module {path.stem} from programs beside it; choose another name")
+        if not path.stem.isidentifier() or keyword.iskeyword(path.stem):
+            logging.getLogger("headwise").warning("`import` cannot load %s; choose a name such as my_model.py", path)
     return path
 
 
