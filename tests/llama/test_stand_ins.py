@@ -95,6 +95,10 @@ def test_run_needs_no_compiler_and_says_nothing_more_after_a_call(command, stand
     assert [line[: len(IN_USE)] for line in log.splitlines()] == [IN_USE]
 
 
+def test_a_variable_in_place_of_the_program_is_explained(command):
+    assert "set variables before" in command("llama", "run", "--", "OLLAMA_KV_CACHE_TYPE=q8_0", "true", status=2).stderr
+
+
 def test_run_keeps_the_arguments_and_the_status_and_explains_a_program_without_a_call(command, preload_path):
     script = 'printf "%s|" "$LD_PRELOAD" "$@"; exit 7'
     result = command("llama", "run", "sh", "-c", script, "sh", "--source", "a b", "--", "-h", status=7)

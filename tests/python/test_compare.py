@@ -112,6 +112,7 @@ def test_bad_input_names_its_cause(cli):
     for arguments, cause in {
         ("absent.onnx",): "no file or folder",
         ("./absent/model",): "no file or folder",
+        ("llama3.2:1b",): "ollama show --modelfile llama3.2:1b",
         ("bad.onnx",): "not an ONNX model",
         ("bad.gguf",): "not a GGUF model",
         ("weights.bin",): "not an .onnx or .gguf",

@@ -365,3 +365,11 @@ def test_an_onnx_ir_that_keeps_a_class_of_sympys_gets_the_real_one(tmp_path):
         assert onnx_ir.Max is sympy.Max and _graph.ir is onnx_ir
         assert "sympy is imported too" in _compat.defers_sympy.unsupported_reason()
     """)
+
+
+def test_enable_does_not_take_a_model_for_unpad():
+    model = encoder().SerializeToString()
+    for mistake in ("model.onnx", onnxruntime.InferenceSession(model)):
+        with pytest.raises(TypeError, match="expected a bool"):
+            enable(mistake)
+    assert not headwise.status(onnxruntime.InferenceSession(model)).served

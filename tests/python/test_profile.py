@@ -93,4 +93,6 @@ def test_exec_a_module_a_failing_script_and_none(cli, tmp_path):
     assert printed.startswith('Traceback (most recent call last):\n  File "bad.py"')
     assert printed.endswith("ValueError: mine\n")
     assert "no script absent.py" in cli("exec", "absent.py", status=2).err
+    for program in ("python", "python3.11", sys.executable):
+        assert "leave out" in cli("exec", program, "my_job.py", status=2).err
     assert "no module absent" in cli("exec", "-m", "absent", status=2).err

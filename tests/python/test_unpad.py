@@ -6,6 +6,7 @@ import itertools
 import pickle
 import warnings
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -351,6 +352,8 @@ def test_a_model_that_reads_its_padding_is_refused_unchanged(build, cause):
 def test_what_is_no_model_is_refused():
     with pytest.raises(TypeError, match="str"):
         unpad("bert-base-uncased")
+    with pytest.raises(TypeError, match=r"such as its \.model"):
+        unpad(SimpleNamespace(model=torch.nn.Linear(2, 2)))  # As a pipeline holds its own.
     with pytest.raises(ValueError, match="holds no transformers model"):
         unpad(torch.nn.Linear(2, 2))
 

@@ -76,7 +76,8 @@ def _verdict_on(model: str, texts: "Texts", rounds: int) -> "Verdict":
     path = _model_in(Path(model)) if Path(model).is_dir() else Path(model)
     is_on_hub = not path.exists()
     if is_on_hub and (path.suffix.lower() in (".onnx", ".gguf") or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model)):
-        raise FileNotFoundError(f"there is no file or folder {model}")
+        advice = f". For an Ollama model, name the file that `ollama show --modelfile {model}` prints after FROM"
+        raise FileNotFoundError(f"there is no file or folder {model}{advice if ':' in path.name else ''}")
     if is_gguf(str(path)):
         from .._diagnostics.compare.gguf_model import compare_gguf
 

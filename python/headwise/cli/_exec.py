@@ -1,5 +1,6 @@
 import importlib.util
 import logging
+import re
 import runpy
 import sys
 from contextlib import nullcontext
@@ -40,6 +41,8 @@ def execute(
 ) -> None:
     """Run a Python program, unchanged, with its PyTorch and ONNX Runtime attention on Headwise."""
     name = command[0]
+    if not module and re.fullmatch(r"python[\d.]*(\.exe)?", Path(name).name) and not Path(name, "__main__.py").exists():
+        raise ValueError(f"leave out {name}; headwise exec takes its place, as in: headwise exec train.py")
     if not module and not Path(name).exists():
         raise FileNotFoundError(f"there is no script {name}; for a module, pass -m")
     from .._diagnostics.profile import profile as profiled

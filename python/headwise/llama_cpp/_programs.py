@@ -41,6 +41,8 @@ def _backend_environment(program: Path, source: Path | None) -> dict[str, str]:
 def exec_program(command: Sequence[str], source: Path | None) -> NoReturn:
     """The program takes this process over, and so its signals and its exit status."""
     found = shutil.which(command[0])
+    if found is None and "=" in command[0]:
+        raise ValueError(f"{command[0]} is not a program; set variables before the word headwise")
     if found is None:
         raise ValueError(f"there is no program {command[0]!r} on the PATH or at that path, or it is not executable")
     program, arguments = _inspection.unwrapped(Path(found), command[1:])

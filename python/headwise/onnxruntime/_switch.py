@@ -42,6 +42,8 @@ def enable(unpad: bool = False) -> None:
 
     That holds in every thread, however the class was imported. With `unpad`, they do no work on a batch's padding.
     """
+    if unpad not in (True, False, None):  # A model or a session would count as true, and so change the outputs.
+        raise TypeError(f"unpad is a {type(unpad).__name__}; expected a bool. enable() acts on every later session")
     _request(_ENABLE, unpad)
 
 

@@ -50,7 +50,8 @@ def unpad(model: Model) -> Model:
         ValueError: If the real tokens depend on the padding. The model is then unchanged.
     """
     if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
+        advice = ", such as its .model" if isinstance(getattr(model, "model", None), nn.Module) else ""
+        raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module{advice}")
     parts = outermost_models(model)
     if not parts:
         raise ValueError(f"{type(model).__name__} holds no transformers model to unpad")
