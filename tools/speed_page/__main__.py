@@ -83,7 +83,8 @@ def main() -> None:
     commit = _output("git", "rev-parse", "--short", "HEAD").strip()
     run["commits"] = list(dict.fromkeys([*run["commits"], commit]))
     run |= {"date": str(date.today()), "hardware": options.hardware or run["hardware"]}
-    chosen, failed, start = options.tables or [x for x in TABLES if x not in tables], [], time.monotonic()
+    chosen, start = options.tables or [x for x in TABLES if x not in tables], time.monotonic()
+    failed = []
     for number, table in enumerate(chosen, 1):
         print(f"== {table}: table {number} of {len(chosen)}, after {time.monotonic() - start:.0f} s", flush=True)
         try:

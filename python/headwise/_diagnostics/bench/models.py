@@ -77,7 +77,8 @@ def model_workloads() -> Iterator[Workload]:
         return cache
 
     def workload(job: str, length: str, ours: Callable[[], Any], stock: Callable[[], Any], **rest: Any) -> Workload:
-        return Workload(f"SmolLM2 {job}", length, {OURS: ours, "sdpa": stock}, **{"tolerance": 1e-3} | rest)
+        rest.setdefault("tolerance", 1e-3)
+        return Workload(f"SmolLM2 {job}", length, {OURS: ours, "sdpa": stock}, **rest)
 
     yield workload("generates 32 tokens", "32 tokens", partial(chat, "headwise"), partial(chat, "sdpa"))
     for length in _PROMPTS:
