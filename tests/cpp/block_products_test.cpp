@@ -22,9 +22,9 @@ class BlockProducts : public testing::TestWithParam<DType> {
 
   BlockProducts() { use_rows(7); }
 
-  MutableTensorView in_blocks(const Dims& shape, const Values& values) {
-    void* room = input.arrays.filled(DType::boolean, {quantized_bytes(GetParam(), shape)}, {0}).data;
-    const MutableTensorView blocks{room, GetParam(), shape, quantized_strides(GetParam(), shape)};
+  MutableTensorView in_blocks(const Dims& shape, const Values& values, DType kind = GetParam()) {
+    void* room = input.arrays.filled(DType::boolean, {quantized_bytes(kind, shape)}, {0}).data;
+    const MutableTensorView blocks{room, kind, shape, quantized_strides(kind, shape)};
     fill(blocks, [&](Index index) { return values[index]; });
     return blocks;
   }
@@ -160,6 +160,24 @@ TEST_P(BlockProducts, OneChannelOfTheValuesDwarfsTheRest) {
       use_rows(rows);
       alter(v, [&](double x, Index, Index column) { return column == 70 ? x * factor : x; });
       EXPECT_LE(worst_row(), contract) << rows << " rows, " << factor << " times";
+    }
+  }
+}
+
+// The values take float32 here, so only the scores are rounded. Longer queries have larger errors.
+TEST_P(BlockProducts, ErrorsOfTheScoresWhereTheValuesCancel) {
+  for (const DType type : {GetParam(), DType::q8_0, DType::float16}) {
+    for (const Index rows : {2, 7}) {
+      for (const double length : {1.0, 3.0, 8.0}) {
+        use_rows(rows);
+        alter(input.q, [&](double x, Index, Index) { return x * length; });
+        // One channel dwarfs the rest, and the first row's output has next to nothing of it.
+        const Values plain = values_of(v);
+        const double mean = output()[70];
+        input.v = v = is_quantized(type) ? in_blocks(v.shape, plain, type) : input.arrays.filled(type, v.shape);
+        fill(v, [&](Index index) { return index % channels == 70 ? 1000 * (plain[index] - mean) : plain[index]; });
+        EXPECT_LE(worst_row(), contract) << rows << " rows, " << length << " times as long";
+      }
     }
   }
 }

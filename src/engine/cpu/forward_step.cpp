@@ -83,7 +83,7 @@ void ForwardStep::prepare(double threads, Team& team) {
   }
   if (plan_.splits > 1) plan_.partials = team.take(partial_bytes());
   // Prefill checks a row itself, unless its values may cancel those of another split.
-  if (plan_.block_methods.scores == Instruction::vpmaddwd || plan_.block_methods.values != Instruction::multiply_add ||
+  if (plan_.block_methods.values != Instruction::multiply_add ||
       (plan_.splits > 1 && plan_.products.others != nullptr)) {
     plan_.inaccurate = reinterpret_cast<bool*>(team.take(problem.units() * problem.unit_rows()));
   }

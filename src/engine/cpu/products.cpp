@@ -147,10 +147,12 @@ BlockMethods exact_block_methods(const Problem& problem) {
 }
 
 // As in forward_products, 16-bit integers serve neither a result that is wider than q nor the log-sum-exp.
+// Scores take them only if the values do too, whose scales then tell what the scores' errors do to the output.
 BlockMethods forward_block_methods(const Problem& problem, const ForwardResults& results) {
   const bool may_round = results.output && results.output.dtype == problem.q.dtype;
   const Instruction values = block_instruction(problem, problem.v);
-  return {may_round && !results.lse ? block_instruction(problem, problem.k) : exact_block_methods(problem).scores,
+  const bool may_round_scores = may_round && !results.lse && values != Instruction::multiply_add;
+  return {may_round_scores ? block_instruction(problem, problem.k) : exact_block_methods(problem).scores,
           may_round || values == Instruction::dot_bytes ? values : Instruction::multiply_add};
 }
 

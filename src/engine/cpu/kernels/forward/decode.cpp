@@ -124,7 +124,7 @@ class Decode {
     }
     few_rows_.point_at_stored(values_of(problem_, place_of(unit)).from(tile.begin), tile.size(), plan_.value_size,
                               values_);
-    few_rows_.add_values({scores_.from(first), end - first, rescale_, outputs_.from(first), variances_ + first},
+    few_rows_.add_values({scores_.from(first), end - first, rescale_, outputs_.from(first), variances_ + first, unit},
                          values_, prefetcher);
   }
 

@@ -23,6 +23,10 @@ constexpr float max_digit_deviation = 1e-4F;
 /// A real key's norm is seldom less than this share of what its scales allow.
 constexpr float least_norm_share = 0.3F;
 
+/// What a block of values counts for beside the errors of the scores, as a multiple of its largest square. It is enough
+/// for a block with one large channel. Normal values that do not cancel pass with any scores that pairs may take.
+constexpr float block_square_share = 1.8F;
+
 /// The largest absolute value of `count` numbers, or NaN if there is one.
 HEADWISE_INLINE float largest_of(const float* numbers, Index count) {
   Floats largest{};
@@ -78,6 +82,7 @@ BlockProducts::BlockProducts(const ScannedProblem& problem, const BlockMethods& 
   query_sums_ = take_tile(max_rows, key_blocks_);
   query_magnitudes_ = take_tile(max_rows, key_blocks_);
   unit_magnitudes_ = take_tile(max_rows / unit_rows_, key_blocks_);
+  score_errors_ = worker.take<float>(max_rows / unit_rows_);
   weight_words_ = worker.take<std::uint32_t>(unit_rows_ * weight_words);
   row_scales_ = worker.take<float>(unit_rows_);
   scaled_weights_ = take_tile(unit_rows_);
@@ -221,6 +226,7 @@ bool BlockProducts::score(Tile<float> queries, Range rows, const Stream& k, Tile
                           StreamPrefetcher& prefetcher) {
   if (keys_.format == nullptr) return false;
   const Index unit = rows.begin / unit_rows_;
+  score_errors_[unit] = 0;
   for (Index block = 0; block < key_blocks_; ++block) {
     if (!(unit_magnitudes_.row(unit)[block] < max_query)) return false;
   }
@@ -234,7 +240,11 @@ bool BlockProducts::score(Tile<float> queries, Range rows, const Stream& k, Tile
       visit_method(keys_.method, [&]<Instruction Method>() {
         score_with<Method>(queries, rows, k, scores, bound > limit, prefetcher);
       });
-      if (bound <= limit || score_deviation(unit, k.count, true) <= limit) return true;
+      const float deviation = bound <= limit ? bound : score_deviation(unit, k.count, true);
+      if (deviation <= limit) {
+        if (is_coarse) score_errors_[unit] = deviation / block_tile_excess(keys_.method);
+        return true;
+      }
     }
   }
   if (can_stream<float>(k.dtype)) return false;
@@ -280,7 +290,7 @@ template <Instruction Method>
 void BlockProducts::add_weighted(const WeightedSums<float>& rows, const Stream& v, StreamPrefetcher& prefetcher) {
   constexpr bool is_float = Method == Instruction::multiply_add;
   LoadSquares* const load_squares = (is_float ? values_.float_loaders : values_.loaders).values;
-  const auto [weights, count, rescale, sums, variances] = rows;
+  const auto [weights, count, rescale, sums, variances, unit] = rows;
   const Index squares = ceil_div(v.count, block_size);
   const std::uint32_t zero = values_.format->zero;
   Floats norms{};
@@ -330,6 +340,29 @@ void BlockProducts::add_weighted(const WeightedSums<float>& rows, const Stream& 
   }
 }
 
+void BlockProducts::add_score_errors(const WeightedSums<float>& rows, Index blocks) const {
+  const auto zero = static_cast<float>(values_.format->zero);
+  Floats squares[decode_tile_keys / lanes<float>] = {};
+  for (Index block = 0; block < blocks; ++block) {
+    for_each_vector([&](Index key) HEADWISE_LAMBDA {
+      const Floats largest = load(scales_.row(block) + key) * zero;
+      // All 32 numbers share a centre, so it counts for more.
+      const Floats centre = values_.format->has_minimum ? load(centres_.row(block) + key) * 2.0F : Floats{};
+      Floats& own = squares[key / lanes<float>];
+      own = multiply_add(largest, largest, multiply_add(centre, centre, own));
+    });
+  }
+  const float factor = block_square_share * score_errors_[rows.unit] * score_errors_[rows.unit];
+  for (Index row = 0; row < rows.count; ++row) {
+    Floats terms{};
+    for_each_vector([&](Index key) HEADWISE_LAMBDA {
+      const Floats weights = load(rows.weights.row(row) + key);
+      terms = multiply_add(weights * weights, squares[key / lanes<float>], terms);
+    });
+    rows.variances[row] += factor * total_of(terms);
+  }
+}
+
 void BlockProducts::add_centres(const WeightedSums<float>& rows, Index blocks) const {
   for_each_row_group<4>(rows.count, [&]<int Rows>(Constant<Rows>, Index first) HEADWISE_LAMBDA {
     for (Index block = 0; block < blocks; ++block) {
@@ -356,6 +389,7 @@ bool BlockProducts::add_values(const WeightedSums<float>& rows, const Stream& v,
     for (Index key = round_up(v.count, lanes<float>); key < decode_tile_keys; key += lanes<float>)
       store(rows.weights.row(row) + key, Floats{});
   }
+  if (keys_.format != nullptr && score_errors_[rows.unit] > 0) add_score_errors(rows, v.columns / block_size);
   const bool takes_integers = values_.tries_integers(v) &&
                               (values_.method == Instruction::dot_bytes || !has_uneven_blocks(v)) &&
                               scale_weights(rows.weights, rows.count, v.count);

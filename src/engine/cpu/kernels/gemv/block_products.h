@@ -7,7 +7,8 @@
 // So no key or value is ever dequantized. One block of a whole tile is laid out once (block_loads.h), and then serves
 // all the rows (block_tile.h). The only error beyond float32's is in scaling the other operand to integers, which
 // rounds each number to about 2⁻²² or 2⁻¹⁵ of the largest beside it. That error's variance follows from the norms of
-// the stored integers. Scores are checked against it on each tile, and outputs once their splits are merged.
+// the stored integers. Scores are checked against it on each tile, and outputs once their splits are merged. Where
+// values cancel, a small error in the scores is a large one in the output, so the second check counts those too.
 #pragma once
 
 #include "engine/cpu/kernels/gemv/block_tile.h"
@@ -25,6 +26,8 @@ struct WeightedSums {
   Tile<T> sums;
   /// Each gains the variance of its row's new rounding errors, summed over the channels.
   T* variances;
+  /// Whose rows they are, counted as the queries' units are.
+  Index unit;
 };
 
 class BlockProducts {
@@ -71,6 +74,8 @@ class BlockProducts {
   [[nodiscard]] bool scale_weights(Tile<float> weights, Index rows, Index keys);
   template <Instruction Method>
   void add_weighted(const WeightedSums<float>& rows, const Stream& v, StreamPrefetcher& prefetcher);
+  /// Adds to the variances what the errors of the tile's scores do to the sums.
+  void add_score_errors(const WeightedSums<float>& rows, Index blocks) const;
   void add_centres(const WeightedSums<float>& rows, Index blocks) const;
 
   Side keys_, values_;
@@ -79,6 +84,8 @@ class BlockProducts {
   std::uint32_t* query_words_ = nullptr;
   /// [queries × blocks]: each block's sum and its largest magnitude. [units × blocks]: the largest among a unit's rows.
   Tile<float> query_sums_{}, query_magnitudes_{}, unit_magnitudes_{};
+  /// For each unit, how far pairs may have moved the scores of its last tile, as a standard deviation. Otherwise 0.
+  float* score_errors_ = nullptr;
   /// [rows × words]: the weights times one block's scales.
   std::uint32_t* weight_words_ = nullptr;
   /// What the integer 1 stands for in each row of the weights at hand.
