@@ -8,6 +8,7 @@
 
 #include "cases.h"
 #include "engine/core/formats.h"
+#include "engine/core/views.h"
 #include "engine/cpu/backend.h"
 #include "engine/cpu/plans.h"
 #include "engine/reference/reference.h"
@@ -201,6 +202,26 @@ TEST_P(BlockProducts, OneLargeValueCostsNothingToRowsThatCannotSeeIt) {
   Values after = output();
   before.resize(6 * channels), after.resize(6 * channels);
   EXPECT_TRUE(same_bits(before, after));
+}
+
+// The last key that a row sees ends its last tile, and ALiBi counts its distances from there.
+TEST_P(BlockProducts, WhatAMaskOrBiasSaysOfPaddingChangesNoBits) {
+  constexpr Index length = 128;
+  input.options = {.offset = length - 7, .alibi = input.arrays.filled(DType::float32, {1}, {0.013})};
+  for (const bool is_bias : {false, true}) {
+    Values option(key_count, 1);
+    std::fill_n(option.begin() + length - 20, 20, is_bias ? -infinity : 0);
+    const MutableTensorView all = input.arrays.filled(is_bias ? DType::float32 : DType::boolean, {key_count}, option);
+    Case alone;
+    alone.q = input.q, alone.k = sliced(input.k, 1, {0, length}), alone.v = sliced(v, 1, {0, length});
+    alone.lse = false;
+    input.options.mask.reset(), input.options.key_lengths.reset();
+    alone.options = input.options;
+    (is_bias ? alone.options.bias : alone.options.mask) = sliced(all, 0, {0, length});
+    (is_bias ? input.options.bias : input.options.mask) = all;
+    input.options.key_lengths = input.arrays.filled(DType::int32, {}, {length});
+    EXPECT_TRUE(same_bits(output(), run(alone, cpu::backend).at("output"))) << (is_bias ? "bias" : "mask");
+  }
 }
 
 TEST_P(BlockProducts, BlocksThatNoQuantizerWrites) {

@@ -39,8 +39,12 @@ RowSummary summarize_bits(const std::byte* row, Index stride, Range keys, Bits h
 }
 
 /// Narrows the row's keys to its summary's. Returns whether the operand has more to say than that.
-bool narrow(const ScannedProblem& problem, const Operand& summaries, Index entry, Row& row) {
-  const auto summary = read<RowSummary>(problem.address(summaries, entry, row.head, row.query));
+bool narrow(const ScannedProblem& problem, const Operand& operand, const Operand& summaries, Index entry, Index length,
+            Row& row) {
+  auto summary = read<RowSummary>(problem.address(summaries, entry, row.head, row.query));
+  // What the operand says of padding must not move the row's last key, which has a say in its bits.
+  if (!summary.plain && summary.begin < length && length < summary.end)
+    summary = summarize(problem.address(operand, entry, row.head, row.query), operand, {summary.begin, length});
   row.keys = intersect(row.keys, {summary.begin, summary.end});
   return !summary.plain;
 }
@@ -74,8 +78,8 @@ void describe_rows(const ScannedProblem& problem, Unit unit, Range rows, Row* de
   for (Row* row = described; row != described + rows.size(); ++row) {
     const Index query = problem.query_of(slot);
     *row = {unit.first_head + member, slot, query, ranges.position(query), ranges.visible(query), false, false};
-    if (problem.mask) row->masked = narrow(problem, problem.mask_rows, unit.entry, *row);
-    if (problem.bias) row->biased = narrow(problem, problem.bias_rows, unit.entry, *row);
+    if (problem.mask) row->masked = narrow(problem, problem.mask, problem.mask_rows, unit.entry, ranges.length(), *row);
+    if (problem.bias) row->biased = narrow(problem, problem.bias, problem.bias_rows, unit.entry, ranges.length(), *row);
     if (++member == problem.group) {
       member = 0;
       ++slot;
