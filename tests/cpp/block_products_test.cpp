@@ -49,7 +49,7 @@ class BlockProducts : public testing::TestWithParam<DType> {
 
   /// Bytes and float32 are held to a tighter bound than the contract's, which 16-bit integers need.
   [[nodiscard]] static double allowed(double tight) {
-    return cpu::product_for(DType::float16).instruction == cpu::Instruction::vpmaddwd ? contract : tight;
+    return cpu::pairs_for_blocks(1) == cpu::Instruction::vpmaddwd ? contract : tight;
   }
 
   static constexpr double contract = 1e-3;

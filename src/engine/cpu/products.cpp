@@ -90,7 +90,7 @@ Instruction block_instruction(const Problem& problem, const Operand& operand) {
   static const bool has_sdot = std::string_view(active_isa().name) == "neon" && platform::arm_features().dot_product &&
                                forced_product() != "float32";
   if (!is_quantized(operand.dtype) || problem.q.dtype == DType::float64) return Instruction::multiply_add;
-  const Instruction pairs = product_for(DType::float16).instruction;
+  const Instruction pairs = pairs_for_blocks(problem.rows * problem.group);
   if (has_sdot || pairs == Instruction::vpdpwssd) return Instruction::dot_bytes;
   // For one or two rows, q8_0 is multiplied where it lies in less time than it takes to lay it out.
   const bool gains = operand.dtype != DType::q8_0 || problem.rows * problem.group > 2;
@@ -133,6 +133,16 @@ const ProductKind& product_for(DType dtype) {
                                               &choose(DType::float32)};
   if (dtype == DType::bfloat16) return *chosen[0];
   return *chosen[dtype == DType::float16 ? 1 : 2];
+}
+
+Instruction pairs_for_blocks([[maybe_unused]] Index rows) {
+#if defined(__x86_64__)
+  // Zen 1 and 2 multiply pairs no faster than floats, but few rows spend much of their time in widening the blocks.
+  static const bool is_early_zen =
+      __builtin_cpu_is("amdfam17h") && std::string_view(active_isa().name) == "avx2" && forced_product().empty();
+  if (is_early_zen && rows <= max_decode_rows) return Instruction::vpmaddwd;
+#endif
+  return product_for(DType::float16).instruction;
 }
 
 bool has_few_rows(const Problem& problem) {

@@ -86,6 +86,9 @@ consteval bool has_packing(std::string_view isa, Packing packing) {
 /// The product for inputs of this type: the fastest, or the one that HEADWISE_PRODUCT names.
 [[nodiscard]] const ProductKind& product_for(DType dtype);
 
+/// The instruction on pairs that suits quantized blocks with so many rows in a unit. It is mostly that of float16.
+[[nodiscard]] Instruction pairs_for_blocks(Index rows);
+
 /// How the kernels for a few rows multiply the integers of quantized blocks. A tile for which its method is
 /// not accurate enough takes float32.
 struct BlockMethods {
