@@ -1,5 +1,7 @@
 // Gives the backward kernel somewhere to write, runs it, and sums what was broadcast.
 #include <cmath>
+#include <utility>
+#include <vector>
 
 #include "engine/core/buffer.h"
 #include "engine/core/element.h"
@@ -13,43 +15,11 @@
 namespace headwise::cpu {
 namespace {
 
-/// One gradient. The kernel writes to the caller's memory if it can, and otherwise to a temporary that is summed
-/// down to the caller's shape afterwards.
-class Target {
- public:
-  Target() = default;
-
-  /// The kernel needs `shape`. If it `adds`, it needs zeros of the type that it computes in, too.
-  Target(const MutableTensorView& gradient, const Dims& shape, DType type, bool adds, Team& team)
-      : gradient_(gradient), view_(gradient) {
-    if (element_count(shape) != element_count(gradient.shape) || (adds && gradient.dtype != type)) {
-      temporary_ = Tensor(type, shape);
-      view_ = temporary_.view();
-    }
-    if (adds) fill_with_zeros(view_, team);
-  }
-
-  [[nodiscard]] Operand operand(const Problem& problem, int inner_axes, Index head_group = 1) const {
-    Operand operand = make_operand(view_, problem.batch_rank, inner_axes);
-    operand.head_group = head_group;
-    return operand;
-  }
-
-  void finish(Team& team) const {
-    if (temporary_.data() != nullptr) sum_to(gradient_, view_, team);
-  }
-
- private:
-  MutableTensorView gradient_, view_;
-  Tensor temporary_;
-};
-
 class Backward {
  public:
   Backward(const Problem& problem, const BackwardInputs& inputs, const Gradients& gradients, Team& team)
       : team_(team),
-        scan_(problem, team),
-        problem_(scan_.problem()),
+        problem_(scan(problem, team)),
         gradients_(gradients),
         type_(compute_type(problem.q.dtype)),
         plan_{.problem = problem_, .inputs = inputs} {}
@@ -62,32 +32,41 @@ class Backward {
     if (gradients_.q || gradients_.k || gradients_.bias || gradients_.sinks) {
       plan_.deltas = team_.take(element_count({problem_.units(), problem_.unit_rows()}) * size_of(type_));
     }
-    const double unit_cost = scan_.unit_cost(6 * problem_.head_size + 4 * problem_.value_size);
+    const double cost = unit_cost(problem_, 6 * problem_.head_size + 4 * problem_.value_size);
     const Kernels& kernels = kernels_for(type_);
-    BackwardSchedule(plan_, chains, unit_cost, team_)
+    BackwardSchedule(plan_, chains, cost, team_)
         .run(has_few_rows(problem_) ? kernels.decode_backward : kernels.backward);
 
-    for (const Target* target : {&dq_, &dk_, &dv_, &dbias_}) target->finish(team_);
     if (chains.copies > 1) sum_bias_copies();
     if (gradients_.sinks || bias_is_constant_in_rows()) add_row_gradients();
+    for (const auto& [gradient, temporary] : temporaries_) sum_to(gradient, temporary.view(), team_);
   }
 
  private:
+  /// Where to write a gradient: the caller's memory if that will do, and otherwise a temporary that is summed down to
+  /// the caller's shape at the end. The writer needs `shape`. If it `adds`, it needs zeros of `type`, too.
+  Operand target(const MutableTensorView& gradient, const Dims& shape, DType type, bool adds, int inner_axes = 3) {
+    const bool in_place = element_count(shape) == element_count(gradient.shape) && (!adds || gradient.dtype == type);
+    const MutableTensorView& view =
+        in_place ? gradient : temporaries_.emplace_back(gradient, Tensor(type, shape)).second.view();
+    if (adds) fill_with_zeros(view, team_);
+    return make_operand(view, problem_.batch_rank, inner_axes);
+  }
+
   /// Gives the plan its dq, dk and dv.
   void place_input_gradients() {
     const ScannedProblem& p = problem_;
     if (gradients_.q) {
       const bool adds = p.selected_queries != nullptr;
-      dq_ = Target(*gradients_.q, p.shape({p.heads, p.queries, p.head_size}), type_, adds, team_);
-      plan_.dq = dq_.operand(p, 3);
+      plan_.dq = target(*gradients_.q, p.shape({p.heads, p.queries, p.head_size}), type_, adds);
     }
     if (gradients_.k) {
-      dk_ = Target(*gradients_.k, p.shape({p.units_per_entry(), p.keys, p.head_size}), type_, false, team_);
-      plan_.dk = dk_.operand(p, 3, p.group);
+      plan_.dk = target(*gradients_.k, p.shape({p.units_per_entry(), p.keys, p.head_size}), type_, false);
+      plan_.dk.head_group = p.group;
     }
     if (gradients_.v) {
-      dv_ = Target(*gradients_.v, p.shape({p.units_per_entry(), p.keys, p.value_size}), type_, false, team_);
-      plan_.dv = dv_.operand(p, 3, p.group);
+      plan_.dv = target(*gradients_.v, p.shape({p.units_per_entry(), p.keys, p.value_size}), type_, false);
+      plan_.dv.head_group = p.group;
     }
   }
 
@@ -103,16 +82,14 @@ class Backward {
     const MutableTensorView& gradient = *gradients_.bias;
     if (extent(gradient.shape, 2) == 1) {
       // A bias over keys alone is small enough for each head to have its own.
-      dbias_ = Target(gradient, p.shape({p.heads, 1, p.keys}), type_, true, team_);
-      plan_.dbias = dbias_.operand(p, 3);
+      plan_.dbias = target(gradient, p.shape({p.heads, 1, p.keys}), type_, true);
       return make_chains(p, {}, 0);
     }
     const Index count = element_count(gradient.shape);
     const TensorView pattern(gradient.data, DType::boolean, gradient.shape, contiguous_strides(gradient.shape));
     Chains chains = make_chains(p, make_operand(pattern, p.batch_rank, 3), count * size_of(type_));
     if (chains.copies == 1) {
-      dbias_ = Target(gradient, gradient.shape, type_, true, team_);
-      plan_.dbias = dbias_.operand(p, 3);
+      plan_.dbias = target(gradient, gradient.shape, type_, true);
     } else {
       bias_copies_ = Tensor(type_, {chains.copies, count});
       fill_with_zeros(bias_copies_.view(), team_);
@@ -159,18 +136,11 @@ class Backward {
   /// that is the same for all of a row's keys gets Σ dS = dlse + w·Δ.
   void add_row_gradients() {
     const ScannedProblem& p = problem_;
-    Target sinks;
-    Target bias;
     Operand dsinks;
     Operand dbias;
-    if (gradients_.sinks) {
-      sinks = Target(as_column(*gradients_.sinks), p.shape({p.heads, 1}), DType::float64, true, team_);
-      dsinks = sinks.operand(p, 2);
-    }
+    if (gradients_.sinks) dsinks = target(as_column(*gradients_.sinks), p.shape({p.heads, 1}), DType::float64, true, 2);
     if (gradients_.bias && bias_is_constant_in_rows()) {
-      bias = Target(*gradients_.bias, p.shape({p.heads, extent(gradients_.bias->shape, 2), 1}), DType::float64, true,
-                    team_);
-      dbias = bias.operand(p, 3);
+      dbias = target(*gradients_.bias, p.shape({p.heads, extent(gradients_.bias->shape, 2), 1}), DType::float64, true);
     }
     const Index heads = p.units() * p.group;
     team_.for_each(heads, 2e3 * static_cast<double>(heads * p.rows), [&](Index task) {
@@ -196,17 +166,15 @@ class Backward {
         add(dbias, dlse - dsink);
       }
     });
-    sinks.finish(team_);
-    bias.finish(team_);
   }
 
   Team& team_;
-  Scan scan_;
-  const ScannedProblem& problem_;
+  ScannedProblem problem_;
   const Gradients& gradients_;
   DType type_;
   BackwardPlan plan_;
-  Target dq_, dk_, dv_, dbias_;
+  /// Each with the gradient that it stands in for.
+  std::vector<std::pair<MutableTensorView, Tensor>> temporaries_;
   Tensor bias_copies_;
 };
 

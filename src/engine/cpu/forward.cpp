@@ -20,27 +20,26 @@ void run_alone(ForwardStep step, Team& team) {
 }
 
 /// Two passes: one finds each row's maximum and sum, and the next writes the weights.
-void write_weights(const Scan& scan, ForwardResults results, Team& team) {
+void write_weights(const ScannedProblem& problem, ForwardResults results, Team& team) {
   using Kind = ForwardStep::Kind;
-  const Problem& problem = scan.problem();
   Tensor statistics;
   if (!results.statistics) {
     statistics = Tensor(compute_type(problem.q.dtype), problem.shape({problem.heads, problem.rows, 2}));
     results.statistics = make_operand(statistics.view(), problem.batch_rank, 3);
   }
-  run_alone({scan, Kind::statistics, {.output = {}, .lse = results.lse, .statistics = results.statistics}}, team);
-  if (results.output) run_alone({scan, Kind::weights, results}, team);
+  run_alone({problem, Kind::statistics, {.output = {}, .lse = results.lse, .statistics = results.statistics}}, team);
+  if (results.output) run_alone({problem, Kind::weights, results}, team);
 }
 
 }  // namespace
 
 void forward(const Problem& problem, const ForwardResults& results, Team& team) {
   if (problem.batch == 0 || problem.heads == 0 || problem.rows == 0) return;
-  const Scan scan(problem, team);
+  const ScannedProblem scanned = scan(problem, team);
   if (problem.v) {
-    run_alone({scan, ForwardStep::Kind::output, results}, team);
+    run_alone({scanned, ForwardStep::Kind::output, results}, team);
   } else {
-    write_weights(scan, results, team);
+    write_weights(scanned, results, team);
   }
 }
 

@@ -48,14 +48,12 @@ Index units_together(const ForwardPlan& plan, Index tasks) {
 
 }  // namespace
 
-ForwardStep::ForwardStep(const Scan& scan, Kind kind, const ForwardResults& results)
-    : kernels_(kernels_for(compute_type(scan.problem().q.dtype))),
+ForwardStep::ForwardStep(const ScannedProblem& problem, Kind kind, const ForwardResults& results)
+    : kernels_(kernels_for(compute_type(problem.q.dtype))),
       kind_(kind),
-      plan_{.problem = scan.problem(),
-            .results = results,
-            .value_size = kind == Kind::statistics ? 0 : scan.problem().value_size},
-      cost_(static_cast<double>(scan.problem().units()) *
-            scan.unit_cost(2 * (scan.problem().head_size + (kind == Kind::weights ? 20 : plan_.value_size)))) {
+      plan_{.problem = problem, .results = results, .value_size = kind == Kind::statistics ? 0 : problem.value_size},
+      cost_(static_cast<double>(problem.units()) *
+            unit_cost(problem, 2 * (problem.head_size + (kind == Kind::weights ? 20 : plan_.value_size)))) {
   if (kind == Kind::weights) return;
   plan_.products = forward_products(plan_.problem, results);
   if (has_few_rows(plan_.problem)) plan_.block_methods = forward_block_methods(plan_.problem, results);

@@ -15,7 +15,7 @@ class ForwardStep {
  public:
   enum class Kind : std::uint8_t { output, statistics, weights };
 
-  ForwardStep(const Scan& scan, Kind kind, const ForwardResults& results);
+  ForwardStep(const ScannedProblem& problem, Kind kind, const ForwardResults& results);
 
   /// Cuts it for the threads that share it: 0 if one works alone, and a fraction where other steps run beside it.
   void prepare(double threads, Team& team);

@@ -66,12 +66,12 @@ void head_stats(const Problem& given, const StatsResults& results, Team& team) {
   const Operand statistics_operand = make_operand(statistics.view(), given.batch_rank, 3);
   forward(by_heads, {.output = {}, .lse = {}, .statistics = statistics_operand}, team);
 
-  const Scan scan(by_heads, team);
-  const Index heads = scan.problem().units();
+  const ScannedProblem problem = scan(by_heads, team);
+  const Index heads = problem.units();
   const Index blocks = ceil_div(given.queries, max_backward_rows);
   const Index strip_rows = larger(ceil_div(blocks, larger(8, 64 / given.heads)), 1) * max_backward_rows;
   StatsPlan plan{
-      .problem = scan.problem(),
+      .problem = problem,
       .results = results,
       .statistics = statistics_operand,
       .row_bins = {given.queries, results.pooled_rows},
@@ -87,7 +87,7 @@ void head_stats(const Problem& given, const StatsResults& results, Team& team) {
   plan.totals = totals.data();
   plan.received = received.data();
   plan.pooled = pooled.data();
-  const double cost = static_cast<double>(heads) * scan.unit_cost(2 * given.head_size + 20);
+  const double cost = static_cast<double>(heads) * unit_cost(problem, 2 * given.head_size + 20);
   team.run(tasks, cost, [&](Worker& worker) { kernels_for(type).head_stats(plan, worker); });
   team.for_each(heads, 50 * static_cast<double>(tasks * given.keys + std::ssize(pooled)),
                 [&](Index head) { join_strips(plan, head, type); });

@@ -50,17 +50,17 @@ void run_together(const std::vector<ForwardStep>& steps, Index (ForwardStep::*ta
 }
 
 void attend_to_some(const RaggedProblem& ragged, Range sequences, const ForwardResults& results, Team& team) {
-  std::vector<Scan> scans;
+  std::vector<ScannedProblem> problems;
   std::vector<ForwardStep> steps;
-  scans.reserve(sequences.size());  // The steps refer to them.
+  problems.reserve(sequences.size());  // The steps refer to them.
   steps.reserve(sequences.size());
   double total = 0;
   for (Index index = sequences.begin; index < sequences.end; ++index) {
     if (ragged.sequences[index].queries.empty()) continue;
     const ForwardResults own{ragged.queries_of(results.output, index), ragged.queries_of(results.lse, index),
                              ragged.queries_of(results.statistics, index)};
-    const Scan& scan = scans.emplace_back(ragged.problem_of(index), team);
-    total += steps.emplace_back(scan, ForwardStep::Kind::output, own).cost();
+    const ScannedProblem& problem = problems.emplace_back(scan(ragged.problem_of(index), team));
+    total += steps.emplace_back(problem, ForwardStep::Kind::output, own).cost();
   }
   const int threads = team.threads_for(total);
   for (ForwardStep& step : steps) step.prepare(threads > 1 ? threads * step.cost() / total : 0, team);

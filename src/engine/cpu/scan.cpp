@@ -44,9 +44,8 @@ Operand scan_rows(const Problem& problem, const Operand& operand, Team& team) {
 
 }  // namespace
 
-Scan::Scan(const Problem& problem, Team& team) : problem_{problem, {}, {}} {
-  problem_.mask_rows = scan_rows(problem, problem.mask, team);
-  problem_.bias_rows = scan_rows(problem, problem.bias, team);
+ScannedProblem scan(const Problem& problem, Team& team) {
+  return {problem, scan_rows(problem, problem.mask, team), scan_rows(problem, problem.bias, team)};
 }
 
 double attention_cost(const Problem& problem, Index rows, Index keys, Index operations) {

@@ -9,18 +9,10 @@ namespace headwise::cpu {
 [[nodiscard]] double attention_cost(const Problem& problem, Index rows, Index keys, Index operations);
 
 /// Reads the mask and the bias once. After that a dense causal, window or padding mask costs what the option does.
-class Scan {
- public:
-  Scan(const Problem& problem, Team& team);
+[[nodiscard]] ScannedProblem scan(const Problem& problem, Team& team);
 
-  [[nodiscard]] const ScannedProblem& problem() const { return problem_; }
-
-  [[nodiscard]] double unit_cost(Index operations) const {
-    return attention_cost(problem_, problem_.unit_rows(), problem_.keys, operations);
-  }
-
- private:
-  ScannedProblem problem_;
-};
+[[nodiscard]] inline double unit_cost(const ScannedProblem& problem, Index operations) {
+  return attention_cost(problem, problem.unit_rows(), problem.keys, operations);
+}
 
 }  // namespace headwise::cpu
