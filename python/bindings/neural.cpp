@@ -6,7 +6,7 @@
 #include "model.h"
 #include "models/language/limits.h"
 #include "models/language/network.h"
-#include "models/language/training.h"
+#include "models/runtime/graph_json.h"
 #include "models/store/safetensors.h"
 
 namespace headwise::python {
@@ -73,8 +73,8 @@ nb::dict summarize(const Graph& graph) {
   summary["layers"] = layers_of(graph);
   summary["data"] = arrays_of(graph);
   summary["batch_first"] = graph.batch_first;
-  summary["loss"] = language::to_string(graph.training.loss);
-  summary["optimizer"] = language::to_string(graph.training.optimizer.kind);
+  summary["loss"] = runtime::loss_names.at(static_cast<std::size_t>(graph.training.loss));
+  summary["optimizer"] = runtime::optimizer_names.at(static_cast<std::size_t>(graph.training.optimizer.kind));
   summary["learning_rate"] = graph.training.optimizer.learning_rate;
   return summary;
 }

@@ -35,12 +35,6 @@ struct Dropout {
     return {rate > 0, static_cast<std::int32_t>(dropped - 1), rate < 1 ? 1 / (1 - rate) : 0, mix_bits(seed)};
   }
 
-  [[nodiscard]] Dropout with_seed(std::uint64_t given) const {
-    Dropout other = *this;
-    other.seed = mix_bits(given);
-    return other;
-  }
-
   [[nodiscard]] HEADWISE_INLINE std::uint64_t row_hash(Index entry, Index head, Index query) const {
     std::uint64_t hash = mix_bits(seed + static_cast<std::uint64_t>(entry));
     hash = mix_bits(hash + static_cast<std::uint64_t>(head));

@@ -23,7 +23,7 @@ Problem RaggedProblem::problem_of(Index sequence) const {
   if (whole.paging.length > 0 && problem.keys > 0) problem.paging.pages = &pages[own.first_page];
   problem.alibi.data = whole.address(whole.alibi, sequence);
   problem.sinks.data = whole.address(whole.sinks, sequence);
-  problem.dropout = whole.dropout.with_seed(seed + (static_cast<std::uint64_t>(sequence) << 32U));
+  problem.dropout.seed = mix_bits(seed + (static_cast<std::uint64_t>(sequence) << 32U));
   return problem;
 }
 

@@ -7,7 +7,6 @@
 #include <memory>
 #include <mutex>
 #include <new>
-#include <system_error>
 #include <thread>
 
 #include "engine/core/fail.h"
@@ -73,7 +72,6 @@ class WorkerGroup {
  private:
   /// Starts workers up to `wanted`, and returns how many of those there are.
   int spawn_workers(int wanted) {
-    if (workers_ >= wanted) return wanted;
     try {
       for (; workers_ < wanted; ++workers_) platform::start_worker([this] { worker_loop(); });
     } catch (const std::exception&) {

@@ -1,7 +1,7 @@
 #include "engine/cpu/isa.h"
 
 #include <cstdlib>
-#include <string>
+#include <string_view>
 
 #include "engine/core/fail.h"
 #include "isa_table.h"

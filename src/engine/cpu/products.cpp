@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <string>
+#include <string_view>
 
 #include "engine/core/fail.h"
 #include "engine/core/formats.h"
@@ -74,14 +74,14 @@ const ProductKind& choose(DType dtype) {
   const std::vector<const ProductKind*> available = available_products();
   const ProductKind* chosen = available.front();
   bool found = forced.empty();
-  std::string names;
   for (const ProductKind* kind : available) {
     const bool takes_type = dtype != DType::float32 && takes(*kind, dtype);
     if (takes_type && (forced.empty() ? is_profitable_here(*kind) : forced == kind->name)) chosen = kind;
     found |= forced == kind->name;
-    names += (names.empty() ? "" : ", ") + std::string(kind->name);
   }
-  if (!found) fail("HEADWISE_PRODUCT is '", forced, "'; ", active_isa().name, " on this processor can run: ", names);
+  if (!found)
+    fail("HEADWISE_PRODUCT is '", forced, "'; ", active_isa().name,
+         " on this processor can run: ", listed(available, &ProductKind::name));
   return *chosen;
 }
 

@@ -15,16 +15,13 @@ std::string name_of(Projection projection, std::string_view part) {
   return names.at(static_cast<std::size_t>(projection)) + std::string(part);
 }
 
-std::uint64_t next_id() {
-  static std::atomic<std::uint64_t> last = 0;
-  return ++last;
-}
+std::atomic<std::uint64_t> last_layer_id = 0;
 
 }  // namespace
 
 MultiHeadAttention::MultiHeadAttention(const LayerConfig& config, std::uint64_t seed, const Context& context) {
   const LayerSizes sizes(config);
-  state_.reset(new State{sizes, sizes.filled(config), next_id()});  // NOLINT(modernize-make-unique): an aggregate
+  state_.reset(new State{sizes, sizes.filled(config), ++last_layer_id});  // NOLINT(modernize-make-unique): an aggregate
   Random random(seed);
   Watch watch(context);
   for (const auto projection : {Projection::query, Projection::key, Projection::value, Projection::output}) {

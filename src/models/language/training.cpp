@@ -3,19 +3,6 @@
 namespace headwise::language {
 namespace {
 
-const std::vector<Parameter>& losses() {
-  static const std::vector<Parameter> names{{"sparse_categorical_crossentropy"},
-                                            {"categorical_crossentropy"},
-                                            {"binary_crossentropy"},
-                                            {"mean_squared_error", "mse"}};
-  return names;
-}
-
-const std::vector<Parameter>& optimizers() {
-  static const std::vector<Parameter> names{{"Adam"}, {"AdamW"}, {"SGD"}};
-  return names;
-}
-
 /// A call may be written inside a string.
 Value unquoted(Source& source, Expander& expander, const Value& value) {
   const bool is_call = value.kind == Value::Kind::string && value.text.find('(') != std::string_view::npos;
@@ -71,7 +58,7 @@ void read_gradient_clip(const Arguments& arguments, std::string_view name, Train
 void read_optimizer(Source& source, Expander& expander, const Value& section, Training& training) {
   const Value call = unquoted(source, expander, section);
   Optimizer& optimizer = training.optimizer;
-  optimizer.kind = static_cast<Optimizer::Kind>(choose(source, call, "the optimizer", optimizers()));
+  optimizer.kind = static_cast<Optimizer::Kind>(choose(source, call, "the optimizer", {{"Adam"}, {"AdamW"}, {"SGD"}}));
   std::vector<Parameter> parameters{{"learning_rate", "lr"},    {"beta_1"},         {"beta_2"},
                                     {"epsilon", "eps"},         {"weight_decay"},   {"betas"},
                                     {"decoupled_weight_decay"}, {"global_clipnorm"}};
@@ -97,7 +84,11 @@ Loss default_loss(const Node& output) {
 }
 
 Loss read_loss(Source& source, const Value& call, const Graph& graph) {
-  const auto loss = static_cast<Loss>(choose(source, call, "the loss", losses()));
+  const std::vector<Parameter> losses{{"sparse_categorical_crossentropy"},
+                                      {"categorical_crossentropy"},
+                                      {"binary_crossentropy"},
+                                      {"mean_squared_error", "mse"}};
+  const auto loss = static_cast<Loss>(choose(source, call, "the loss", losses));
   std::vector<Parameter> parameters;
   if (loss != Loss::mean_squared_error) parameters.push_back({"from_logits"});
   const Arguments arguments(source, call, "loss", parameters);
@@ -176,9 +167,5 @@ Training read_training(Source& source, Expander& expander, const Arguments& sect
   }
   return training;
 }
-
-std::string_view to_string(Loss loss) { return losses().at(static_cast<std::size_t>(loss)).front(); }
-
-std::string_view to_string(Optimizer::Kind kind) { return optimizers().at(static_cast<std::size_t>(kind)).front(); }
 
 }  // namespace headwise::language

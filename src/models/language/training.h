@@ -10,7 +10,4 @@ namespace headwise::language {
 /// The graph's output chooses the loss if none is named.
 [[nodiscard]] Training read_training(Source& source, Expander& expander, const Arguments& sections, const Graph& graph);
 
-[[nodiscard]] std::string_view to_string(Loss loss);
-[[nodiscard]] std::string_view to_string(Optimizer::Kind kind);
-
 }  // namespace headwise::language

@@ -23,9 +23,6 @@ constexpr auto operations =
 constexpr auto activations =
     std::to_array<std::string_view>({"linear", "relu", "gelu", "tanh", "sigmoid", "swish", "softmax"});
 constexpr auto poolings = std::to_array<std::string_view>({"average", "max"});
-constexpr auto losses = std::to_array<std::string_view>(
-    {"sparse_categorical_crossentropy", "categorical_crossentropy", "binary_crossentropy", "mean_squared_error"});
-constexpr auto optimizers = std::to_array<std::string_view>({"Adam", "AdamW", "SGD"});
 
 std::size_t index_in(Words words, const Json& word) {
   const auto found = std::ranges::find(words, word.text());
@@ -97,14 +94,14 @@ void list(Fields& fields, op::Attention& attention) {
 }
 
 void list(Fields& fields, Training& training) {
-  fields.choice("loss", training.loss, losses);
+  fields.choice("loss", training.loss, loss_names);
   fields.size("epochs", training.epochs);
   fields.size("batch_size", training.batch_size);
   fields.number("validation_split", training.validation_split, 0, 1);
   fields.number("gradient_clip", training.gradient_clip, 0, 1e30);
   fields.size("early_stopping", training.early_stopping);
   Optimizer& optimizer = training.optimizer;
-  fields.choice("optimizer", optimizer.kind, optimizers);
+  fields.choice("optimizer", optimizer.kind, optimizer_names);
   fields.number("learning_rate", optimizer.learning_rate, 0, 1e3);
   fields.number("beta_1", optimizer.beta_1, 0, 1);
   fields.number("beta_2", optimizer.beta_2, 0, 1);

@@ -7,7 +7,6 @@
 #include "engine/core/element.h"
 #include "engine/core/fail.h"
 #include "engine/core/views.h"
-#include "models/language/training.h"
 #include "models/store/checksum.h"
 
 namespace headwise::runtime {

@@ -82,12 +82,11 @@ void set_weights_aside(State& state) {
   std::copy_n(state.weights.data(), state.layout.size(), state.set_aside.data());
 }
 
-/// As in Keras, the optimizer keeps the state of the last epoch. Returns whether there was anything to restore.
-bool restore_best_weights(State& state) {
-  if (state.is_restored || state.set_aside.empty()) return false;
+/// As in Keras, the optimizer keeps the state of the last epoch.
+void restore_best_weights(State& state) {
+  if (state.is_restored || state.set_aside.empty()) return;
   swap_with_set_aside(state);
   state.is_restored = true;
-  return true;
 }
 
 /// Takes steps. After the first it allocates only for a batch with many more positions than any before.
@@ -236,7 +235,7 @@ void run_epochs(State& state, const TrainingData& data, const TrainOptions& opti
     if (options.shuffle) shuffle(order, mix_bits(state.seed) + number);
     layers::LossTotals total;
     for (Index step = 0; step < steps; ++step) {
-      const Range batch{step * batch_size, smaller((step + 1) * batch_size, count)};
+      const Range batch = piece(step, batch_size, count);
       const layers::LossTotals totals = trainer.step(std::span(order).subspan(batch.begin, batch.size()));
       total += totals;
       const double loss = totals.loss / static_cast<double>(larger(totals.rows, 1));

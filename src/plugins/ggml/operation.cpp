@@ -146,9 +146,10 @@ struct SlopedMask {
   }
 };
 
-/// The mask holds distances as float16 has rounded them, so the engine's own ALiBi would differ. A few key heads at a
-/// time get a bias of their own.
-headwise_status run_with_slopes(const Attention& whole, const float* slopes, const headwise_context& context) {
+/// `slopes` is null without ALiBi. With it, the mask holds distances as float16 has rounded them, so the engine's own
+/// ALiBi would differ. A few key heads at a time get a bias of their own.
+headwise_status run(const Attention& whole, const float* slopes, const headwise_context& context) {
+  if (slopes == nullptr) return whole.run(context);
   constexpr Index max_numbers = 1 << 20;
   const Index head_count = whole.q.shape[heads];
   const Index group = head_count / whole.k.shape[heads];
@@ -172,11 +173,6 @@ headwise_status run_with_slopes(const Attention& whole, const float* slopes, con
     if (const headwise_status status = part.run(context)) return status;
   }
   return HEADWISE_OK;
-}
-
-/// `slopes` is null without ALiBi.
-headwise_status run(const Attention& attention, const float* slopes, const headwise_context& context) {
-  return slopes != nullptr ? run_with_slopes(attention, slopes, context) : attention.run(context);
 }
 
 bool has_nan(const float* numbers, Index count) {
