@@ -70,7 +70,8 @@ def _losses(tables: dict[str, list[Row]]) -> Iterator[tuple[str, Row, str, float
     for table, rows in tables.items():
         for row in rows if table != "tiny" else ():
             ratios = {row.get("fastest_peer"): row.get("speedup", 1)} | row.get("aside_speedups", {})
-            yield from ((table, row, peer, ratio) for peer, ratio in ratios.items() if ratio < _LOSS)
+            lost = {peer: ratio for peer, ratio in ratios.items() if ratio < _LOSS and not peer.startswith("Own")}
+            yield from ((table, row, peer, ratio) for peer, ratio in lost.items())
 
 
 def _times(ratio: float | None) -> str:
