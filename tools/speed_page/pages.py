@@ -19,7 +19,7 @@ DATA = ROOT / "docs/speed.json"
 Row = dict[str, Any]
 
 #: A ratio below this is listed as a loss.
-_LOSS = 0.97
+_LOSS = 0.98
 #: Each host's usual job, and one that suits Headwise: a table, a pattern for its row, and the README's words.
 _HEADLINES = {
     "Ollama": (
@@ -65,13 +65,17 @@ def _headlines(tables: dict[str, list[Row]]) -> dict[str, list[tuple[str, float]
     }
 
 
-def _losses(tables: dict[str, list[Row]]) -> Iterator[tuple[str, Row, str, float]]:
-    """Each with its table, its row and the contender that won. The tiny calls have a table of their own."""
+def _losses(tables: dict[str, list[Row]]) -> Iterator[tuple[Row, str, float]]:
+    """Each with the library that won. The tiny calls have a table of their own, and the statistics have no peer."""
     for table, rows in tables.items():
-        for row in rows if table != "tiny" else ():
+        for row in rows if table not in ("tiny", "stats") else ():
             ratios = {row.get("fastest_peer"): row.get("speedup", 1)} | row.get("aside_speedups", {})
-            lost = {peer: ratio for peer, ratio in ratios.items() if ratio < _LOSS and not peer.startswith("Own")}
-            yield from ((table, row, peer, ratio) for peer, ratio in lost.items())
+            yield from ((row, peer, x) for peer, x in ratios.items() if x < _LOSS and not peer.startswith("Own"))
+
+
+def _roughly(ratio: float) -> str:
+    """Rounding must not hide a loss."""
+    return f"{ratio:.{2 if ratio < _LOSS else 1}f}×"
 
 
 def _times(ratio: float | None) -> str:
@@ -85,6 +89,7 @@ def page_texts(root: Path = ROOT) -> dict[Path, str]:
     templates = jinja2.Environment(loader=loader, trim_blocks=True, keep_trailing_newline=True)
     templates.filters |= {
         "times": _times,
+        "roughly": _roughly,
         "duration": duration,
         "mib": mib,
         "percent": "{:.0%}".format,
@@ -107,7 +112,7 @@ def _draw(headlines: dict[str, list[tuple[str, float]]], path: Path) -> None:
         places = [place + 0.4 * index - 0.2 for place in range(len(jobs))]
         axes.barh(places, [ratio - 1 for _, ratio in jobs], 0.38, left=1, color=colour, label=label)
         for place, (job, ratio) in zip(places, jobs, strict=True):
-            axes.text(max(ratio, 1), place, f"  {ratio:.1f}×  {job}".replace("`", ""), va="center", fontsize=9)
+            axes.text(max(ratio, 1), place, f"  {_roughly(ratio)}  {job}".replace("`", ""), va="center", fontsize=9)
     axes.set_yticks(range(len(headlines)), [host.replace("`", "") for host in headlines])
     axes.set_xscale("log", base=2)
     axes.set_xlim(0.8, axes.get_xlim()[1] * 16)

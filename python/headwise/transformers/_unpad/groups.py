@@ -22,7 +22,7 @@ class Group(NamedTuple):
 
 
 def call_cost(model: Any) -> float:
-    """What one more call of `model` costs, in tokens. "Padded batches" in docs/speed.md says more."""
+    """What one more call of `model` costs, in tokens. "Packing and groups" in docs/unpad.md says more."""
     weight = next(model.parameters(), None)
     if weight is not None and not weight.is_cpu:  # A call launches every kernel again, or fetches offloaded weights.
         return 4096
