@@ -118,7 +118,7 @@ OPTION_VALUES = {
 
 @pytest.mark.parametrize("name", KEYWORDS)
 def test_every_option_has_the_same_effect_as_on_the_kernels(name, monkeypatch):
-    inputs = qkv(2, 3, 9, 4, grad=True)
+    inputs = qkv(2, 3, 9, 4, dtype=torch.float64, grad=True)
 
     def results(**options):
         output = headwise.attention(*inputs, **{"window": (5, 5), "dropout": 0.1, "seed": 1} | options)

@@ -62,7 +62,8 @@ def test_a_killed_run_resumes_to_the_same_file(cli, tmp_path):
     cli(*arguments, "--epochs", 8, "--seed", 5, "-o", "whole")
     killed_at_its_first_report = (
         "import os, signal, headwise.cli\n"
-        "headwise.cli._train.describe_metrics = lambda *_: os.kill(os.getpid(), signal.SIGKILL)\n"
+        "kill = lambda _, accuracy: accuracy and os.kill(os.getpid(), signal.SIGKILL)\n"
+        "headwise.cli._train.describe_metrics = kill\n"
         "headwise.cli.main()"
     )
     killed = python("-c", killed_at_its_first_report, *arguments, "--epochs", 8, "--seed", 5, "-o", "cut")

@@ -40,7 +40,8 @@ def variant(model, steps, folder):
         if step == "fused":
             optimize_model(str(path), "bert", 4, 32, opt_level=0).save_model_to_file(str(path))
         elif step == "quantized":
-            quantize_dynamic(path, path, extra_options={"DefaultTensorType": TensorProto.FLOAT})
+            # Without VNNI, ONNX Runtime's sums saturate on weights of all 8 bits, which would drown the rounding.
+            quantize_dynamic(path, path, reduce_range=True, extra_options={"DefaultTensorType": TensorProto.FLOAT})
         elif step == "q4":
             from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
