@@ -77,7 +77,8 @@ def main() -> None:
 
     machine = {key: x for key, x in describe_machine().items() if key in ("processor", "isa", "products", "threads")}
     new = {"machine": machine, "hardware": "{threads} threads of {processor}".format(**machine), "commits": []}
-    run, tables = json.loads(DATA.read_bytes()).values() if DATA.exists() else (new, {})
+    saved: dict[str, Any] = json.loads(DATA.read_bytes()) if DATA.exists() else {"run": new, "tables": {}}
+    run, tables = saved["run"], saved["tables"]
     if run["machine"] != machine:
         parser.error(f"{DATA} is from another machine; delete it to start a new run")
     commit = _output("git", "rev-parse", "--short", "HEAD").strip()
