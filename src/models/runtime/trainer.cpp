@@ -235,7 +235,7 @@ void run_epochs(State& state, const TrainingData& data, const TrainOptions& opti
     if (options.shuffle) shuffle(order, mix_bits(state.seed) + number);
     layers::LossTotals total;
     for (Index step = 0; step < steps; ++step) {
-      const Range batch = piece(step, batch_size, count);
+      const Range batch{step * batch_size, smaller((step + 1) * batch_size, count)};
       const layers::LossTotals totals = trainer.step(std::span(order).subspan(batch.begin, batch.size()));
       total += totals;
       const double loss = totals.loss / static_cast<double>(larger(totals.rows, 1));
