@@ -154,9 +154,9 @@ def test_the_benchmark_runs():
     for backward in (False, True):
         shape = Shape("Small", 1, 2, 1, 70, 70, 64, causal=True, dtype="bfloat16", backward=backward, device=DEVICE)
         row = gpu.measure_on_device(shape, rounds=1, with_flex=DEVICE == "cuda")
-        assert row.difference < 2e-2 and row.speedup > 0 and gpu.FLASH in row.seconds
-        assert {"cuDNN", "memory-efficient"} <= {*row.seconds, *row.failures}
-        assert DEVICE == "cpu" or gpu.FLEX in row.seconds
+        assert row["difference"] < 2e-2 and row["speedup"] > 0 and gpu.FLASH in row["seconds"]
+        assert {"cuDNN", "memory-efficient"} <= {*row["seconds"], *row["failures"]}
+        assert DEVICE == "cpu" or gpu.FLEX in row["seconds"]
 
 
 @needs_gpu

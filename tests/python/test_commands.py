@@ -103,20 +103,20 @@ def test_bench_prints_training_with_dropout():
 
 def test_a_disagreement_voids_its_table_and_keeps_the_others():
     script = """
-from headwise._diagnostics.bench import shapes, suite
+from headwise._diagnostics.bench import attention, shapes
 from headwise.cli import main
 
-suite.TABLES["prefill"] = [shapes.parse_shape("1,2,8,8")]
-honest = suite.attention_workload
+shapes.TABLES["prefill"] = [shapes.parse_shape("1,2,8,8")]
+honest = attention.attention_workload
 
-def wrong_in_prefill(shape, threads):
-    workload = honest(shape, threads)
+def wrong_in_prefill(shape):
+    workload = honest(shape)
     if shape.queries == 8:
         ours = workload.contenders["Headwise"]
         workload.contenders["Headwise"] = lambda: ours() * 2
     return workload
 
-suite.attention_workload = wrong_in_prefill
+attention.attention_workload = wrong_in_prefill
 main()
 """
     result = python("-c", script, "bench", "prefill", "--shape", "1,2,16,8", "--rounds", 1, "--json")
@@ -129,7 +129,7 @@ main()
 def test_the_timed_epochs_agree_with_pytorch():
     from headwise._diagnostics.bench.epochs import epoch_workloads
 
-    assert [workload.check() <= workload.tolerance for workload in epoch_workloads()] == [True, True]
+    assert [workload.check() <= workload.tolerance for workload in epoch_workloads(None)] == [True, True]
 
 
 def test_the_demo_says_when_it_is_offline_and_still_compares(tmp_path):

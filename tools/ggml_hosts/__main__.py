@@ -9,7 +9,6 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -119,8 +118,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             for job in _rows(table, Path(folder), paths):
                 row = compared(**job, asides=job["seconds"].keys() & {"back end"})
-                print(f"timed {row.name}, {row.shape}", file=sys.stderr)
-                print(json.dumps(asdict(row)), flush=True)
+                print(f"timed {row['name']}, {row['shape']}", file=sys.stderr)
+                print(json.dumps(row), flush=True)
 
 
 if __name__ == "__main__":

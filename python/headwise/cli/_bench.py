@@ -69,24 +69,22 @@ def bench(
 ) -> None:
     """Time Headwise against PyTorch and the other libraries that are installed."""
     from .._diagnostics.bench import quantized, render, shapes, suite
+    from .._diagnostics.bench.workload import Settings
 
     if device not in ("cpu", "cuda"):
         raise ValueError(f"--device is {device!r}; expected cpu or cuda")
-    usual = suite.TABLE_NAMES if device == "cpu" else tuple(shapes.GPU_TABLES)
-    known = usual + (suite.HOST_TABLES if device == "cpu" else ())
+    known = suite.TABLES if device == "cpu" else suite.GPU_TABLES
     for name in tables or []:
         if name not in known:
             raise ValueError(f"there is no table {name!r}; expected any of {', '.join(known)}")
+        if extra := known[name].extra:
+            require(extra, *known[name].packages)
     if _TYPES.get(dtype, dtype) not in _TYPES.values():
         raise ValueError(f"--dtype is {dtype!r}; expected one of {', '.join(_TYPES)}")
     if not shape and (causal or window or backward or dropout or dtype != "fp32"):
         raise ValueError("--causal, --window, --dtype, --backward and --dropout describe a --shape, and none was given")
-    if {"models", "models-memory", "pruning"} & set(tables or []):
-        require("transformers", "torch", "transformers")
-    if {"onnx", "onnx-long"} & set(tables or []):
-        require("bench", "onnxruntime", "onnx_ir", "torch", "transformers")
     if "llama" in (tables or []):
-        require("llama", "llama_cpp", *([] if model else ["gguf"]))
+        require("llama", *([] if model else ["gguf"]))
     elif model or depth:
         raise ValueError("--model and --depth are for the table llama, which was not named")
     if ggml and (device != "cpu" or "llama" in (tables or [])):
@@ -121,25 +119,19 @@ def bench(
     def announce(row: str) -> None:
         progress.print(f"timing {row}", style="dim")  # A spinner's thread would disturb the timings.
 
-    chosen = tables or ([] if own else usual)
-    if device == "cpu":
-        choices = suite.HostChoices(model, depth or (), ggml, kind or ())
-        report = suite.run_suite(chosen, own, choices, threads, rounds, announce, show)
-    else:
+    if device == "cuda":
         require("torch", "torch")
-        from .._diagnostics.bench.gpu import run_gpu_suite
-
-        report = run_gpu_suite(chosen, own, rounds, announce, show)
+    chosen = tables or ([] if own else [name for name, table in known.items() if not table.extra])
+    settings = Settings(rounds, announce, own, device, threads, model, depth or (), ggml, kind or ())
+    report = suite.run_suite(chosen, settings, show)
     if as_json:
         print_json(report)
     else:
         out.print(render.hardware(report))
         limits = "FMA peak {fma_gflops:.0f} GFLOP/s, read" if device == "cpu" else "A copy moves"
         out.print((limits + " {read_gb_per_second:.0f} GB/s").format(**report["machine"]))
-        out.print(
-            "Peers: "
-            + (", ".join(f"{name} {version}" for name, version in report["peers"].items()) or "none installed")
-        )
+        peers = ", ".join(f"{name} {version}" for name, version in report["peers"].items())
+        out.print(f"Peers: {peers or 'none installed'}")
     if plot is not None:
         render.write_plot(report, plot)
     if errors := [f"{name}: {table['error']}" for name, table in report["tables"].items() if table["error"]]:

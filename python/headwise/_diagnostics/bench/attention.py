@@ -1,6 +1,6 @@
 """The attention call on one shape, for Headwise and each installed peer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._engine.attention import attention
+from ..._engine.runtime import get_num_threads
 from .ggml_peer import ggml_makers, has_ggml
 from .shapes import Shape
-from .workload import OURS, Maker, Workload, is_installed, maker, relative_difference
+from .workload import OURS, Maker, Settings, Workload, deferred, is_installed, relative_difference
 
 FLEX = "FlexAttention"
 TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
@@ -119,15 +120,6 @@ def contenders(
     return functions, asides
 
 
-def without_dropout(shape: Shape) -> Shape:
-    """Patterns differ between libraries, so results are compared without."""
-    return replace(shape, dropout=0.0)
-
-
-def needs_torch(shape: Shape) -> bool:
-    return shape.backward or shape.dtype == "bfloat16"
-
-
 def _inference_peers(shape: Shape, threads: int) -> dict[str, Maker]:
     """Those that are installed, and have an operator for the job."""
     if shape.backward or shape.dropout or shape.dtype == "float64":
@@ -136,26 +128,27 @@ def _inference_peers(shape: Shape, threads: int) -> dict[str, Maker]:
     mask, makers = _dense_mask(shape), {}
     if is_installed("onnx", "onnxruntime") and shape.dtype != "bfloat16":
         typed = [x.astype(shape.dtype, copy=False) for x in inputs]
-        makers["ORT Attention"] = maker("onnx_peers", "attention_peer", shape, typed, mask, threads)
+        makers["ORT Attention"] = deferred("onnx_peers", "attention_peer", shape, typed, mask, threads)
         if shape.heads == shape.kv_heads and mask is None:
-            makers["ORT MultiHeadAttention"] = maker("onnx_peers", "multi_head_peer", shape, typed, threads)
+            makers["ORT MultiHeadAttention"] = deferred("onnx_peers", "multi_head_peer", shape, typed, threads)
         if shape.queries == 1 or (shape.causal and shape.queries == shape.keys):
-            makers["ORT GroupQueryAttention"] = maker("onnx_peers", "group_query_peer", shape, typed, threads)
+            makers["ORT GroupQueryAttention"] = deferred("onnx_peers", "group_query_peer", shape, typed, threads)
     if is_installed("openvino"):
-        makers["OpenVINO"] = maker("openvino_peer", "openvino_peer", shape, inputs, mask, threads)
+        makers["OpenVINO"] = deferred("openvino_peer", "openvino_peer", shape, inputs, mask, threads)
     if has_ggml():
         whole = np.tri(shape.keys, dtype=bool) if shape.causal and mask is None else mask
         makers |= ggml_makers(inputs, whole, shape.dtype, threads)
     return makers
 
 
-def attention_workload(shape: Shape, threads: int) -> Workload:
+def attention_workload(shape: Shape) -> Workload:
     functions, asides = contenders(shape)
     if shape.dtype in ("bfloat16", "float16") and shape.queries > 1 and not shape.dropout:
         asides["Own float32"] = contenders(replace(shape, dtype="float32"))[0][OURS]
 
     def compare_without_dropout() -> float:
-        results = [function() for function in contenders(without_dropout(shape))[0].values()]
+        """Its patterns differ between libraries."""
+        results = [function() for function in contenders(replace(shape, dropout=0.0))[0].values()]
         return relative_difference(results[0], results[-1])
 
     return Workload(
@@ -163,9 +156,13 @@ def attention_workload(shape: Shape, threads: int) -> Workload:
         shape=str(shape),
         contenders=functions,
         asides=asides,
-        makers=_inference_peers(shape, threads),
+        makers=_inference_peers(shape, get_num_threads()),
         operations=shape.operations,
         bytes_read=shape.cache_bytes if shape.queries == 1 and shape.cache_bytes >= 1 << 26 else None,
         tolerance=TOLERANCES[shape.dtype],
         check=compare_without_dropout if shape.dropout else None,
     )
+
+
+def attention_workloads(settings: Settings) -> Iterator[Workload]:
+    return (attention_workload(shape) for shape in settings.shapes if is_installed("torch") or not shape.needs_torch)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from ..._engine.attention import attention, varlen_attention
-from .workload import OURS, Workload
+from .workload import OURS, Settings, Workload
 
 _HEADS, _KEY_HEADS, _SIZE = 32, 8, 128
 _PAGE_LENGTH = 16
@@ -70,7 +70,7 @@ def _latent(heads: int, keys: int) -> Workload:
     return Workload("Latent decode", f"1,{heads}/1,1x{keys},576", contenders, operations=2.0 * heads * keys * 1088)
 
 
-def cache_workloads() -> Iterator[Workload]:
+def cache_workloads(_: Settings) -> Iterator[Workload]:
     torch.manual_seed(0)
     for dtype in (torch.float32, torch.float16):
         yield _paged("Prefill", 2048, 2048, dtype)

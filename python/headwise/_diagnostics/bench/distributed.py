@@ -4,7 +4,7 @@ import multiprocessing
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from ..._engine.attention import attention
 from .attention import with_backward
 from .shapes import Shape, parse_shape
 from .timing import median_seconds
-from .workload import OURS, Row, compared, relative_difference, require_agreement
+from .workload import OURS, Row, Settings, compared, relative_difference, require_agreement
 
 _RANKS, _ALONE = 2, "one rank"
 _SEQUENCE = replace(parse_shape("1,8,16384,64"), causal=True)
@@ -54,8 +54,9 @@ def _measure(shape: Shape, layout: str, rounds: int) -> Row:
         dist.broadcast_object_list([None])
     else:
         _follow(functions[OURS])
-    row = compared(shape.name, str(shape), seconds)
-    return replace(row, gflops=shape.operations / seconds[OURS] / 1e9, difference=difference)
+    return compared(
+        shape.name, str(shape), seconds, gflops=shape.operations / seconds[OURS] / 1e9, difference=difference
+    )
 
 
 def _follow(function: Callable[[], Any]) -> None:
@@ -69,17 +70,18 @@ def _follow(function: Callable[[], Any]) -> None:
         dist.barrier()
 
 
-def _run_rank(store: Path, rounds: int, rank: int) -> list[dict[str, Any]]:
+def _run_rank(store: Path, rounds: int, rank: int) -> list[Row]:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store.as_uri(), timedelta(minutes=5), _RANKS, rank)
     try:
-        return [asdict(_measure(shape, layout, rounds)) for shape, layout in _CASES]
+        return [_measure(shape, layout, rounds) for shape, layout in _CASES]
     finally:
         dist.destroy_process_group()
 
 
-def measure_ranks(rounds: int) -> list[dict[str, Any]]:
+def rank_rows(settings: Settings) -> list[Row]:
+    settings.announce(f"{_RANKS} ranks")
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(_RANKS, spawn) as pool:
-        leader, *_ = pool.map(partial(_run_rank, Path(folder) / "store", rounds), range(_RANKS))
+        leader, *_ = pool.map(partial(_run_rank, Path(folder) / "store", settings.rounds), range(_RANKS))
     return leader

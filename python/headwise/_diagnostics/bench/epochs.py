@@ -11,7 +11,7 @@ from ..._models import shifted_copy
 from ..._models.export.graph import Graph
 from ..._models.export.torch_source import torch_source
 from ..._models.model import Model
-from .workload import OURS, Workload
+from .workload import OURS, Settings, Workload
 
 _HEADS = 4
 _STOCK_NAMES = {
@@ -120,6 +120,6 @@ def _workload(name: str, samples: int, batch: int, length: int, width: int, bloc
     )
 
 
-def epoch_workloads() -> Iterator[Workload]:
+def epoch_workloads(_: Settings) -> Iterator[Workload]:
     yield _workload("Shifted copy", samples=10_000, batch=64, length=20, width=64, blocks=1)
     yield _workload("Larger model", samples=64, batch=16, length=256, width=256, blocks=4)

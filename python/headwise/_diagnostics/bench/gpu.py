@@ -2,9 +2,9 @@
 
 import time
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
-from functools import partial
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache, partial
 from importlib import metadata
 from typing import Any
 
@@ -13,10 +13,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..._engine import cuda
 from ..machine import describe_machine
-from .attention import FLEX, TOLERANCES, contenders, without_dropout
-from .shapes import GPU_TABLES, Shape
+from .attention import FLEX, TOLERANCES, contenders
+from .shapes import Shape
 from .timing import median_seconds
-from .workload import OURS, Row, compared, relative_difference, report_table, require_agreement
+from .workload import OURS, Row, Settings, compared, relative_difference, require_agreement, with_every_peer
 
 FLASH = "flash"
 _BACKENDS = {
@@ -60,24 +60,19 @@ def _able_contenders(shape: Shape, with_flex: bool) -> tuple[dict[str, Callable[
 def measure_on_device(shape: Shape, rounds: int, bandwidth: float | None = None, with_flex: bool = True) -> Row:
     able, difference, failures = _able_contenders(shape, with_flex and not shape.dropout)  # It has no dropout.
     if shape.dropout:
-        difference = _able_contenders(without_dropout(shape), False)[1]
+        difference = _able_contenders(replace(shape, dropout=0.0), False)[1]
     require_agreement(shape.name, difference, TOLERANCES[shape.dtype])
     start = time.perf_counter()
     able[OURS](1)
     count = int(_BURST_SECONDS / (time.perf_counter() - start)) + 1
     bursts = median_seconds({name: partial(run, count) for name, run in able.items()}, rounds, budget=2)
     seconds = {name: total / count for name, total in bursts.items()}
-    ours, row = seconds[OURS], compared(shape.name, str(shape), seconds)
-    return replace(
-        row,
-        aside_speedups={name: seconds[name] / ours for name in seconds if name not in (OURS, row.fastest_peer)},
-        gflops=shape.operations / ours / 1e9,
-        share_of_read_bandwidth=shape.cache_bytes / ours / bandwidth if bandwidth and shape.queries == 1 else None,
-        difference=difference,
-        failures=failures,
-    )
+    row = compared(shape.name, str(shape), seconds, difference=difference, failures=failures)
+    share = shape.cache_bytes / seconds[OURS] / bandwidth if bandwidth and shape.queries == 1 else None
+    return with_every_peer(row) | {"gflops": shape.operations / seconds[OURS] / 1e9, "share_of_read_bandwidth": share}
 
 
+@cache
 def _bandwidth(rounds: int) -> float:
     """Bytes a second, read and written, of a copy."""
     source = torch.randn(1 << 28, device="cuda")
@@ -85,29 +80,16 @@ def _bandwidth(rounds: int) -> float:
     return 20 * source.nbytes / median_seconds({"copy": copy}, rounds)["copy"]
 
 
-def run_gpu_suite(
-    tables: Sequence[str],
-    own_shapes: Sequence[Shape],
-    rounds: int,
-    on_row: Callable[[str], None],
-    on_table: Callable[[str, dict[str, Any]], None],
-) -> dict[str, Any]:
+def describe_gpu(rounds: int) -> dict[str, Any]:
     if not torch.cuda.is_available():
         raise RuntimeError("--device is cuda, and PyTorch sees no GPU")
     if reason := cuda.unsupported_reason(torch.cuda.current_device()):
         raise RuntimeError(reason)
-    bandwidth = _bandwidth(rounds)
-    machine = describe_machine() | {"gpu": torch.cuda.get_device_name(), "read_gb_per_second": bandwidth / 1e9}
-    report: dict[str, Any] = {"machine": machine, "peers": {"torch": metadata.version("torch")}, "tables": {}}
+    gpu = {"gpu": torch.cuda.get_device_name(), "read_gb_per_second": _bandwidth(rounds) / 1e9}
+    return {"machine": describe_machine() | gpu, "peers": {"torch": metadata.version("torch")}}
 
-    def measure_rows(name: str) -> list[dict[str, Any]]:
-        rows = []
-        for shape in GPU_TABLES.get(name, own_shapes):
-            on_row(f"{name}: {shape}")
-            rows.append(asdict(measure_on_device(shape, rounds, bandwidth)))
-        return rows
 
-    for name in [*tables, *(["custom"] if own_shapes else [])]:
-        report["tables"][name] = report_table(partial(measure_rows, name))
-        on_table(name, report["tables"][name])
-    return report
+def gpu_rows(settings: Settings) -> Iterator[Row]:
+    for shape in settings.shapes:
+        settings.announce(str(shape))
+        yield measure_on_device(shape, settings.rounds, _bandwidth(settings.rounds))

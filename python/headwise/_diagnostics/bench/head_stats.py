@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._engine.attention import attention, attention_weights
 from ..._inspect.head_stats import head_stats
-from .workload import OURS, Workload, relative_difference
+from .workload import OURS, Settings, Workload, relative_difference
 
 
 def _check(q: Any, k: Any, causal: bool) -> float:
@@ -18,7 +18,7 @@ def _check(q: Any, k: Any, causal: bool) -> float:
     return relative_difference(pooled, weights.mean(axis=0).reshape(256, -1).sum(axis=1))
 
 
-def stats_workloads() -> Iterator[Workload]:
+def stats_workloads(_: Settings) -> Iterator[Workload]:
     for length, causal in ((4096, False), (32768, True)):
         q, k, v = np.random.default_rng(0).standard_normal((3, 12, length, 64), np.float32)
         contenders: dict[str, Any] = {

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ import numpy as np
 
 from ..._engine.runtime import call_counts, get_num_threads
 from ...llama_cpp import disable, enable
-from .workload import OURS, Workload
+from .workload import OURS, Row, Settings, Workload, with_every_peer
 
 DEPTHS = (128, 2048, 8192)
 _PROMPT = 512
@@ -52,9 +52,12 @@ class _Context:
             raise RuntimeError("llama.cpp could not copy a cache")
 
 
-def _cache_workloads(
-    model: Any, tokens: np.ndarray, cache: str, depths: Sequence[int], announce: Callable[[str], None]
-) -> Iterator[Workload]:
+def _with_rates(count: int, depth: int, row: Row) -> Row:
+    rates = {name: count / time for name, time in row["seconds"].items()}
+    return with_every_peer(row) | {"depth": depth, "tokens_per_second": rates}
+
+
+def _cache_workloads(model: Any, tokens: np.ndarray, cache: str, settings: Settings) -> Iterator[Workload]:
     with ExitStack() as stack:
         enable()
         contexts = {OURS: _Context(model, tokens, cache, True, stack)}
@@ -64,9 +67,9 @@ def _cache_workloads(
         # Its cache has the layout of ours, and would take far longer to fill than to copy.
         fused = _Context(model, tokens, cache, True, stack)
         filled, calls = 0, call_counts()
-        for depth in depths:
+        for depth in sorted(set(settings.depths or DEPTHS)):
             for first in range(filled, depth, _PROMPT):
-                announce(f"llama: filling the {cache} cache, {first} of {depth} tokens")
+                settings.announce(f"filling the {cache} cache, {first} of {depth} tokens")
                 for context in contexts.values():
                     context.run(first, min(_PROMPT, depth - first))
             if call_counts() == calls:
@@ -77,32 +80,27 @@ def _cache_workloads(
                 runs: dict[str, Callable[[], Any]] = {
                     peer: partial(context.run, depth, count) for peer, context in (contexts | {"-fa on": fused}).items()
                 }
+                finish = partial(_with_rates, count, depth)
                 # llama.cpp rounds every layer's inputs to 8 bits, which magnifies the least difference.
-                yield Workload(f"{name}, {cache}", f"{count}x{depth}", runs, tolerance=0.1)
+                yield Workload(f"{name}, {cache}", f"{count}x{depth}", runs, tolerance=0.1, finish=finish)
 
 
-def llama_workloads(path: Path | None, depths: Sequence[int], announce: Callable[[str], None]) -> Iterator[Workload]:
+def llama_workloads(settings: Settings) -> Iterator[Workload]:
     llama_cpp.llama_log_set(_ignore_log, None)
     llama_cpp.llama_backend_init()
     with ExitStack() as stack:
-        if path is None:
+        if (path := settings.model) is None:
             from .random_gguf import write_random_model
 
             path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "random.gguf")
             write_random_model(path)
-        settings = llama_cpp.llama_model_default_params()
-        settings.n_gpu_layers = 0
-        model = llama_cpp.llama_model_load_from_file(os.fsencode(path), settings)
+        on_cpu = llama_cpp.llama_model_default_params()
+        on_cpu.n_gpu_layers = 0
+        model = llama_cpp.llama_model_load_from_file(os.fsencode(path), on_cpu)
         if not model:
             raise ValueError(f"llama.cpp cannot load {path}; expected a GGUF model")
         stack.callback(llama_cpp.llama_model_free, model)
-        depths = sorted(set(depths or DEPTHS))
         words = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
-        tokens = np.random.default_rng(0).integers(words, size=depths[-1] + _PROMPT, dtype=np.int32)
+        tokens = np.random.default_rng(0).integers(words, size=max(settings.depths or DEPTHS) + _PROMPT, dtype=np.int32)
         for cache in _CACHES:
-            yield from _cache_workloads(model, tokens, cache, depths, announce)
-
-
-def with_rates(row: dict[str, Any]) -> dict[str, Any]:
-    count, depth = map(int, row["shape"].split("x"))
-    return row | {"depth": depth, "tokens_per_second": {name: count / time for name, time in row["seconds"].items()}}
+            yield from _cache_workloads(model, tokens, cache, settings)

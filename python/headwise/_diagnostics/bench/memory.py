@@ -2,7 +2,7 @@
 
 import multiprocessing
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from .attention import contenders
-from .shapes import Shape, parse_shape
-from .workload import OURS
+from .shapes import Shape, named
+from .workload import OURS, Row, Settings
 
 _STATUS = Path("/proc/self/status")
-_STEP = replace(parse_shape("1,8,4096,64"), name="Training", backward=True)
-SHAPES = (_STEP, replace(_STEP, name="With dropout", dropout=0.1))
+_STEP = replace(named("Training", "1,8,4096,64"), backward=True)
 
 
 def is_measurable() -> bool:
@@ -34,12 +33,14 @@ def peak_and_result(step: Callable[[], Any]) -> tuple[float, Any]:
     return _mib("VmHWM") - before, result
 
 
-def for_each_contender(measure: Callable[[str], float]) -> dict[str, float]:
+def memory_row(name: str, shape: str, measure: Callable[[str], float], settings: Settings) -> Row:
+    """`measure` takes a contender's name, and gives its MiB."""
+    settings.announce(name)
     mib = {}
     for contender in (OURS, "PyTorch"):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             mib[contender] = pool.submit(measure, contender).result()
-    return mib
+    return {"name": name, "shape": shape, "extra_megabytes": mib}
 
 
 def _extra_mib(shape: Shape, contender: str) -> float:
@@ -49,7 +50,7 @@ def _extra_mib(shape: Shape, contender: str) -> float:
     return max(float(peak - results / 2**20), 0.0)
 
 
-def peak_memory(shape: Shape) -> dict[str, Any]:
+def memory_rows(settings: Settings) -> Iterator[Row]:
     """MiB beyond the inputs, the output and the gradients."""
-    mib = for_each_contender(partial(_extra_mib, shape))
-    return {"name": shape.name, "shape": str(shape), "extra_megabytes": mib}
+    for shape in (_STEP, replace(_STEP, name="With dropout", dropout=0.1)):
+        yield memory_row(shape.name, str(shape), partial(_extra_mib, shape), settings)

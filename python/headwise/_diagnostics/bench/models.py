@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from ..._engine.layer import MultiHeadAttention
-from .workload import OURS, Workload
+from .workload import OURS, Settings, Workload
 
 _PROMPTS, _DEPTH, _CHUNK = (128, 4096), 8192, 256
 
 
-def layer_workloads() -> Iterator[Workload]:
+def layer_workloads(_: Settings) -> Iterator[Workload]:
     batch, length, width, heads = 8, 128, 512, 8
     torch.manual_seed(0)
     stock = torch.nn.MultiheadAttention(width, heads, batch_first=True).eval()
@@ -42,7 +42,7 @@ def smollm2_config() -> Any:
     )
 
 
-def model_workloads() -> Iterator[Workload]:
+def model_workloads(_: Settings) -> Iterator[Workload]:
     """A model with the shape of SmolLM2-135M and random weights."""
     import transformers
 

@@ -2,11 +2,9 @@
 
 import logging
 import tempfile
-import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,13 +16,13 @@ from huggingface_hub import hf_hub_download
 from onnxruntime.transformers.optimizer import optimize_model
 
 from ...onnxruntime._files import load
-from ..compare.comparison import differences
+from ..compare.comparison import differences, rest
 from ..compare.texts import mixed_lengths
 from ..onnx_trial.convert import activation_bits, allowed_differences, compare_blocks
 from ..onnx_trial.samples import with_tokens
 from ..onnx_trial.sessions import file_runner, rewriting_runner
 from .timing import median_of_turns
-from .workload import OURS, compared, require_agreement
+from .workload import OURS, Row, Settings, compared, require_agreement
 
 _STOCK, _OPTIMIZED = "ONNX Runtime", "its transformer optimizer"
 _MASK = "attention_mask"
@@ -54,27 +52,16 @@ def _export_modernbert(path: Path) -> None:
         torch.onnx.export(model, (), path, kwargs=inputs, input_names=names, dynamic_axes=axes, dynamo=False)
 
 
-def _models(folder: Path, is_long: bool) -> Iterator[tuple[str, dict[str, Path], list[np.ndarray]]]:
-    if is_long:
-        _export_modernbert(folder / "modernbert.onnx")
-        yield "ModernBERT-base", {_STOCK: folder / "modernbert.onnx"}, [_mask([_LONG], _LONG)]
-        return
-    for name, file, batches in (("MiniLM", "model", 5), ("MiniLM quantized", "model_quantized", 1)):
-        path = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx"))
-        logging.disable(logging.WARNING)
-        optimize_model(str(path), "bert", 12, 384).save_model_to_file(str(folder / "optimized.onnx"))
-        logging.disable(logging.NOTSET)
-        yield name, {_STOCK: path, _OPTIMIZED: folder / "optimized.onnx"}, _MINILM_BATCHES[:batches]
-
-
-def _measure(name: str, paths: dict[str, Path], mask: np.ndarray, rounds: int) -> dict[str, Any]:
+def _measure(model: str, paths: dict[str, Path], mask: np.ndarray, settings: Settings) -> Row:
+    name, shape = f"{model}, {mask.mean():.0%} real", "{} × {}".format(*mask.shape)
+    settings.announce(f"{name}, {shape}")
     original = load(paths[_STOCK])
     feeds = with_tokens(original, np.random.default_rng(0).integers(1000, 30000, mask.shape) * mask, mask)
     runners = {OURS: rewriting_runner(paths[_STOCK], _MASK)} | {x: file_runner(paths[x], _MASK) for x in paths}
     latest = {}
 
     def run(peer: str) -> float:
-        time.sleep(0.1)  # The last contender's threads spin for a while.
+        rest()
         latest[peer] = runners[peer].run(feeds)
         return latest[peer].seconds
 
@@ -82,7 +69,7 @@ def _measure(name: str, paths: dict[str, Path], mask: np.ndarray, rounds: int) -
         for runner in runners.values():
             stack.enter_context(runner)
         # One short query's time varies widely.
-        rounds *= 5 if mask.size < 100 else 1
+        rounds = settings.rounds * (5 if mask.size < 100 else 1)
         seconds = median_of_turns({peer: partial(run, peer) for peer in runners}, rounds, budget=15)
     if not latest[OURS].is_unpadded:
         raise RuntimeError(f"{name} keeps its padding")
@@ -91,15 +78,22 @@ def _measure(name: str, paths: dict[str, Path], mask: np.ndarray, rounds: int) -
         require_agreement(name, difference, tolerance)
     if activation_bits(original) == 8:
         require_agreement(name, compare_blocks(paths[_STOCK], feeds)[0], 1e-4)
-    row = compared(name, "{} × {}".format(*mask.shape), seconds, paths.keys() - {_STOCK})
     peaks = {peer: outcome.peak_megabytes for peer, outcome in latest.items()}
-    return asdict(replace(row, difference=float(found.max()))) | {"peak_megabytes": peaks}
+    return compared(name, shape, seconds, paths.keys() - {_STOCK}, difference=float(found.max()), peak_megabytes=peaks)
 
 
-def measure_models(is_long: bool, rounds: int, announce: Callable[[str], None]) -> Iterator[dict[str, Any]]:
+def minilm_rows(settings: Settings) -> Iterator[Row]:
+    for name, file, batches in (("MiniLM", "model", 5), ("MiniLM quantized", "model_quantized", 1)):
+        with tempfile.TemporaryDirectory() as folder:
+            stock = hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx")
+            paths = {_STOCK: Path(stock), _OPTIMIZED: Path(folder, "optimized.onnx")}
+            logging.disable(logging.WARNING)
+            optimize_model(stock, "bert", 12, 384).save_model_to_file(str(paths[_OPTIMIZED]))
+            logging.disable(logging.NOTSET)
+            yield from (_measure(name, paths, mask, settings) for mask in _MINILM_BATCHES[:batches])
+
+
+def modernbert_rows(settings: Settings) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
-        for name, paths, masks in _models(Path(folder), is_long):
-            for mask in masks:
-                label = f"{name}, {mask.mean():.0%} real"
-                announce("onnx: {}, {} × {}".format(label, *mask.shape))
-                yield _measure(label, paths, mask, rounds)
+        _export_modernbert(path := Path(folder, "modernbert.onnx"))
+        yield _measure("ModernBERT-base", {_STOCK: path}, _mask([_LONG], _LONG), settings)

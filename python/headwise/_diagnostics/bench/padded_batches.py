@@ -12,7 +12,7 @@ from torch import Tensor
 from ...transformers import unpad
 from ..compare.texts import mixed_lengths
 from . import memory
-from .workload import OURS, Workload, is_installed, relative_difference
+from .workload import OURS, Row, Settings, Workload, is_installed, relative_difference
 
 _NAMES = {
     "MiniLM": "sentence-transformers/all-MiniLM-L6-v2",
@@ -94,7 +94,7 @@ def _encode_workload(model: str, count: int) -> Workload:
     return Workload(f"{model} SentenceTransformer.encode", f"{len(texts)} paragraphs", contenders, check=check)
 
 
-def padded_workloads() -> Iterator[Workload]:
+def padded_workloads(_: Settings) -> Iterator[Workload]:
     if is_installed("sentence_transformers"):
         yield _encode_workload("MiniLM", 500)
     for job in _JOBS:
@@ -109,12 +109,5 @@ def _peak_mib(job: _Job, contender: str) -> float:
     return memory.peak_and_result(partial(job.run, model, tokens, mask))[0]
 
 
-def padded_memory(on_row: Callable[[str], None]) -> Iterator[dict[str, Any]]:
-    for job in (x for x in _JOBS if x.filling <= 0.3):
-        name, shape = job.label()
-        on_row(f"models-memory: {name}")
-        yield {
-            "name": name,
-            "shape": shape,
-            "extra_megabytes": memory.for_each_contender(partial(_peak_mib, job)),
-        }
+def padded_memory_rows(settings: Settings) -> Iterator[Row]:
+    return (memory.memory_row(*job.label(), partial(_peak_mib, job), settings) for job in _JOBS if job.filling <= 0.3)

@@ -11,7 +11,7 @@ import transformers
 from ..._inspect.pruning import prune
 from ...transformers._prune.layout import count_heads
 from ..compare.texts import SENTENCES
-from .workload import OURS, Workload, relative_difference
+from .workload import OURS, Settings, Workload, relative_difference
 
 _NAME = "google-bert/bert-base-uncased"
 
@@ -21,7 +21,7 @@ def _infer(model: Any, tokens: torch.Tensor) -> Any:
     return model(input_ids=tokens).last_hidden_state
 
 
-def pruning_workloads() -> Iterator[Workload]:
+def pruning_workloads(_: Settings) -> Iterator[Workload]:
     load = partial(transformers.AutoModel.from_pretrained, dtype=torch.float32)
     whole = load(_NAME, attn_implementation="headwise")
     texts = transformers.AutoTokenizer.from_pretrained(_NAME)(list(SENTENCES), padding=True, return_tensors="pt")

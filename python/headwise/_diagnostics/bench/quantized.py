@@ -1,6 +1,6 @@
 """Attention on a float16 or quantized cache, beside ggml's on the same bytes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from ..._engine.quantized import Quantized, quantize
 from ..._engine.runtime import get_num_threads
 from .ggml_peer import ggml_makers
 from .shapes import Shape
-from .workload import OURS, Workload
+from .workload import OURS, Settings, Workload
 
 CACHE_TYPES = ("float16", *KINDS)
 _USUAL_TYPES = ("float16", "q8_0", "q4_0")
@@ -71,10 +71,10 @@ def _workload(shape: Shape, kind: str, rounds_factor: int) -> Workload:
     )
 
 
-def ggml_workloads(kinds: Sequence[str]) -> Iterator[Workload]:
+def ggml_workloads(settings: Settings) -> Iterator[Workload]:
     for model, (heads, key_heads, size) in _MODELS.items():
         for job, (queries, keys) in _JOBS.items():
             # The kinds differ most on one token, so the rarer ones have no other row unless they are named.
-            for kind in kinds or (CACHE_TYPES if queries == 1 else _USUAL_TYPES):
+            for kind in settings.kinds or (CACHE_TYPES if queries == 1 else _USUAL_TYPES):
                 shape = Shape(f"{model}, {job}", 1, heads, key_heads, queries, keys, size)
                 yield _workload(shape, kind, 5 if queries == 1 and kind in _USUAL_TYPES else 1)

@@ -1,5 +1,6 @@
 """A benchmark's report as terminal tables and as a plot."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -7,8 +8,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from .ggml_peer import GGML
-from .workload import OURS
+from .workload import OURS, Row
 
 
 def duration(seconds: float) -> str:
@@ -20,7 +20,7 @@ def mib(megabytes: float) -> str:
     return f"{megabytes * 1e6 / 2**20:,.0f}"
 
 
-def _limit(row: dict[str, Any]) -> str:
+def _limit(row: Row) -> str:
     if row["share_of_read_bandwidth"] is not None:
         return f"{row['share_of_read_bandwidth']:.0%} read"
     return "" if row["share_of_fma_peak"] is None else f"{row['share_of_fma_peak']:.0%} FMA"
@@ -30,47 +30,38 @@ def _table(title: str, *columns: str, min_width: int | None = None) -> Table:
     return Table(*columns, title=title, title_justify="left", box=box.SIMPLE_HEAD, min_width=min_width)
 
 
-def _rates_table(rows: list[dict[str, Any]]) -> Table:
-    contenders = (OURS, "-fa on", "-fa off")
-    result = _table("llama: tokens a second", "", "Depth", *contenders, "Speed-up")
-    for row in sorted(rows, key=lambda row: row["name"]):
-        rates = [f"{rate:.1f}" if (rate := row["tokens_per_second"].get(name)) else "" for name in contenders]
-        result.add_row(row["name"], str(row["depth"]), *rates, f"{row['speedup']:.2f}×")
-    return result
+#: What a table may have for each contender beside its time, with the heading and the format of each.
+_DETAILS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "tokens_per_second": ("Tokens/s", "{:.1f}".format),
+    "peak_megabytes": ("Peak MiB", mib),
+    "errors": ("Error against float64", "{:.0e}".format),
+}
 
 
-def _sessions_table(rows: list[dict[str, Any]]) -> Table:
-    columns = ("", "Shape", OURS, "Peak MiB", "Against", "Its time", "Peak MiB", "Speed-up")
-    result = _table("onnx: whole models", *columns)
+def _times_table(title: str, rows: list[Row]) -> Table:
+    details = {key: detail for key, detail in _DETAILS.items() if any(row.get(key) for row in rows)}
+    headings = [heading for heading, _ in details.values()]
+    rates = ["GFLOP/s", "Of limit"] * any(row["gflops"] or _limit(row) for row in rows)
+    result = _table(title, "", "Shape", OURS, *headings, *rates, "Fastest peer", "Its time", *headings, "Speed-up")
+
+    def costs(row: Row, name: str) -> list[str]:
+        shown = (show(row[key][name]) if name in row[key] else "" for key, (_, show) in details.items())
+        return [duration(row["seconds"][name]), *shown]
+
     for row in rows:
-        costs = {name: (duration(time), mib(row["peak_megabytes"][name])) for name, time in row["seconds"].items()}
-        peer = row["fastest_peer"]
-        result.add_row(row["name"], row["shape"], *costs[OURS], peer, *costs[peer], f"{row['speedup']:.2f}×")
+        own_rates = [f"{row['gflops']:.0f}" if row["gflops"] else "", _limit(row)] if rates else []
+        ours, peer = [row["name"], row["shape"], *costs(row, OURS), *own_rates], row["fastest_peer"]
+        result.add_row(*ours, *([peer, *costs(row, peer), f"{row['speedup']:.2f}×"] if peer else ["none installed"]))
         for aside, speedup in row["aside_speedups"].items():
-            result.add_row(*[""] * 4, aside, *costs[aside], f"{speedup:.2f}×", style="dim")
+            result.add_row(*[""] * len(ours), aside, *costs(row, aside), f"{speedup:.2f}×", style="dim")
+        for failed in row["failures"]:
+            result.add_row(*[""] * len(ours), failed, "failed", style="red")
+    if reasons := {f"{failed} failed: {why}": None for row in rows for failed, why in row["failures"].items()}:
+        result.caption, result.caption_justify = Text("\n".join(reasons)), "left"
     return result
 
 
-def _with_failures(table: Table, rows: list[dict[str, Any]]) -> Table:
-    reasons = {f"{failed} failed: {why}": None for row in rows for failed, why in row["failures"].items()}
-    if reasons:
-        table.caption, table.caption_justify = Text("\n".join(reasons)), "left"
-    return table
-
-
-def _ggml_table(rows: list[dict[str, Any]]) -> Table:
-    columns = ("", "Shape", OURS, "Error", GGML, "Error", "Speed-up", "Over own float16")
-    title = "ggml: attention on llama.cpp's cache, with each one's error against float64"
-    result = _table(title, *columns)
-    for row in rows:
-        costs = {name: (duration(row["seconds"][name]), f"{error:.0e}") for name, error in row["errors"].items()}
-        peer = (*costs[GGML], f"{row['speedup']:.2f}×") if GGML in costs else ("failed", "", "")
-        own = (f"{speedup:.2f}×" for speedup in row["aside_speedups"].values())
-        result.add_row(row["name"], row["shape"], *costs[OURS], *peer, *own)
-    return _with_failures(result, rows)
-
-
-def _scaling_table(rows: list[dict[str, Any]]) -> Table:
+def _scaling_table(rows: list[Row]) -> Table:
     real = [f"{count} real" for count in rows[0]["efficiency"]]
     simulated = [f"{count} simulated" for count in rows[0]["simulated_efficiency"]]
     title = (
@@ -94,36 +85,17 @@ def as_table(name: str, table: dict[str, Any]) -> Table | str:
         for row in table["rows"]:
             result.add_row(row["name"], row["shape"], *(f"{size:.0f}" for size in row["extra_megabytes"].values()))
         return result
-    own_forms = {"ggml": _ggml_table, "llama": _rates_table, "onnx": _sessions_table, "scaling": _scaling_table}
-    if own_form := own_forms.get(name.removesuffix("-long")):
-        return own_form(table["rows"])
+    if name == "scaling":
+        return _scaling_table(table["rows"])
     mean = table["geometric_mean"]
-    title = name if mean is None else f"{name}: {mean:.2f}× the fastest peer, as a geometric mean"
-    result = _table(title, "", "Shape", OURS, "GFLOP/s", "Of limit", "Fastest peer", "Its time", "Speed-up")
-    for row in table["rows"]:
-        seconds, peer = row["seconds"], row["fastest_peer"]
-        ours = [
-            row["name"],
-            row["shape"],
-            duration(seconds[OURS]),
-            f"{row['gflops']:.0f}" if row["gflops"] else "",
-            _limit(row),
-        ]
-        result.add_row(
-            *ours, *([peer, duration(seconds[peer]), f"{row['speedup']:.2f}×"] if peer else ["none installed"])
-        )
-        for aside, speedup in row["aside_speedups"].items():
-            result.add_row(*[""] * len(ours), aside, duration(seconds[aside]), f"{speedup:.2f}×", style="dim")
-        for failed in row["failures"]:
-            result.add_row(*[""] * len(ours), failed, "failed", style="red")
-    return _with_failures(result, table["rows"])
+    return _times_table(f"{name}: {mean:.2f}× the fastest peer, as a geometric mean" if mean else name, table["rows"])
 
 
 def hardware(report: dict[str, Any]) -> str:
     return str(report["machine"].get("gpu") or "{processor}, {isa}, {threads} threads".format(**report["machine"]))
 
 
-def _plot_rates(rows: list[dict[str, Any]], title: str, path: Path) -> None:
+def _plot_rates(rows: list[Row], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     from ..._io.plots import COLOURS, save_figure

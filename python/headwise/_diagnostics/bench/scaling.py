@@ -1,26 +1,26 @@
 """Efficiency on this machine's threads, and on simulated ones."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from ... import _core
 from ..._engine.runtime import get_num_threads, set_num_threads
-from .attention import contenders, needs_torch
-from .shapes import PREFILL, Shape, parse_shape
+from .attention import contenders
+from .shapes import PREFILL, Shape, named
 from .timing import median_seconds
-from .workload import OURS, is_installed
+from .workload import OURS, Row, Settings, is_installed
 
 SIMULATED = (16, 64, 192)
 _PROMPTS = [shape for shape in PREFILL if shape.name in ("BERT long", "ViT", "Whisper", "GPT-2")]
 SHAPES = (
     *_PROMPTS,
     *(replace(shape, name=f"{shape.name}, training", backward=True) for shape in _PROMPTS),
-    replace(parse_shape("1,32/8,1x32768,128"), name="Grouped decode"),
-    replace(parse_shape("1,48/1,1x65536,128"), name="Multi-query decode"),
-    replace(parse_shape("8,12,1x4096,64"), name="Batched decode"),
+    named("Grouped decode", "1,32/8,1x32768,128"),
+    named("Multi-query decode", "1,48/1,1x65536,128"),
+    named("Batched decode", "8,12,1x4096,64"),
 )
 
 
@@ -29,7 +29,7 @@ def _on_threads(threads: int, call: Callable[[], Any]) -> None:
     call()
 
 
-def _row(shape: Shape, most: int, rounds: int) -> dict[str, Any]:
+def _row(shape: Shape, most: int, rounds: int) -> Row:
     call = contenders(shape)[0][OURS]
     counts = sorted({most, *(1 << power for power in range(most.bit_length()))})
     real = median_seconds({str(count): partial(_on_threads, count, call) for count in counts}, rounds, budget=4)
@@ -45,14 +45,12 @@ def _row(shape: Shape, most: int, rounds: int) -> dict[str, Any]:
     }
 
 
-def measure_scaling(rounds: int, on_row: Callable[[str], None]) -> list[dict[str, Any]]:
+def scaling_rows(settings: Settings) -> Iterator[Row]:
     """Efficiency is the time on one thread, over the threads times their time."""
-    most, rows = get_num_threads(), []
+    most = get_num_threads()
     try:
-        for shape in SHAPES:
-            if is_installed("torch") or not needs_torch(shape):
-                on_row(f"scaling: {shape.name}")
-                rows.append(_row(shape, most, rounds))
+        for shape in (x for x in SHAPES if is_installed("torch") or not x.needs_torch):
+            settings.announce(shape.name)
+            yield _row(shape, most, settings.rounds)
     finally:
         set_num_threads(most)
-    return rows

@@ -37,6 +37,10 @@ class Shape:
         return f"{self.batch},{heads},{length},{self.size}"
 
     @property
+    def needs_torch(self) -> bool:
+        return self.backward or self.dtype == "bfloat16"
+
+    @property
     def key_lengths(self) -> NDArray[np.int64]:
         return self.keys - np.arange(self.batch) * self.keys // (2 * self.batch)
 
@@ -72,41 +76,41 @@ def parse_shape(text: str) -> Shape:
     return Shape("Your shape", sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], sizes[5])
 
 
-def _named(name: str, text: str, causal: bool = False) -> Shape:
+def named(name: str, text: str, causal: bool = False) -> Shape:
     return replace(parse_shape(text), name=name, causal=causal)
 
 
 PREFILL = (
-    _named("BERT short", "8,12,128,64"),
-    _named("BERT long", "2,12,512,64"),
-    _named("ViT", "8,12,197,64"),
-    _named("MiniLM", "32,12,64,32"),
-    _named("Whisper", "1,8,1500,64"),
-    _named("GPT-2", "1,12,1024,64", causal=True),
-    _named("Granite 3B", "1,32,1024,80", causal=True),
-    _named("Granite 8B", "1,32/8,2048,128", causal=True),
-    _named("Shifted copy", "64,4,20,16"),
+    named("BERT short", "8,12,128,64"),
+    named("BERT long", "2,12,512,64"),
+    named("ViT", "8,12,197,64"),
+    named("MiniLM", "32,12,64,32"),
+    named("Whisper", "1,8,1500,64"),
+    named("GPT-2", "1,12,1024,64", causal=True),
+    named("Granite 3B", "1,32,1024,80", causal=True),
+    named("Granite 8B", "1,32/8,2048,128", causal=True),
+    named("Shifted copy", "64,4,20,16"),
 )
 #: Sizes that no tile fits, and uses that the other tables leave out.
 AWKWARD = (
-    _named("Odd length", "3,12,77,64", causal=True),
-    _named("Odd length", "2,6,1025,64"),
-    _named("Size 40", "2,8,1024,40"),
-    _named("Size 72", "2,16,256,72"),
-    _named("Size 96", "1,16,777,96", causal=True),
-    _named("Size 256", "1,8/4,1024,256", causal=True),
-    _named("One head", "1,1,1024,512"),
-    _named("One short head", "1,1,100,64"),
-    _named("Cross, few keys", "2,8,4096x77,40"),
-    _named("Cross, few queries", "4,8,50x1500,64"),
-    *(_named(f"{count} queries", f"1,12,{count}x4096,64") for count in (2, 5, 9, 16)),
-    _named("4 grouped queries", "1,32/8,4x4096,128", causal=True),
-    replace(_named("Padded batch", "16,12,128,64"), padded=True),
+    named("Odd length", "3,12,77,64", causal=True),
+    named("Odd length", "2,6,1025,64"),
+    named("Size 40", "2,8,1024,40"),
+    named("Size 72", "2,16,256,72"),
+    named("Size 96", "1,16,777,96", causal=True),
+    named("Size 256", "1,8/4,1024,256", causal=True),
+    named("One head", "1,1,1024,512"),
+    named("One short head", "1,1,100,64"),
+    named("Cross, few keys", "2,8,4096x77,40"),
+    named("Cross, few queries", "4,8,50x1500,64"),
+    *(named(f"{count} queries", f"1,12,{count}x4096,64") for count in (2, 5, 9, 16)),
+    named("4 grouped queries", "1,32/8,4x4096,128", causal=True),
+    replace(named("Padded batch", "16,12,128,64"), padded=True),
 )
-_LONG_CACHES = (_named("Grouped", "1,32/8,1x16384,128"), _named("Multi-query", "1,48/1,1x8192,128"))
-_WINDOW = replace(_named("Window of 256", "1,8,4096,64", causal=True), window=256)
+_LONG_CACHES = (named("Grouped", "1,32/8,1x16384,128"), named("Multi-query", "1,48/1,1x8192,128"))
+_WINDOW = replace(named("Window of 256", "1,8,4096,64", causal=True), window=256)
 #: Calls so small that the time in Python shows.
-_TINY = tuple(_named("Forward", x) for x in ("1,1,8,16", "1,12,1x16,64", "1,4,16,32", "1,12,1x300,72", "4,8,5x77,40"))
+_TINY = tuple(named("Forward", x) for x in ("1,1,8,16", "1,12,1x16,64", "1,4,16,32", "1,12,1x300,72", "4,8,5x77,40"))
 
 TABLES: dict[str, tuple[Shape, ...]] = {
     "prefill": PREFILL,
@@ -122,7 +126,7 @@ TABLES: dict[str, tuple[Shape, ...]] = {
     "decode": (
         *_LONG_CACHES,
         *(replace(shape, name=f"{shape.name}, bf16", dtype="bfloat16") for shape in _LONG_CACHES),
-        _named("Short cache", "1,12,1x128,64"),
+        named("Short cache", "1,12,1x128,64"),
     ),
     "awkward": AWKWARD,
     "window": (_WINDOW, replace(_WINDOW, name="The same as a mask", dense_mask=True)),
@@ -134,7 +138,7 @@ TABLES: dict[str, tuple[Shape, ...]] = {
 
 
 def _on_gpu(name: str, text: str, causal: bool = False) -> Shape:
-    return replace(_named(name, text, causal), dtype="bfloat16", device="cuda")
+    return replace(named(name, text, causal), dtype="bfloat16", device="cuda")
 
 
 #: 16,384 tokens of width 2,048 in each.

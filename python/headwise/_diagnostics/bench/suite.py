@@ -1,143 +1,102 @@
 """Runs the chosen tables, and gathers the report."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
-from functools import partial
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from importlib import metadata
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._engine.runtime import get_num_threads, set_num_threads
 from ..machine import describe_machine
-from . import memory
-from .attention import attention_workload, needs_torch
+from . import memory, shapes
 from .ggml_peer import use_library
-from .head_stats import stats_workloads
-from .quantized import ggml_workloads
-from .scaling import measure_scaling
-from .shapes import TABLES, Shape
-from .workload import Limits, Workload, is_installed, measure, report_table
+from .workload import DisagreementError, Row, Settings, Workload, deferred, is_installed, limits, measure
 
-TABLE_NAMES = (*TABLES, "cache", "layer", "model", "epoch", "stats", "memory", "distributed", "scaling")
-#: They fetch models or take many minutes, so they run only when named.
-HOST_TABLES = ("models", "models-memory", "pruning", "ggml", "llama", "onnx", "onnx-long")
-#: By module, the distribution's name.
-_PEERS = {name: name for name in ("torch", "onnxruntime", "openvino", "transformers")} | {
-    "llama_cpp": "llama-cpp-python"
+
+class Table(NamedTuple):
+    module: str
+    #: Takes the `Settings`. For each row, it yields a `Workload`, or a `Row` that it has measured itself.
+    function: str
+    packages: tuple[str, ...] = ()
+    #: Headwise's extra with those. A table that has one fetches models or takes minutes, so it runs only when named.
+    extra: str | None = None
+
+
+_TORCH, _TRANSFORMERS = ("torch",), ("torch", "transformers")
+_ON_SHAPES, _ON_GPU = Table("attention", "attention_workloads"), Table("gpu", "gpu_rows")
+TABLES = dict.fromkeys(shapes.TABLES, _ON_SHAPES) | {
+    "cache": Table("caches", "cache_workloads", _TORCH),
+    "layer": Table("models", "layer_workloads", _TORCH),
+    "model": Table("models", "model_workloads", _TRANSFORMERS),
+    "epoch": Table("epochs", "epoch_workloads", _TORCH),
+    "stats": Table("head_stats", "stats_workloads"),
+    "memory": Table("memory", "memory_rows", _TORCH),
+    "distributed": Table("distributed", "rank_rows", _TORCH),
+    "scaling": Table("scaling", "scaling_rows"),
+    "models": Table("padded_batches", "padded_workloads", _TRANSFORMERS, "transformers"),
+    "models-memory": Table("padded_batches", "padded_memory_rows", _TRANSFORMERS, "transformers"),
+    "pruning": Table("pruning", "pruning_workloads", _TRANSFORMERS, "transformers"),
+    "ggml": Table("quantized", "ggml_workloads", (), "llama"),
+    "llama": Table("llama", "llama_workloads", ("llama_cpp",), "llama"),
+    "onnx": Table("onnx_models", "minilm_rows", ("onnxruntime", "onnx_ir", *_TRANSFORMERS), "bench"),
+    "onnx-long": Table("onnx_models", "modernbert_rows", ("onnxruntime", "onnx_ir", *_TRANSFORMERS), "bench"),
 }
+GPU_TABLES = dict.fromkeys(shapes.GPU_TABLES, _ON_GPU)
+#: By module, the distribution's name.
+_PEERS = {x: x for x in ("torch", "onnxruntime", "openvino", "transformers")} | {"llama_cpp": "llama-cpp-python"}
 
 
-@dataclass(frozen=True)
-class HostChoices:
-    """What the user picked for the tables that run inside another program."""
-
-    model: Path | None = None
-    depths: Sequence[int] = ()
-    #: A libggml.so, as the peer in place of llama-cpp-python's.
-    ggml: Path | None = None
-    kinds: Sequence[str] = ()
-
-
-def _workloads(table: str, shapes: Sequence[Shape], threads: int) -> Iterable[Workload]:
-    if table == "stats":
-        return stats_workloads()
-    if table == "cache":
-        from .caches import cache_workloads
-
-        return cache_workloads()
-    if table == "epoch":
-        from .epochs import epoch_workloads
-
-        return epoch_workloads()
-    if table == "models":
-        from .padded_batches import padded_workloads
-
-        return padded_workloads()
-    if table == "pruning":
-        from .pruning import pruning_workloads
-
-        return pruning_workloads()
-    if table in ("layer", "model"):
-        from . import models
-
-        return models.layer_workloads() if table == "layer" else models.model_workloads()
-    return (attention_workload(shape, threads) for shape in shapes if is_installed("torch") or not needs_torch(shape))
-
-
-def _obstacle(table: str, shapes: Sequence[Shape]) -> str | None:
-    if table not in ("stats", "scaling", *HOST_TABLES) and not is_installed("torch") and all(map(needs_torch, shapes)):
+def _reason_to_skip(name: str, table: Table, settings: Settings) -> str | None:
+    needs_torch = "torch" in table.packages or (settings.shapes and all(x.needs_torch for x in settings.shapes))
+    if needs_torch and not is_installed("torch"):
         return "needs PyTorch"
-    if table == "model" and not is_installed("transformers"):
-        return "needs transformers"
-    return "needs Linux" if table.endswith("memory") and not memory.is_measurable() else None
+    if not is_installed(*table.packages):
+        return f"needs {table.packages[-1]}"
+    return "needs Linux" if name.endswith("memory") and not memory.is_measurable() else None
 
 
-def _rows(
-    table: str,
-    shapes: Sequence[Shape],
-    choices: HostChoices,
-    limits: Limits,
-    rounds: int,
-    on_row: Callable[[str], None],
-) -> list[dict[str, Any]]:
-    if table == "memory":
-        on_row(table)
-        return [memory.peak_memory(shape) for shape in memory.SHAPES]
-    if table == "models-memory":
-        from .padded_batches import padded_memory
-
-        return list(padded_memory(on_row))
-    if table == "distributed":
-        from .distributed import measure_ranks
-
-        on_row(table)
-        return measure_ranks(rounds)
-    if table == "scaling":
-        return measure_scaling(rounds, on_row)
-    if table in ("onnx", "onnx-long"):
-        from .onnx_models import measure_models
-
-        return list(measure_models(table == "onnx-long", rounds, on_row))
-
-    def measured(workload: Workload) -> dict[str, Any]:
-        on_row(f"{table}: {workload.name}")
-        return asdict(measure(workload, limits, rounds))
-
-    if table == "ggml":
-        return [measured(workload) for workload in ggml_workloads(choices.kinds)]
-    if table == "llama":
-        from .llama import llama_workloads, with_rates
-
-        return [with_rates(measured(workload)) for workload in llama_workloads(choices.model, choices.depths, on_row)]
-    return [measured(workload) for workload in _workloads(table, shapes, get_num_threads())]
+def _rows(table: Table, settings: Settings) -> Iterator[Row]:
+    for job in deferred(table.module, table.function, settings)():
+        yield measure(job, settings) if isinstance(job, Workload) else job
 
 
-def run_suite(
-    tables: Sequence[str],
-    own_shapes: Sequence[Shape],
-    choices: HostChoices,
-    threads: int | None,
-    rounds: int,
-    on_row: Callable[[str], None],
-    on_table: Callable[[str, dict[str, Any]], None],
-) -> dict[str, Any]:
-    set_num_threads(get_num_threads() if threads is None else threads)
+def _report_on(name: str, settings: Settings) -> dict[str, Any]:
+    """A disagreement voids its own table, and leaves the others of a long run standing."""
+    is_gpu, announce = settings.device == "cuda", settings.announce
+    table = _ON_GPU if is_gpu else TABLES.get(name, _ON_SHAPES)
+    own = settings.shapes if name == "custom" else (shapes.GPU_TABLES if is_gpu else shapes.TABLES).get(name, ())
+    settings = replace(settings, shapes=own, announce=lambda step: announce(f"{name}: {step}"))
+    skipped = _reason_to_skip(name, table, settings)
+    try:
+        rows, error = [] if skipped else list(_rows(table, settings)), None
+    except DisagreementError as disagreement:
+        rows, error = [], str(disagreement)
+    speedups = [row["speedup"] for row in rows if row.get("speedup")]
+    mean = statistics.geometric_mean(speedups) if speedups else None
+    return {"rows": rows, "skipped": skipped, "error": error, "geometric_mean": mean}
+
+
+def _prepare_cpu(settings: Settings) -> dict[str, Any]:
+    """Gives every library the same threads, and describes the machine and the peers."""
+    set_num_threads(settings.threads or get_num_threads())
     if is_installed("torch"):
         import torch
 
         from ... import torch as _shares_its_threads  # noqa: F401
 
         torch.set_num_threads(get_num_threads())
-    limits = Limits()
     peers = {name: metadata.version(name) for module, name in _PEERS.items() if is_installed(module)}
-    if choices.ggml is not None:
-        use_library(choices.ggml)
+    if settings.ggml is not None:
+        use_library(settings.ggml)
         peers.pop(_PEERS["llama_cpp"], None)
-        peers["ggml"] = str(choices.ggml)
-    report: dict[str, Any] = {"machine": describe_machine() | limits.measure(rounds), "peers": peers, "tables": {}}
-    for name in [*tables, *(["custom"] if own_shapes else [])]:
-        shapes = own_shapes if name == "custom" else TABLES.get(name, ())
-        measure_rows = partial(_rows, name, shapes, choices, limits, rounds, on_row)
-        report["tables"][name] = report_table(measure_rows, _obstacle(name, shapes))
-        on_table(name, report["tables"][name])
-    return report
+        peers["ggml"] = str(settings.ggml)
+    return {"machine": describe_machine() | limits().measure(settings.rounds), "peers": peers}
+
+
+def run_suite(names: Sequence[str], settings: Settings, on_table: Callable[[str, Any], None]) -> dict[str, Any]:
+    report = _prepare_cpu(settings) if settings.device == "cpu" else deferred("gpu", "describe_gpu", settings.rounds)()
+    tables = {}
+    for name in [*names, *(["custom"] if settings.shapes else [])]:
+        tables[name] = _report_on(name, settings)
+        on_table(name, tables[name])
+    return report | {"tables": tables}

@@ -1,29 +1,49 @@
 """One row of a table: what is run, and what was measured."""
 
+import functools
 import importlib.util
 import math
-import statistics
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ... import _core
+from ..compare.comparison import differences
+from .shapes import Shape
 from .timing import median_seconds
 
 OURS = "Headwise"
 #: Sets a peer up, and gives the function to time.
 Maker = Callable[[], Callable[[], Any]]
+#: What was measured, as `--json` prints it. `compared` makes the usual kind.
+Row = dict[str, Any]
 
 
 def is_installed(*packages: str) -> bool:
     return all(importlib.util.find_spec(package) is not None for package in packages)
 
 
-def maker(module: str, function: str, *arguments: Any) -> Maker:
-    """The peer's module is imported late, since a broken installation is a failure too."""
+def deferred(module: str, function: str, *arguments: Any) -> Callable[[], Any]:
+    """A call into a module of this folder, which is imported only then, since it needs a package that may be broken."""
     return lambda: getattr(importlib.import_module(f".{module}", __package__), function)(*arguments)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options of `headwise bench`. A table gets its own `shapes`."""
+
+    rounds: int
+    #: Tells the user what is being timed.
+    announce: Callable[[str], None]
+    shapes: Sequence[Shape]
+    device: str
+    threads: int | None
+    model: Path | None
+    depths: Sequence[int]
+    #: A libggml.so, as the peer in place of llama-cpp-python's.
+    ggml: Path | None
+    kinds: Sequence[str]
 
 
 @dataclass
@@ -46,35 +66,29 @@ class Workload:
     errors: Callable[[dict[str, Any]], dict[str, float]] | None = None
     #: A short job whose time varies widely gets this many times the rounds.
     rounds_factor: int = 1
+    #: Adds what only this table's rows have.
+    finish: Callable[[Row], Row] = dict
 
 
-@dataclass
-class Row:
-    name: str
-    shape: str
-    seconds: dict[str, float]
-    fastest_peer: str | None
-    #: The fastest peer's time over ours.
-    speedup: float | None
-    aside_speedups: dict[str, float]
-    gflops: float | None = None
-    share_of_fma_peak: float | None = None
-    share_of_read_bandwidth: float | None = None
-    difference: float | None = None
-    #: Relative to the result in float64, where that was computed.
-    errors: dict[str, float] = field(default_factory=dict)
-    #: The peers that could not run it, and why.
-    failures: dict[str, str] = field(default_factory=dict)
+def compared(name: str, shape: str, seconds: dict[str, float], asides: Collection[str] = (), **known: Any) -> Row:
+    """A row with Headwise's speed-up over each of the others.
+
+    `errors` are relative to the result in float64, and `failures` say why a peer could not run the job.
+    """
+    speedups = {peer: time / seconds[OURS] for peer, time in seconds.items() if peer != OURS}
+    fastest = min((peer for peer in speedups if peer not in asides), key=speedups.__getitem__, default=None)
+    row: Row = {"name": name, "shape": shape, "seconds": seconds, "fastest_peer": fastest}
+    row |= {"speedup": fastest and speedups[fastest], "aside_speedups": {x: speedups[x] for x in asides}}
+    row |= dict.fromkeys(("gflops", "share_of_fma_peak", "share_of_read_bandwidth", "difference"))
+    return row | {"errors": {}, "failures": {}} | known
 
 
-def compared(name: str, shape: str, seconds: dict[str, float], asides: Collection[str] = ()) -> Row:
-    """A row with Headwise's speed-up over each of the others."""
-    ours = seconds[OURS]
-    fastest = min(
-        (peer for peer in seconds if peer != OURS and peer not in asides), key=seconds.__getitem__, default=None
-    )
-    speedup = None if fastest is None else seconds[fastest] / ours
-    return Row(name, shape, seconds, fastest, speedup, {aside: seconds[aside] / ours for aside in asides})
+def with_every_peer(row: Row) -> Row:
+    """Shows the slower peers too."""
+    seconds = row["seconds"]
+    return row | {
+        "aside_speedups": {x: seconds[x] / seconds[OURS] for x in seconds if x not in (OURS, row["fastest_peer"])}
+    }
 
 
 class DisagreementError(RuntimeError):
@@ -86,28 +100,13 @@ def require_agreement(name: str, difference: float, tolerance: float) -> None:
         raise DisagreementError(f"{name}: Headwise and a peer differ by {difference:.1e}; expected {tolerance:.0e}")
 
 
-def report_table(measure_rows: Callable[[], list[dict[str, Any]]], skipped: str | None = None) -> dict[str, Any]:
-    """A disagreement voids its own table, and leaves the others of a long run standing."""
-    try:
-        rows, error = [] if skipped else measure_rows(), None
-    except DisagreementError as disagreement:
-        rows, error = [], str(disagreement)
-    speedups = [row["speedup"] for row in rows if row.get("speedup")]
-    return {
-        "rows": rows,
-        "skipped": skipped,
-        "error": error,
-        "geometric_mean": statistics.geometric_mean(speedups) if speedups else None,
-    }
-
-
 def relative_difference(first: Any, second: Any) -> float:
     if isinstance(first, (tuple, list)):
         return max(relative_difference(*pair) for pair in zip(first, second, strict=True))
     if getattr(first, "is_cuda", False):
         return float((first.detach().float() - second.detach()).norm() / second.detach().float().norm())
-    ours, theirs = (x if isinstance(x, np.ndarray) else x.detach().double().numpy() for x in (first, second))
-    return float(np.linalg.norm(ours.astype(np.float64) - theirs) / np.linalg.norm(theirs.astype(np.float64)))
+    ours, theirs = (x.detach().double().numpy() if hasattr(x, "detach") else x for x in (first, second))
+    return float(differences([ours], [theirs])[0])
 
 
 class Limits:
@@ -132,8 +131,12 @@ class Limits:
         }
 
 
-def _started(workload: Workload) -> tuple[Workload, dict[str, str]]:
-    contenders, failures = dict(workload.contenders), {}
+limits = functools.cache(Limits)
+
+
+def _start_peers(workload: Workload) -> dict[str, str]:
+    """Adds those that run to the contenders, and says why the others failed."""
+    failures = {}
     for name, make in workload.makers.items():
         try:
             function = make()
@@ -141,12 +144,13 @@ def _started(workload: Workload) -> tuple[Workload, dict[str, str]]:
         except Exception as error:  # Theirs have no narrower common base.
             failures[name] = " ".join(str(error).split()) or type(error).__name__
         else:
-            contenders[name] = function
-    return replace(workload, contenders=contenders), failures
+            workload.contenders[name] = function
+    return failures
 
 
-def measure(workload: Workload, limits: Limits, rounds: int) -> Row:
-    workload, failures = _started(workload)
+def measure(workload: Workload, settings: Settings) -> Row:
+    settings.announce(workload.name)
+    failures = _start_peers(workload)
     others = {name: function for name, function in (workload.contenders | workload.asides).items() if name != OURS}
     difference, errors = None, {}
     if workload.errors is not None:
@@ -160,20 +164,14 @@ def measure(workload: Workload, limits: Limits, rounds: int) -> Row:
     if difference is not None:
         require_agreement(workload.name, difference, workload.tolerance)
 
-    loops: dict[str, Callable[[], Any]] = {}
-    if workload.operations:
-        loops["fma"] = limits.multiply_add
-    if workload.bytes_read:
-        loops["read"] = limits.read
-    seconds = median_seconds(workload.contenders | workload.asides | loops, rounds * workload.rounds_factor)
-    fma, read = seconds.pop("fma", math.nan), seconds.pop("read", math.nan)
-    ours = seconds[OURS]
-    return replace(
-        compared(workload.name, workload.shape, seconds, workload.asides),
-        gflops=workload.operations / ours / 1e9 if workload.operations else None,
-        share_of_fma_peak=workload.operations / ours / (limits.operations / fma) if workload.operations else None,
-        share_of_read_bandwidth=workload.bytes_read / ours / (limits.read() / read) if workload.bytes_read else None,
-        difference=difference,
-        errors=errors,
-        failures=failures,
-    )
+    functions, operations, bytes_read = workload.contenders | workload.asides, workload.operations, workload.bytes_read
+    functions |= {"fma": limits().multiply_add} if operations else {}
+    functions |= {"read": limits().read} if bytes_read else {}
+    seconds = median_seconds(functions, settings.rounds * workload.rounds_factor)
+    fma, read, ours = seconds.pop("fma", math.nan), seconds.pop("read", math.nan), seconds[OURS]
+    row = compared(workload.name, workload.shape, seconds, workload.asides, errors=errors, failures=failures)
+    if operations:
+        row |= {"gflops": operations / ours / 1e9, "share_of_fma_peak": operations / ours / (limits().operations / fma)}
+    if bytes_read:
+        row["share_of_read_bandwidth"] = bytes_read / ours / (limits().read() / read)
+    return workload.finish(row | {"difference": difference})

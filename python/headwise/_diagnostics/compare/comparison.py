@@ -13,7 +13,6 @@ from .runner import Outcome
 Announce = Callable[[str], None]
 #: Runs the job once more.
 Contender = Callable[[], Outcome]
-#: Thread pools spin for a while after a run.
 _REST_SECONDS = 0.15
 _BUDGET_SECONDS = 20
 
@@ -33,6 +32,11 @@ class Comparison:
         return float(differences(self.ours.outputs, self.stock.outputs).max(initial=0))
 
 
+def rest() -> None:
+    """The threads of the last contender's process spin for a while after its run."""
+    time.sleep(_REST_SECONDS)
+
+
 def timed(
     contenders: Mapping[str, Contender], first: Mapping[str, Outcome], rounds: int, announce: Announce
 ) -> dict[str, Outcome]:
@@ -42,7 +46,7 @@ def timed(
     for done in range(rounds):
         announce(f"round {done + 1} of {rounds}")
         for name, contender in contenders.items():
-            time.sleep(_REST_SECONDS)
+            rest()
             runs[name].append(replace(contender(), outputs=[]))
     return {
         name: replace(
