@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -29,6 +30,13 @@ gc.set_threshold(50_000, 20, 100)
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _tiny_caches_grow_in_place(monkeypatch):
+    """`generate` would leave them all to transformers."""
+    if generation := sys.modules.get("headwise.transformers._cache.generation"):
+        monkeypatch.setattr(generation, "LEAST_GROWN_BYTES", 0)
 
 
 @pytest.fixture

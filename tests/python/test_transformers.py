@@ -231,3 +231,15 @@ def test_repeated_calls_without_a_mask_follow_the_layer():
             model.encoder.layer[0].attention.self.scaling = scaling
         assert_same_outputs(models, inputs, 2)
     assert_close(*(model(**inputs, output_attentions=True).attentions[1] for model in models))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", DECODERS)
+def test_repeated_calls_with_a_mask_follow_the_layer_and_the_mask(name):
+    models = random_twins(hf.AutoModel, DECODERS[name])
+    for scaling, side, length in ((0.3, "left", 20), (0.3, "right", 20), (0.3, "left", 9), (4.0, "left", 9)):
+        for model in models:
+            next(x for x in model.modules() if hasattr(x, "scaling")).scaling = scaling
+        inputs = padded_tokens(side, length)
+        assert_same_outputs(models, inputs, 2, inputs["attention_mask"])
+        assert_same_outputs(models, {"input_ids": inputs["input_ids"]}, 2)

@@ -16,6 +16,7 @@ from transformers.cache_utils import DynamicLayer
 
 import headwise
 from headwise.transformers import Cache
+from headwise.transformers._cache import generation
 from headwise.transformers._lazy_tensor import Blocks, LazyTensor
 
 SIZES = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 32}
@@ -182,6 +183,22 @@ def test_generate_seldom_moves_the_stock_cache_of_our_models_and_their_assistant
     eager.generate(tokens, assistant_model=assistant, **LENGTH)
     drafts = [keys for owner, _, keys in seen if owner is assistant]
     assert len(drafts) > 5 and not any(keys.is_contiguous() for keys in drafts[1:])
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_a_cache_that_starts_to_grow_in_place_midway_gives_the_same_bits(name, beams, monkeypatch):
+    model, inputs, results, grown = our_model(name), padded_tokens("left"), [], []
+    update = generation.Growth.update
+    monkeypatch.setattr(generation.Growth, "update", lambda *x, **named: grown.append(1) or update(*x, **named))
+    token_bytes, prompt = len(inputs["input_ids"]) * beams * 2 * 32 * 4, inputs["input_ids"].shape[1]
+    for least in (1 << 30, (prompt + 4) * token_bytes):
+        monkeypatch.setattr(generation, "LEAST_GROWN_BYTES", least)
+        results.append(
+            model.generate(**inputs, **LENGTH, num_beams=beams, output_logits=True, return_dict_in_generate=True)
+        )
+    assert len(grown) == (10 if name == "llama" else 5)  # The last five steps, in each layer without a window.
+    assert torch.equal(*(torch.stack(x.logits) for x in results))
 
 
 def test_an_interrupted_generate_leaves_a_stock_cache_and_a_finished_one_nothing():

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import headwise
 import headwise.transformers
 from headwise._engine import fallback
+from headwise.transformers._cache import generation
 
 from .configs import small_settings
 from .inputs import BATCH, LENGTH, candidates, padding
@@ -21,6 +22,9 @@ MOST_PARAMETERS = 120_000_000
 TOLERANCE = 1e-3
 #: The deviation of a layer's outputs, for inputs of deviation 1.
 GAIN = 1.2
+
+# The caches of these tiny models would otherwise never grow in place.
+generation.LEAST_GROWN_BYTES = 0
 
 
 class Outcome(NamedTuple):

@@ -19,13 +19,18 @@ from ..torch._routes import composite
 from ..torch._routes.composite.formats import dequantized
 from . import _compat, _eager_trial
 from ._inputs import KEYWORDS, call_of
+from ._lazy_tensor import LazyTensor
 from ._loading import AVERAGES
+from ._masks import with_scale
 from ._model_code import eager_attention, place_of_eager, unknown_keyword
 from ._packed_texts import texts_of
 
-#: By layer, the keywords and the options of a call without a mask that has passed all checks. On one short text, those
-#: checks would cost the model 2% of its time.
+#: By layer, the outline of a call that has passed all checks, and its scale, which is all that its keywords added to
+#: the mask's pattern. Between a model's products the processor's caches are cold, so on a short text those checks would
+#: take as long as attention itself.
 _plain_calls: WeakKeyDictionary[torch.nn.Module, tuple[dict[str, Any], Options]] = WeakKeyDictionary()
+#: By class of layer, why a call of it has been left to eager.
+left_to_eager: dict[type, str] = {}
 
 
 @constant_when_compiled
@@ -43,18 +48,30 @@ def _place_of_eager(layer: type, reason: str) -> tuple[str, str]:
     """The module and the name of its eager attention, since a compiler takes no function for a constant."""
     if (place := place_of_eager(layer)) is None:
         raise RuntimeError(f'{reason}. {layer.__name__} has none that can be found: use attn_implementation="eager"')
+    left_to_eager[layer] = reason
     _tensors.fall_back(reason)
     return place
+
+
+def _outline(query: Tensor, key: Tensor, value: Tensor, mask: Any, given: dict[str, Any]) -> dict[str, Any] | None:
+    """What the checks of a call depend on. None unless its tensors are plain, and its mask a pattern or None."""
+    if torch.compiler.is_compiling() or _compat.recorded_outputs() or not type(key) is type(value) is Tensor:
+        return None
+    is_pattern = type(mask) is LazyTensor and type(mask.compact) is Options
+    if mask is not None and not (is_pattern and mask.shape[2:] == (query.shape[2], key.shape[2])):
+        return None
+    # An attention that reads the positions is not served, so their values do not matter.
+    return given | {"position_ids": given.get("position_ids") is None, "attention_mask": mask is None}
 
 
 def attention_forward(
     module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **given: Any
 ) -> Any:
     """Takes `[batch, heads, length, size]`, and returns `[batch, queries, heads, size]` and perhaps the weights."""
-    if attention_mask is None and not (args or torch.compiler.is_compiling() or _compat.recorded_outputs()):
-        earlier = _plain_calls.get(module)
-        if earlier and type(key) is type(value) is Tensor and given == earlier[0]:
-            return _dispatch.attend(query, key, value, earlier[1], False)[0].transpose(1, 2).contiguous(), None
+    outline = None if args else _outline(query, key, value, attention_mask, given)
+    if outline and (earlier := _plain_calls.get(module)) and outline == earlier[0]:
+        options = earlier[1] if attention_mask is None else with_scale(attention_mask, earlier[1].scale)
+        return _dispatch.attend(query, key, value, options, False)[0].transpose(1, 2).contiguous(), None
     named = given | dict(zip(KEYWORDS, args, strict=False)) if args else given
     names = tuple(name for name, x in named.items() if x is not None)
     reason = unsupported_reason(type(module), names)
@@ -90,9 +107,11 @@ def attention_forward(
         output, weights = _dispatch.attend_through_weights(q, k, v, options, attend)
     else:
         output, weights = attend(q, k, v, options, False)[0], None
-        is_plain = attention_mask is None and attend is _dispatch.attend and not (args or is_traced())
-        if is_plain and _are_constants(given) and options == Options(scale=options.scale):
-            _plain_calls[module] = given, options
+        is_plain = attend is _dispatch.attend and (attention_mask is None or AVERAGES not in vars(module))
+        if outline and is_plain and _are_constants(outline):
+            scaled = Options(scale=options.scale)
+            if options == (scaled if attention_mask is None else with_scale(attention_mask, options.scale)):
+                _plain_calls[module] = outline, scaled
     if options.mask is not None and sinks is None and (AVERAGES in vars(module) or "position_bias" in names):
         output = _with_means(output, v, options)
     return output.transpose(1, 2).contiguous(), weights

@@ -23,10 +23,6 @@ _TENSORS = ("position_bias", "s_aux", "sinks")
 verdicts: dict[tuple[type, tuple[str, ...], bool], str | None] = {}
 
 
-def known_mismatch(layer: type) -> str | None:
-    return next((reason for (tried, *_), reason in list(verdicts.items()) if tried is layer and reason), None)
-
-
 def mismatch(
     module: nn.Module, q: Tensor, v: Tensor, mask: Any, names: tuple[str, ...], given: dict[str, Any]
 ) -> str | None:

@@ -28,6 +28,14 @@ def options_of(mask: Tensor) -> Options | None:
     return options if options is not None and _compat.is_unchanged(mask) else None
 
 
+def with_scale(mask: LazyTensor, scale: float | None) -> Options:
+    """The pattern of a mask that has one. Layers share their mask and mostly their scale, so the mask keeps this."""
+    pattern: Options = mask._compact
+    if pattern.scale != scale:
+        pattern = mask._compact = pattern._replace(scale=scale)
+    return pattern
+
+
 @constant_when_compiled
 def _unsupported_reason(given: tuple[str, ...]) -> str | None:
     if reason := _compat.MASKS.unsupported_reason():

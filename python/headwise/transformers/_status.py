@@ -4,7 +4,7 @@ from torch import nn
 
 from .._engine.status import Status
 from ..torch._switch._state import is_on
-from . import _attention, _eager_trial, _loading
+from . import _attention, _loading
 from ._compat import NAME, implementation
 from ._model_code import is_caller
 from ._unpad.forward import ModelForward, installed_forward
@@ -19,7 +19,7 @@ def status_of(module: nn.Module) -> Status:
         if NAME in names:
             callers = {type(x) for x in model.modules() if is_caller(type(x))}
             reasons = {
-                x.__name__: _attention.unsupported_reason(x, ()) or _eager_trial.known_mismatch(x) for x in callers
+                x.__name__: _attention.unsupported_reason(x, ()) or _attention.left_to_eager.get(x) for x in callers
             }
             served |= not all(reasons.values())
             with_host |= {name: reason for name, reason in reasons.items() if reason}

@@ -15,6 +15,8 @@ from .. import _compat
 from .growth import Growth, compact
 
 _LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
+#: Of a layer's keys. transformers copies fewer in less time than it takes to append to them in place.
+LEAST_GROWN_BYTES = 128 << 10
 
 
 class _Call(NamedTuple):
@@ -32,7 +34,9 @@ _growths: "weakref.WeakKeyDictionary[Any, Growth]" = weakref.WeakKeyDictionary()
 
 
 def _growth_of(layer: Any) -> Growth | None:
-    return None if torch.compiler.is_compiling() or type(layer) not in _LAYERS else _growths.get(layer)
+    if torch.compiler.is_compiling() or type(layer) not in _LAYERS or layer.keys is None:
+        return None
+    return _growths.get(layer) if layer.keys.nbytes >= LEAST_GROWN_BYTES else None
 
 
 @_compat.GENERATE
