@@ -73,15 +73,18 @@ def _METHODS() -> bool:
         def _compute_attention(self, q: Any, k: Any, v: Any, masks: _Masks, *args: Any, **kwargs: Any) -> Any:
             return super()._compute_attention(q, k, v, masks.pairs, *args, **kwargs)
 
-    x = np.sin(np.arange(12, dtype="float32")).reshape(1, 3, 4)
+    x = np.sin(np.arange(16, dtype="float32")).reshape(1, 4, 4)
     window = {"sliding_window": 2} if "sliding_window" in inspect.signature(_Stock.__init__).parameters else {}
     layer = Probe(1, 4, dropout=0.5, seed=0, use_bias=False, kernel_initializer="zeros", dtype="float32", **window)
     layer.build(x.shape, x.shape)
     for weight in layer.trainable_weights:
         weight.assign(np.eye(4).reshape(weight.shape))
     layer._dropout_layer.seed_generator.next()
-    output = layer(x, x, attention_mask=np.array([[[1, 1, 1], [0, 1, 1], [1, 1, 1]]], bool), use_causal_mask=True)
-    weights = np.exp(x[0] @ x[0].T / 2) * [[1, 0, 0], [0, 1, 0], [getattr(layer, "_sliding_window", None) != 2, 1, 1]]
+    # Fewer queries than keys show where a causal mask puts them.
+    pairs = np.array([[[1, 1, 1, 1], [0, 1, 1, 1], [1, 1, 1, 1]]], bool)
+    output = layer(x[:, :3], x, attention_mask=pairs, use_causal_mask=True)
+    visible = [[1, 0, 0, 0], [0, 1, 0, 0], [getattr(layer, "_sliding_window", None) != 2, 1, 1, 0]]
+    weights = np.exp(x[0, :3] @ x[0].T / 2) * visible
     expected = weights / weights.sum(1, keepdims=True) @ x
     return bool(keras.ops.all(keras.ops.abs(output - keras.ops.convert_to_tensor(expected, "float32")) < 0.02))
 

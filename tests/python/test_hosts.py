@@ -174,12 +174,36 @@ def test_a_function_that_computes_something_else_keeps_its_calls(changed, calls)
     assert calls() == (0, 0, 0)
 
 
+def test_so_does_one_that_averages_where_a_query_sees_no_key(changed):
+    def averaging(q, k, v, mask=None, *rest, stock=_compat.stock_attention, **named):
+        is_boolean = mask is not None and mask.dtype == torch.bool
+        return stock(q, k, v, torch.where(mask, 0, -1e30) if is_boolean else mask, *rest, **named)
+
+    changed(_compat, "stock_attention", averaging)
+    inputs, mask = qkv(1, 2, 5, 4), torch.ones(5, 5, dtype=torch.bool).tril(-1)
+    with pytest.warns(headwise.FallbackWarning, match="changed scaled_dot_product_attention"):
+        assert torch.equal(headwise.torch.scaled_dot_product_attention(*inputs, mask), averaging(*inputs, mask))
+
+
+def test_a_layer_whose_padding_mask_has_been_inverted(changed):
+    def inverted(self, q, k, v, padding=None, *rest, stock=nn.MultiheadAttention.forward, **named):
+        return stock(self, q, k, v, None if padding is None else ~padding, *rest, **named)
+
+    changed(nn.MultiheadAttention, "forward", inverted)
+    stock, x, real = nn.MultiheadAttention(8, 2), torch.randn(3, 1, 8), torch.tensor([[True, True, False]])
+    ours = headwise.torch.convert(copy.deepcopy(stock))
+    with pytest.warns(headwise.FallbackWarning, match="changed nn.MultiheadAttention"):
+        assert torch.equal(ours(x, x, x, real)[0], stock(x, x, x, real)[0])
+    assert not headwise.status(ours).served and "has changed" in headwise.status(ours).with_host["attention"]
+
+
 @pytest.mark.parametrize("change", ["argument", "setting", "behaviour"])
 def test_a_changed_pytorch_layer_gives_its_own_result(change, changed, calls):
     forward, construct = nn.MultiheadAttention.forward, nn.MultiheadAttention.__init__
 
     def with_gain(self, *args, gain=2.0 if change == "behaviour" else 1.0, **kwargs):
-        return forward(self, *args, **kwargs)[0] * gain * getattr(self, "gain", 1), None
+        output, weights = forward(self, *args, **kwargs)
+        return output * gain * getattr(self, "gain", 1), weights
 
     def with_setting(self, *args, gain=1.0, **kwargs):
         construct(self, *args, **kwargs)
@@ -306,3 +330,18 @@ def test_a_changed_keras_layer_gives_its_own_result(change, changed, calls):
     with pytest.warns(headwise.FallbackWarning, match="know: gain" if change == "setting" else "keras has changed"):
         assert torch.equal(ours(x, x, attention_mask=mask), stock(x, x, attention_mask=mask))
     assert calls() == (0, 0, 0)
+
+
+def test_a_keras_whose_causal_mask_puts_the_last_query_at_the_last_key(changed):
+    def causal_mask(self, query, value):
+        queries, keys = query.shape[1], value.shape[1]
+        return torch.ones(1, queries, keys, dtype=torch.bool).tril(keys - queries)
+
+    changed(keras.layers.MultiHeadAttention, "_compute_causal_mask", causal_mask)
+    stock, ours = (each.MultiHeadAttention(2, 4, dropout=0.1) for each in (keras.layers, headwise.keras))
+    query, value = torch.randn(2, 3, 8), torch.randn(2, 7, 8)
+    for layer in (stock, ours):
+        layer.build(query.shape, value.shape)
+    ours.set_weights(stock.get_weights())
+    with pytest.warns(headwise.FallbackWarning, match="keras has changed"):
+        assert torch.equal(ours(query, value, use_causal_mask=True), stock(query, value, use_causal_mask=True))

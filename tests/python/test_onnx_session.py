@@ -1,7 +1,9 @@
 """Our session opens whatever the stock one opens, and leaves the caller's things as they were."""
 
+import inspect
 import os
 import shutil
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -340,6 +342,20 @@ def test_a_changed_onnx_runtime_gives_the_stock_session(assumed, monkeypatch):
     assert assumed.holds()
     monkeypatch.setattr(assumed, "mismatch", "it behaves differently")
     assert_falls_back("has changed", encoder().SerializeToString(), options())
+
+
+def test_an_onnx_runtime_that_passes_its_providers_by_keyword(monkeypatch):
+    stock = onnxruntime.InferenceSession
+    source = textwrap.dedent(inspect.getsource(stock.__init__)).replace("super().__init__(", "Session.__init__(self, ")
+    source = source.replace(
+        f"{_compat.OPEN}(providers, provider_options, ",
+        f"{_compat.OPEN}(providers=providers, provider_options=provider_options, disabled_optimizers=",
+    )
+    exec(f"from __future__ import annotations\n{source}", names := dict(vars(inspect.getmodule(stock))))
+    monkeypatch.setattr(stock, "__init__", names["__init__"])
+    monkeypatch.setattr(_compat.opens_what_it_is_given, "mismatch", None)
+    assert_falls_back("has changed", source := encoder().SerializeToString())
+    assert "has changed" in headwise.status(stock(source)).with_host["attention"]
 
 
 def test_sympy_is_imported_only_when_onnx_ir_needs_it():

@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 import transformers as hf
-from model_checks import assert_close, padded_tokens, random_twins
+from model_checks import assert_close, assert_same_outputs, padded_tokens, random_twins
 from support import qkv, run_script
 from test_transformers import DECODERS
 from transformers import masking_utils
@@ -15,7 +15,7 @@ from transformers.models.llama import modeling_llama
 
 import headwise
 from headwise._engine import hosts
-from headwise.transformers import Cache, _compat, _eager_trial, _model_code
+from headwise.transformers import Cache, _attention, _compat, _eager_trial, _model_code
 
 pytestmark = pytest.mark.usefixtures("fresh_warnings")
 stock_attention, stock_mask = modeling_llama.eager_attention_forward, masking_utils.sdpa_mask
@@ -28,6 +28,7 @@ def _nothing_is_known_yet(monkeypatch):
             monkeypatch.setattr(assumption, "mismatch", None)
     monkeypatch.setattr(_compat, "_mask_kinds", {})
     monkeypatch.setattr(_eager_trial, "verdicts", {})
+    monkeypatch.setattr(_attention, "left_to_eager", {})
     caches = (
         _model_code._named_functions,
         _model_code.vocabulary,
@@ -66,7 +67,7 @@ def eager_attention_with_a_default(module, query, key, value, attention_mask, he
 def test_a_new_argument_of_attention_is_not_dropped(function, monkeypatch, calls):
     monkeypatch.setattr(modeling_llama, "eager_attention_forward", function)
     ours = assert_as_eager("llama", "LlamaAttention takes heat", heat=3.0)
-    assert calls()[0] == 0
+    assert calls()[0] == 0 and "takes heat" in headwise.status(ours).with_host["LlamaAttention"]
     ours(**padded_tokens("left"), unread=3.0)
     assert calls()[0] == 2
 
@@ -99,11 +100,26 @@ def capped(module, query, key, value, mask, **kwargs):
     return modeling_gemma2.eager_attention_forward(module, query, key, value, mask, softcap=50.0, **kwargs)
 
 
+def with_clamped_scores(module, query, key, value, mask, scaling, **_):
+    key, value = (modeling_llama.repeat_kv(x, module.num_key_value_groups) for x in (key, value))
+    weights = ((query @ key.mT * scaling).clamp(-100, 100) + mask).softmax(-1)
+    return (weights @ value).transpose(1, 2), weights
+
+
+def with_a_gate(module, query, *args, **kwargs):
+    """The gate is 1 until it is trained."""
+    gate = module.o_proj.weight.sum() * 0 + 1
+    return stock_attention(module, query * gate, *args, **kwargs)
+
+
 BODIES = {
     "scaled": lambda module, q, *args, **kwargs: stock_attention(module, q * 1.1, *args, **kwargs),
     "clamped": lambda module, q, k, v, *args, **kwargs: stock_attention(module, q, k, v.clamp(-8, 8), *args, **kwargs),
     "regrouped": lambda module, q, k, *args, **kwargs: stock_attention(module, q, k.flip(1), *args, **kwargs),
     "capped": capped,
+    "clamped scores": with_clamped_scores,
+    "gated": with_a_gate,
+    "by layer": lambda module, q, *args, **kwargs: stock_attention(module, q / (module.layer_idx + 1), *args, **kwargs),
 }
 
 
@@ -112,6 +128,20 @@ def test_a_changed_body_of_attention(body, monkeypatch, calls):
     monkeypatch.setattr(modeling_llama, "eager_attention_forward", BODIES[body])
     found = headwise.status(assert_as_eager("llama", "LlamaAttention is not the formula"))
     assert calls()[0] == 0 and not found.served and "not the formula" in found.with_host["LlamaAttention"]
+
+
+@pytest.mark.parametrize("narrower", [0, 1])
+def test_an_attention_that_begins_to_apply_its_window(narrower, monkeypatch):
+    def attend(module, query, key, value, mask, sliding_window=None, **kwargs):
+        too_far = torch.ones(mask.shape[-2:], dtype=torch.bool).tril(narrower - sliding_window)
+        return stock_attention(module, query, key, value, mask.masked_fill(too_far, torch.finfo().min), **kwargs)
+
+    monkeypatch.setattr("transformers.models.mistral.modeling_mistral.eager_attention_forward", attend)
+    if narrower:
+        assert_as_eager("mistral", "MistralAttention is not the formula")
+    else:
+        inputs = padded_tokens("left")
+        assert_same_outputs(random_twins(hf.AutoModel, DECODERS["mistral"]), inputs, 2, inputs["attention_mask"])
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -199,6 +229,28 @@ def test_a_mask_function_whose_meaning_has_changed(monkeypatch, calls):
     assert calls()[0] == 2
 
 
+def test_padding_that_no_longer_hides_the_first_key(monkeypatch):
+    def padding_mask_function(real):
+        return lambda batch, head, query, key: real[batch, key] | (key == 0)
+
+    monkeypatch.setattr(masking_utils, "padding_mask_function", padding_mask_function)
+    assert_as_eager("llama", "changed its mask functions")
+
+
+def test_a_dense_mask_whose_true_hides(monkeypatch, calls):
+    def eager_mask(*args, stock=masking_utils.eager_mask, **kwargs):
+        return stock(*args, **kwargs) < 0
+
+    def attend(module, query, key, value, mask, **kwargs):
+        return stock_attention(module, query, key, value, torch.where(mask, -1e30, 0), **kwargs)
+
+    monkeypatch.setattr(masking_utils, "eager_mask", eager_mask)
+    monkeypatch.setitem(masking_utils.AttentionMaskInterface._global_mapping, "eager", eager_mask)
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", attend)
+    assert_as_eager("llama", "changed (its mask functions|the form of eager's mask)")
+    assert calls()[0] == 0
+
+
 def test_a_new_argument_of_the_mask(monkeypatch):
     def sdpa_mask(*args, config=None, **kwargs):
         mask = stock_mask(*args, **kwargs)
@@ -220,6 +272,39 @@ def test_cache_layers_that_keep_something_new_stay_the_hosts(monkeypatch):
     with pytest.warns(headwise.FallbackWarning, match="caches stay transformers' own"):
         cache = Cache(ours.config)
     assert_close(ours(tokens, past_key_values=cache)[0], eager(tokens)[0])
+
+
+def appending(change):
+    """As the stock `update`, with `change` applied to all the keys."""
+
+    def update(self, key_states, value_states, *args, **kwargs):
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+        self.keys = change(torch.cat([self.keys, key_states], -2))
+        self.values = torch.cat([self.values, value_states], -2)
+        return self.keys, self.values
+
+    return update
+
+
+def update_with_a_keyword(self, key_states, value_states, *args, **kwargs):
+    return appending(lambda keys: keys)(self, key_states * kwargs.get("gain", 1), value_states)
+
+
+UPDATES = {
+    "the same": appending(lambda keys: keys),
+    "rounds": appending(lambda keys: keys.half().float()),
+    "clamps": appending(lambda keys: keys.clamp(-1000, 1000)),
+    "evicts": appending(lambda keys: keys * (torch.arange(keys.shape[-2]).flip(0) < 32768)[:, None]),
+    "reads a keyword": update_with_a_keyword,
+}
+
+
+@pytest.mark.parametrize("change", UPDATES)
+def test_a_cache_layer_whose_change_shows_only_on_some_inputs(change, monkeypatch):
+    monkeypatch.setattr(hf.DynamicLayer, "update", UPDATES[change])
+    monkeypatch.setattr(_compat, "_were_called", lambda *_: True)
+    assert (_compat.CACHE_LAYERS.unsupported_reason() is None) == (change == "the same")
 
 
 @pytest.mark.parametrize("change", ["renamed methods", "too old"])

@@ -20,17 +20,21 @@ def _of_module(model: Any) -> Status:
 
     from torch import nn
 
+    from ..torch import _compat
     from ..torch._switch._state import is_on
 
-    stock = [x for x in model.modules() if isinstance(x, nn.MultiheadAttention) and "headwise" not in _packages(x)]
+    layers = [x for x in model.modules() if isinstance(x, nn.MultiheadAttention)]
+    stock = [x for x in layers if "headwise" not in _packages(x)]
     is_served = is_on() or any("headwise" in _packages(x) for x in model.modules())
-    # PyTorch's own layers never ask for the weights. What any other caller passes cannot be seen without running it.
-    layers = (x for x in model.modules() if type(x) in (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer))
-    if is_on() and (others := set(stock) - {part for layer in layers for part in layer.children()}):
+    assumed = _compat.ATTENTION if stock == layers else _compat.LAYER
+    if is_served and (reason := _compat.UNSUPPORTED or assumed.unsupported_reason()):
+        return Status(False, with_host={"attention": reason})
+    if is_on() or (is_served and not stock):
+        # PyTorch's own layers never ask for the weights. What another caller passes cannot be seen without running it.
+        blocks = (x for x in model.modules() if type(x) in (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer))
+        others = set(stock) - {part for block in blocks for part in block.children()}
         reason = "it returns its weights unless you pass need_weights=False, and the switch does not take such a call"
         return Status(True, with_host=dict.fromkeys(sorted(type(x).__name__ for x in others), reason))
-    if is_on() or (is_served and not stock):
-        return Status(True)
     part = type(stock[0]).__name__ if stock else "attention"
     return Status(is_served, with_host={part: "it is not converted, and the switch for the process is off"})
 

@@ -94,7 +94,7 @@ class Assumption:
     def holds(self) -> bool:
         """Whether it may be relied on. If not, this reports a fallback."""
         if reason := self.unsupported_reason():
-            report_fallback(reason)
+            report_fallback(reason, outcome="leaves some work to its host")
         return reason is None
 
 

@@ -100,7 +100,7 @@ def opens_what_it_is_given() -> bool:
     given, other = (model_that_gives("probe", np.full(1, number)) for number in (1.0, 2.0))
     sources = []
 
-    def open_other(session: Any, providers: Any, *arguments: Any, **settings: Any) -> None:
+    def open_other(session: Any, providers: Any, /, *arguments: Any, **settings: Any) -> None:
         source, options, _ = source_of(session)
         sources.append((source, providers))
         with opening_instead(session, other, options, options):

@@ -101,7 +101,9 @@ def _converted_report(session: Any) -> Report | None:
 
 def status_of(session: Any) -> Status | None:
     """None for a stock session in whose model nothing of ours is found."""
-    found = session._headwise.status() if hasattr(session, "_headwise") else None
+    changed = _compat.opens_what_it_is_given.unsupported_reason()  # `enable` then marks no session.
+    serving: Any = getattr(session, "_headwise", changed and Serving(False, report=Report(failure=changed)))
+    found = serving.status() if serving else None
     report = None if found and found.served else _converted_report(session)
     return Status(True, report.is_unpadded) if report else found
 
@@ -148,17 +150,15 @@ def _open_as_given(session: Any, create: Callable[[], None], serving: Serving) -
         serving.report = _converted_report(session) or Report(present=1)
 
 
-def open_session(
-    session: Any, stock: Callable[..., None], /, providers: Sequence[Any] | None, *arguments: Any, **settings: Any
-) -> None:
-    """In the place of `stock`, the method by which the session would open its model."""
-    create = partial(stock, providers, *arguments, **settings)
+def open_session(session: Any, stock: Callable[..., None], /, *arguments: Any, **settings: Any) -> None:
+    """In the place of `stock`, the method by which the session would open its model. The providers come first."""
+    create = partial(stock, *arguments, **settings)
     serving = getattr(session, "_headwise", None)
     if serving is None or _compat.opens_what_it_is_given.unsupported_reason():
         create()
         return
     try:
-        serving.report = _open_rewritten(session, create, providers, serving.unpad)
+        serving.report = _open_rewritten(session, create, arguments[0], serving.unpad)
     except Exception as error:
         serving.report = Report(failure=reason_for(error))
     if not serving.report.served:

@@ -235,30 +235,34 @@ def _is_attention(function: Callable[..., Tensor]) -> bool:
     if not (torch.backends.cuda.flash_sdp_enabled() or torch.backends.cuda.math_sdp_enabled()):
         return True
     causal = function(q, x, x, is_causal=True)
-    masked = [function(q, x, x, mask) for mask in (scores.isfinite(), scores.isfinite().float().log())]
-    return all(_is_close(output, scores.softmax(-1) @ x) for output in (causal, *masked))
+    visible = scores.isfinite() & torch.tensor([[False], [True]])  # The first query sees no key, and must get zeros.
+    masked = [function(q, x, x, mask) for mask in (visible, visible.float().log())]
+    expected = scores.softmax(-1) @ x
+    return _is_close(causal, expected) and all(_is_close(y, expected * visible.any(-1, True)) for y in masked)
 
 
 @assumption(
     "torch",
     "scaled_dot_product_attention",
-    purpose="is what the function and the switch must match",
+    purpose="defines the results of Headwise's function of that name, and of the switch",
     otherwise="its calls stay with PyTorch",
 )
 def ATTENTION() -> bool:
     return _is_attention(stock_attention)
 
 
-@assumption("torch", "nn.MultiheadAttention", purpose="is what the layer must match", otherwise="its own forward runs")
+@assumption("torch", "nn.MultiheadAttention", purpose="defines our layer's results", otherwise="its own forward runs")
 def LAYER() -> bool:
     """A setting that Headwise's forward does not read could change the result, so the constructor may gain none."""
     known = "embed_dim num_heads dropout bias add_bias_kv add_zero_attn kdim vdim batch_first device dtype"
     layer, x = nn.MultiheadAttention(4, 1, bias=False, device="meta"), _numbers(3, 4)
     one, scores = torch.eye(4, dtype=x.dtype), _scores(x)
     layer.load_state_dict({"in_proj_weight": one.repeat(3, 1), "out_proj.weight": one}, assign=True)
-    output, _ = layer.forward(x[:2], x, x, attn_mask=scores.isinf())
+    # The padding hides the last key, and the mask what else a causal one would.
+    padding = torch.tensor([False, False, True])
+    output, weights = layer.forward(x[:2], x, x, padding, attn_mask=scores.isinf() & ~padding)
     has_known_settings = set(inspect.signature(nn.MultiheadAttention).parameters) <= set(known.split())
-    return has_known_settings and _is_close(output, scores.softmax(-1) @ x)
+    return has_known_settings and _is_close(weights, scores.softmax(-1)) and _is_close(output, weights @ x)
 
 
 def register_quantization(layer: type) -> None:
@@ -281,7 +285,7 @@ def _quantized_types() -> Any:
 
 
 @assumption(
-    "torch", "its table of layers to quantize", purpose="gets our layer", otherwise="our layer is not quantized"
+    "torch", "its table of layers to quantize", purpose="lists our layer too", otherwise="our layer is not quantized"
 )
 def QUANTIZATION() -> bool:
     return _quantized_types() is _quantized_types() and hasattr(_quantized_types()[nn.MultiheadAttention], "from_float")

@@ -36,8 +36,9 @@ left_to_eager: dict[type, str] = {}
 @constant_when_compiled
 def unsupported_reason(layer: type, given: tuple[str, ...]) -> str | None:
     """Why a call with the keywords `given` is left to the layer's eager attention."""
-    if reason := _compat.LOADING.unsupported_reason() or _compat.COLLECTING.unsupported_reason():
-        return reason
+    for assumed in (_compat.LOADING, _compat.COLLECTING, _compat.DENSE_MASKS):
+        if reason := assumed.unsupported_reason():
+            return reason
     eager = eager_attention(layer)
     name = eager and unknown_keyword(eager, given, KEYWORDS, positional=5)
     return name and f"the attention of {layer.__name__} takes {name}, which Headwise does not know, so it runs as eager"

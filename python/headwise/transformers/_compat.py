@@ -4,6 +4,7 @@ A missing name is never an error here. It fails the check of the assumption that
 """
 
 import contextlib
+import dis
 import functools
 import inspect
 import itertools
@@ -217,7 +218,7 @@ def _matches_eager(function: Callable[..., Any], q_offset: int, queries: int, kv
     if (options := recognise(function)) is None:
         return False
     real = torch.ones(1, kv_offset + keys, dtype=torch.bool)
-    real[0, kv_offset + 2] = False
+    real[0, [kv_offset, kv_offset + 2, -1]] = False
     query, key = torch.arange(queries)[:, None] + q_offset, torch.arange(keys) + kv_offset
     right = 0 if options.causal else math.inf if options.right is None else options.right
     left = math.inf if options.left is None else options.left
@@ -228,6 +229,12 @@ def _matches_eager(function: Callable[..., Any], q_offset: int, queries: int, kv
     build = functools.partial(masking_utils.eager_mask, **sizes, mask_function=function, attention_mask=real)
     lazy = LazyTensor(options, build, (1, 1, queries, keys), torch.float32, real.device)
     return torch.equal(lazy + 0, torch.where(visible, 0, torch.finfo(torch.float32).min))
+
+
+@_assume("the form of eager's mask", "shows which keys a dense mask hides", _RUNS_EAGER)
+def DENSE_MASKS() -> bool:
+    mask = masking_utils.eager_mask(batch_size=1, q_length=2, kv_length=2, allow_is_causal_skip=False)
+    return torch.equal(mask, torch.full((1, 1, 2, 2), torch.finfo(torch.float32).min, dtype=torch.float32).triu(1))
 
 
 @_assume("its mask functions", "passes their patterns on without a dense mask", "attention gets eager's dense mask")
@@ -319,14 +326,15 @@ JOIN_CACHES = Patch(":EncoderDecoderCache", "__init__")
 
 @_assume("its dynamic cache layers", "appends to them in place", "caches stay transformers' own, and are not quantized")
 def CACHE_LAYERS() -> bool:
-    """They must do what `Growth` does, and keep no other state."""
-    x = torch.arange(12.0).view(2, 1, 6, 1)
+    """They must do what `Growth` does, keep no other state, and ignore their further arguments."""
+    # Many tokens, and large numbers of many digits, show a layer that evicts, clamps or rounds.
+    x = 1e5 * torch.arange(2.0 * (length := 70000), dtype=torch.float32).sin().view(2, 1, length, 1)
     full, sliding, recording = UPDATE_LAYER.owner(), UPDATE_SLIDING_LAYER.owner(3), UPDATE_SLIDING_LAYER.owner(3)
     recording.record_past = True
-    for layer, returned, kept in ((full, 6, 6), (sliding, 4, 2), (recording, 4, 6)):
-        layer.update(x[:, :, :4], -x[:, :, :4])
+    for layer, returned, kept in ((full, length, length), (sliding, 4, 2), (recording, 4, length)):
+        layer.update(x[:, :, :-2], -x[:, :, :-2])
         before = dict(vars(layer))
-        found = [*layer.update(x[:, :, 4:], -x[:, :, 4:])]
+        found = [*layer.update(x[:, :, -2:], -x[:, :, -2:])]
         layer.reorder_cache(torch.tensor([1, 0]))
         found += [layer.keys.flip(0), layer.values.flip(0)]
         expected = [sign * x[:, :, -count:] for count in (returned, kept) for sign in (1, -1)]
@@ -334,8 +342,9 @@ def CACHE_LAYERS() -> bool:
         if (
             not all(map(torch.equal, found, expected))
             or changed != {"keys", "values", *(["cumulative_length"] if layer.is_sliding else [])}
-            or layer.get_seq_length() != 6
+            or layer.get_seq_length() != length
             or _parameters(layer.update) != ["key_states", "value_states", "args", "kwargs"]
+            or any("args" in step.argrepr for step in dis.get_instructions(inspect.unwrap(layer.update)))
         ):
             return False
     return _were_called(UPDATE_LAYER, UPDATE_SLIDING_LAYER, REORDER_LAYER)

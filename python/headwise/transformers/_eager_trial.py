@@ -14,7 +14,7 @@ from ._model_code import eager_attention
 
 _TOKENS = 4
 #: The size of the scores in each row of the batch. Only large ones show a soft cap or a clamp.
-_SPREADS = (0.5, 2.0, 8.0, 16.0, 32.0) * 4
+_SPREADS = (0.5, 2.0, 8.0, 32.0, 128.0, 512.0) * 4
 #: As a share of a row's largest result. A program may have let float32 products round to bfloat16.
 _TOLERANCE = 5e-3
 _TENSORS = ("position_bias", "s_aux", "sinks")
@@ -33,6 +33,7 @@ def mismatch(
         return verdicts[kind]
     sizes = tuple(int(guard_scalar(int(x))) for x in (q.shape[1], v.shape[1], q.shape[3], v.shape[3]))
     settings: list[tuple[str, Any]] = [(name, x) for name, x in given.items() if x is None or isinstance(x, bool)]
+    settings += [("sliding_window", _TOKENS - 1)] * ("sliding_window" in names)
     settings += [(name, guard_scalar(float(given[name]))) for name in ("scaling", "softcap") if name in names]
     axes = tuple((name, given[name].dim()) for name in _TENSORS if name in names)
     if is_compiling:
@@ -64,6 +65,8 @@ def _stand_in(module: nn.Module, sinks: Tensor | None) -> nn.Module:
     """A shallow copy that is not training. Eager reads the layer's sinks, which may be sharded or on another device."""
     copy = object.__new__(type(module))
     vars(copy).update(vars(module), training=False)
+    if getattr(module, "layer_idx", None) == 0:  # A formula that depends on the layer's number is plain in the first.
+        vars(copy)["layer_idx"] = 1
     tensors = vars(module) | dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
     for name, x in tensors.items():
         if sinks is not None and isinstance(x, Tensor) and x.numel() == len(sinks):
@@ -88,6 +91,8 @@ def _differs(
     q, k, v = (x.bfloat16().float() for x in (q, k, v))
     mask = torch.full((batch, 1, _TOKENS, _TOKENS), torch.finfo(torch.float32).min, dtype=torch.float32).triu(1)
     mask[-1, :, :, 1] = torch.finfo(torch.float32).min
+    if given.get("sliding_window"):  # Eager may apply it too, if that hides no more than the mask does.
+        mask[:, :, -1, 0] = torch.finfo(torch.float32).min
 
     bias, sinks = mask if is_masked else None, None
     if "position_bias" in axes:
@@ -101,7 +106,8 @@ def _differs(
 
     layer: type = type(module)
     eager = eager_attention(layer)
-    with torch.no_grad():
-        found = eager(_stand_in(module, sinks), q, k, v, mask if is_masked else None, **given, dropout=0.0)[0]
+    found = eager(_stand_in(module, sinks), q, k, v, mask if is_masked else None, **given, dropout=0.0)[0]
+    if found.requires_grad:  # It reads one of the layer's parameters, whatever value that has now.
+        return True
     error = (found.reshape(expected.shape) - expected).abs()
     return not (error <= _TOLERANCE * expected.abs().amax((1, 2, 3), keepdim=True)).all()
