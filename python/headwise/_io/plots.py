@@ -1,5 +1,6 @@
 """What the figures share."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from .files import atomic_path
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 #: Its lightness rises evenly, so it reads without colour vision too.
 MAP_COLOURS = "viridis"
+#: The measures that are shares of 1, and so are shown as percentages.
+SHARES = ("Accuracy", "Agreement")
 
 
 def save_figure(figure: Figure, path: Path, dots_per_inch: int = 150) -> None:
@@ -21,25 +24,33 @@ def save_figure(figure: Figure, path: Path, dots_per_inch: int = 150) -> None:
         figure.savefig(temporary, dpi=dots_per_inch)
 
 
-def plot_history(history: list[dict[str, Any]], title: str, path: Path) -> None:
-    measures = [name for name in ("loss", "accuracy") if history[-1][name] is not None]
-    figure = Figure(figsize=(4.5 * len(measures), 3.4), layout="constrained")
+def plot_curves(title: str, across: str, panels: Mapping[str, Mapping[str, Mapping[int, float]]], path: Path) -> None:
+    """Each panel is a measure, with one or several named curves of its value at each count."""
+    columns = min(len(panels), 2)
+    rows = -(-len(panels) // columns)
+    figure = Figure(figsize=(4.5 * columns, 3.4 * rows), layout="constrained")
     figure.suptitle(title, parse_math=False)
-    for axes, measure in zip(figure.subplots(1, len(measures), squeeze=False)[0], measures, strict=True):
-        for label, key, colour in (
-            ("training", measure, COLOURS[0]),
-            ("validation", f"validation_{measure}", COLOURS[1]),
-        ):
-            points = [(number, epoch[key]) for number, epoch in enumerate(history, 1) if epoch[key] is not None]
+    for place, (measure, curves) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, columns, place, xlabel=across, ylabel=measure.lower())
+        for (name, points), colour in zip(curves.items(), COLOURS, strict=False):
             if points:
-                axes.plot(*zip(*points, strict=True), marker=".", color=colour, label=label)
-        axes.set(xlabel="epoch", ylabel=measure)
+                axes.plot(list(points), list(points.values()), marker=".", color=colour, label=name)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        if measure == "accuracy":
+        if measure.capitalize() in SHARES:
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.grid(alpha=0.3)
-        axes.legend()
+        if len(curves) > 1:
+            axes.legend()
     save_figure(figure, path)
+
+
+def plot_history(history: list[dict[str, Any]], title: str, path: Path) -> None:
+    def curve(key: str) -> dict[int, float]:
+        return {number: epoch[key] for number, epoch in enumerate(history, 1) if epoch[key] is not None}
+
+    measures = (name for name in ("loss", "accuracy") if history[-1][name] is not None)
+    panels = {name: {"training": curve(name), "validation": curve(f"validation_{name}")} for name in measures}
+    plot_curves(title, "epoch", panels, path)
 
 
 def colour_scale() -> list[list[int]]:

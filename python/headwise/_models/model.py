@@ -114,6 +114,12 @@ class Model:
         observer = hooks.observer.get()
         return self._core if observer is None else observer.record_model(self._core, given)
 
+    def _labelled(self, data: Any, y: Any, *how: Any) -> dict[str, NDArray[Any]]:
+        """The inputs and the labels. `how` is the columns, the label, the sheet and the encoding."""
+        from .data import Reader
+
+        return Reader(self._core, False, None, *how).open(data if y is None else (data, y)).scored()
+
     def summary(self) -> dict[str, Any]:
         """What `headwise summary --json` prints."""
         return self._core.summary() | {"messages": self._state()["messages"]}
@@ -239,10 +245,7 @@ class Model:
         encoding: str | None = None,
     ) -> dict[str, float | None]:
         """The mean `loss` and `accuracy`. The mean squared error has no accuracy."""
-        from .data import Reader
-
-        reader = Reader(self._core, False, None, columns, label, sheet, encoding)
-        arrays = reader.open(data if y is None else (data, y)).scored()
+        arrays = self._labelled(data, y, columns, label, sheet, encoding)
         return dict(zip(("loss", "accuracy"), self._core_for(arrays).evaluate(arrays, None), strict=True))
 
     def predict_text(self, text: str) -> NDArray[Any]:
@@ -281,10 +284,7 @@ class Model:
         encoding: str | None = None,
     ) -> "Model":
         """A smaller model with the `keep` heads that the loss on `data` is most sensitive to."""
-        from .data import Reader
-
-        reader = Reader(self._core, False, None, columns, label, sheet, encoding)
-        arrays = reader.open(data if y is None else (data, y)).scored()
+        arrays = self._labelled(data, y, columns, label, sheet, encoding)
         smaller = copy.copy(self)
         smaller._core = self._core.prune(arrays, as_integer("keep", keep), None)[0]
         smaller._inputs = [*self._inputs, *_paths_among(data)]

@@ -35,23 +35,21 @@ __all__ = ["main"]
 _INPUTS = {"text", "texts", "target", "clean", "corrupt", "answer", "against", "data", "image", "audio"}
 
 
-def _without_flag_types(parameters: list[Any]) -> list[Any]:
+class _PlainFlags:
     """Typer would print `<bool>` after each flag, as if it took a value."""
-    for parameter in parameters:
-        if getattr(parameter, "is_flag", False):
-            parameter.metavar = ""
-    return parameters
 
-
-class _Group(TyperGroup):
     def get_params(self, ctx: Any) -> list[Any]:
-        return _without_flag_types(super().get_params(ctx))
+        parameters: list[Any] = super().get_params(ctx)  # type: ignore[misc]
+        for flag in (x for x in parameters if getattr(x, "is_flag", False)):
+            flag.metavar = ""
+        return parameters
 
 
-class _Command(TyperCommand):
-    def get_params(self, ctx: Any) -> list[Any]:
-        return _without_flag_types(super().get_params(ctx))
+class _Group(_PlainFlags, TyperGroup):
+    pass
 
+
+class _Command(_PlainFlags, TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         given = self.make_parser(ctx).parse_args(list(args))[2]
         for option in given:

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ._output import check_figure_path, console, print_json, require
+from ._output import AsJson, check_figure_path, console, print_json, require
 
 _TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
 _OWN = "Your own shape"
@@ -64,7 +64,7 @@ def bench(
     rounds: Annotated[
         int, typer.Option(min=1, help="How many times to time each row. Slow rows get fewer, and noisy ones more.")
     ] = 9,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
     plot: Annotated[Path | None, typer.Option(help="Draw the ratios to this .png, .svg or .pdf file.")] = None,
 ) -> None:
     """Time Headwise against PyTorch and the other libraries that are installed."""

@@ -2,11 +2,11 @@ from typing import Annotated
 
 import typer
 
-from ._output import console, print_json
+from ._output import AsJson, console, print_json
 
 
 def check(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
     hosts: Annotated[
         bool,
         typer.Option(

@@ -15,7 +15,7 @@ from .._inspect.roles import SCORES, copy_length, repeated_tokens, role_scores
 from .._inspect.table import HeadTable, for_json
 from .._io.files import FIGURE_SUFFIXES, check_writable
 from ._inspect import capture_ours
-from ._models import Network, files_of, is_gguf, is_ours, load_with_heads
+from ._models import AnyModel, Network, files_of, is_gguf, is_ours, load_with_heads
 from ._output import console, print_json, progress_bar, require
 
 _TOP_HEADS = 8
@@ -98,12 +98,7 @@ def _score_ours(path: str, network: str, length: int | None, samples: int, seed:
 
 
 def heads(
-    model: Annotated[
-        str,
-        typer.Argument(
-            help="A transformers model's name or folder, a GGUF file, a .neural file, or a model trained from one."
-        ),
-    ],
+    model: AnyModel,
     length: Annotated[
         int | None,
         typer.Option(

@@ -12,7 +12,19 @@ from .._io.files import check_unnamed, check_writable
 from .._io.text import read_text
 from .._models.data import Reader
 from .._models.model import Model, checked_text
-from ._models import Columns, Encoding, Network, Seed, Sheet, files_of, is_gguf, is_ours, load_with_heads, split_columns
+from ._models import (
+    AnyModel,
+    Columns,
+    Encoding,
+    Network,
+    Seed,
+    Sheet,
+    files_of,
+    is_gguf,
+    is_ours,
+    load_with_heads,
+    split_columns,
+)
 from ._output import Force, print_json, progress_bar, require
 
 
@@ -48,12 +60,7 @@ def _rollout(captured: Capture, position: int | None, sample: int) -> Any:
 
 
 def inspect(
-    model: Annotated[
-        str,
-        typer.Argument(
-            help="A transformers model's name or folder, a GGUF file, a .neural file, or a model trained from one."
-        ),
-    ],
+    model: AnyModel,
     text: Annotated[
         list[str] | None,
         typer.Option(

@@ -12,6 +12,12 @@ from .._models.model import Model
 ModelPath = Annotated[
     Path, typer.Argument(metavar="MODEL", help="A model that `headwise train` saved, or a .neural file.")
 ]
+AnyModel = Annotated[
+    str,
+    typer.Argument(
+        help="A transformers model's name or folder, a GGUF file, a .neural file, or a model trained from one."
+    ),
+]
 Network = Annotated[
     str, typer.Option(help="The name of the network to use, if the .neural file defines several.", show_default=False)
 ]

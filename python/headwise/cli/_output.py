@@ -25,6 +25,7 @@ Force = Annotated[
         "--force", help="Overwrite files that the command names by itself, even if you wrote or changed them."
     ),
 ]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def console(stderr: bool = False) -> Console:

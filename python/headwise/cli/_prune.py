@@ -10,7 +10,6 @@ from rich import box
 from rich.table import Column, Table
 
 from .._inspect.records import attention_nodes
-from .._models.data import Reader
 from .._models.model import Model, check_model_path
 from ._models import Columns, Encoding, Label, Network, Sheet, is_gguf, is_ours, split_columns
 from ._output import Force, console, progress_bar, require, unwinding_on_termination
@@ -57,8 +56,7 @@ def prune(
             raise ValueError("--rows is for a transformers model; a model of ours is ranked on all its data")
         check_model_path(output, [data, Path(model)])
         ours = Model.load(model, network=network, seed=seed)
-        reader = Reader(ours._core, False, None, split_columns(columns), label, sheet, encoding)
-        _prune_ours(ours, reader.open(data).scored(), keep, output)
+        _prune_ours(ours, ours._labelled(data, None, split_columns(columns), label, sheet, encoding), keep, output)
         return
     if network:
         raise ValueError(f"--network is for a .neural file, which {model} is not")
@@ -84,7 +82,7 @@ def _note_groups(kept: int, keep: int) -> None:
 def _prune_pretrained(name: str, choice: "DataChoice", keep: int, output: Path, force: bool) -> None:
     from .._diagnostics.prune_trial import curve, folder, samples
     from .._inspect.pretrained import Pretrained
-    from .._io.plots import save_figure
+    from .._io.plots import SHARES
     from ..transformers._prune.layout import attention_layers
     from ..transformers._prune.ranking import has_labels, prunable_copy
 
@@ -97,7 +95,7 @@ def _prune_pretrained(name: str, choice: "DataChoice", keep: int, output: Path, 
         with progress_bar("ranking heads") as advance:
             points = curve.prune_and_measure(loaded.model, smaller, batches, keep, advance)
         files.write_model(smaller)
-        save_figure(curve.figure_of(points, name), files.draft / folder.FIGURE)
+        curve.plot_points(points, name, files.draft / folder.FIGURE)
 
     for index, layer in enumerate(attention_layers(smaller)):
         heads = [head for group in layer.kept for head in layer.heads(group)]
@@ -106,7 +104,7 @@ def _prune_pretrained(name: str, choice: "DataChoice", keep: int, output: Path, 
     titles = ("Heads", "Parameters", *points[0].quality, "Speed")
     table = Table(*(Column(title, justify="right") for title in titles), box=box.SIMPLE_HEAD)
     for point in points:
-        quality = (format(x, ".2%" if measure in curve.SHARES else ".4f") for measure, x in point.quality.items())
+        quality = (format(x, ".2%" if measure in SHARES else ".4f") for measure, x in point.quality.items())
         table.add_row(str(point.heads), f"{point.parameters:,}", *quality, f"{point.speed:.2f}×")
     console().print(table)
     ranked, scored = (sum(len(batch[smaller.main_input_name]) for batch in half) for half in batches)

@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from .. import _core
 from .._models.model import Model
 from ._models import Network
-from ._output import console, print_json
+from ._output import AsJson, console, print_json
 
 
 def _shape(sizes: list[Any]) -> str:
@@ -46,7 +46,7 @@ def _print_tables(report: dict[str, Any]) -> None:
 def summary(
     file: Annotated[Path, typer.Argument(help="A .neural file, which describes a network, or a saved model.")],
     network: Network = "",
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Check a .neural file, and print the network's layers, shapes and parameters, and the data that it needs."""
     with file.open("rb") as stream:

@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -260,7 +260,7 @@ def LAYER() -> bool:
     layer.load_state_dict({"in_proj_weight": one.repeat(3, 1), "out_proj.weight": one}, assign=True)
     # The padding hides the last key, and the mask what else a causal one would.
     padding = torch.tensor([False, False, True])
-    output, weights = layer.forward(x[:2], x, x, padding, attn_mask=scores.isinf() & ~padding)
+    output, weights = cast(Any, layer).forward(x[:2], x, x, padding, attn_mask=scores.isinf() & ~padding)
     has_known_settings = set(inspect.signature(nn.MultiheadAttention).parameters) <= set(known.split())
     return has_known_settings and _is_close(weights, scores.softmax(-1)) and _is_close(output, weights @ x)
 

@@ -9,14 +9,11 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from ..._engine.attention import attention, varlen_attention
+from .shapes import spelled
 from .workload import OURS, Settings, Workload
 
 _HEADS, _KEY_HEADS, _SIZE = 32, 8, 128
 _PAGE_LENGTH = 16
-
-
-def _shape(queries: int, keys: int) -> str:
-    return f"1,{_HEADS}/{_KEY_HEADS},{keys if queries == keys else f'{queries}x{keys}'},{_SIZE}"
 
 
 def _paged(name: str, queries: int, keys: int, dtype: torch.dtype) -> Workload:
@@ -35,7 +32,9 @@ def _paged(name: str, queries: int, keys: int, dtype: torch.dtype) -> Workload:
         "Own, head by head": lambda: attention(*by_heads, causal=True, offset=keys - queries).transpose(0, 1)
     }
     name = f"{name}, pages of {_PAGE_LENGTH}, {str(dtype).removeprefix('torch.')}"
-    return Workload(name, _shape(queries, keys), contenders, asides=asides, tolerance=1e-2)
+    return Workload(
+        name, spelled(1, _HEADS, _KEY_HEADS, queries, keys, _SIZE), contenders, asides=asides, tolerance=1e-2
+    )
 
 
 def _ragged(sequences: int, most_keys: int) -> Workload:
@@ -56,7 +55,7 @@ def _ragged(sequences: int, most_keys: int) -> Workload:
     asides: dict[str, Callable[[], Any]] = {
         "PyTorch, heads folded": partial(stock, q.view(sequences, _KEY_HEADS, -1, _SIZE))
     }
-    shape = f"{sequences},{_HEADS}/{_KEY_HEADS},1x{most_keys},{_SIZE}"
+    shape = spelled(sequences, _HEADS, _KEY_HEADS, 1, most_keys, _SIZE)
     return Workload("Ragged decode", shape, contenders, asides=asides, bytes_read=k.nbytes + v.nbytes)
 
 

@@ -1,7 +1,6 @@
 """Peak memory of a training step's attention, each contender in a process of its own."""
 
 import multiprocessing
-import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -9,28 +8,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..compare.runner import megabytes_of
 from .attention import contenders
 from .shapes import Shape, named
 from .workload import OURS, Row, Settings
 
-_STATUS = Path("/proc/self/status")
 _STEP = replace(named("Training", "1,8,4096,64"), backward=True)
-
-
-def is_measurable() -> bool:
-    return _STATUS.exists()
-
-
-def _mib(field: str) -> float:
-    return int(re.findall(rf"{field}:\s*(\d+)", _STATUS.read_text())[0]) / 1024
 
 
 def peak_and_result(step: Callable[[], Any]) -> tuple[float, Any]:
     """The MiB that `step` adds to the process at its peak."""
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = _mib("VmRSS")
+    before = megabytes_of("self", "VmRSS")
     result = step()
-    return _mib("VmHWM") - before, result
+    return (megabytes_of("self") - before) * 1e6 / 2**20, result
 
 
 def memory_row(name: str, shape: str, measure: Callable[[str], float], settings: Settings) -> Row:

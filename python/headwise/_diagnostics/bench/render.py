@@ -4,10 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from matplotlib.figure import Figure
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from ..._io.plots import COLOURS, plot_curves, save_figure
 from .workload import OURS, Row
 
 
@@ -96,30 +98,14 @@ def hardware(report: dict[str, Any]) -> str:
 
 
 def _plot_rates(rows: list[Row], title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    from ..._io.plots import COLOURS, save_figure
-
-    names = dict.fromkeys(row["name"] for row in rows)
-    figure = Figure(figsize=(9, 6), layout="constrained")
-    figure.suptitle(title, fontsize=10)
-    for axes, name in zip(figure.subplots(2, 2).flat, names, strict=False):
-        own = [row for row in rows if row["name"] == name]
-        for contender, colour in zip((OURS, "-fa on", "-fa off"), COLOURS, strict=False):
-            if contender in own[0]["seconds"]:
-                rates = [row["tokens_per_second"][contender] for row in own]
-                axes.plot([row["depth"] for row in own], rates, marker="o", color=colour, label=contender)
-        axes.set(title=name, xlabel="tokens in the cache", ylabel="tokens a second", ylim=(0, None))
-        axes.grid(alpha=0.3)
-        axes.legend()
-    save_figure(figure, path)
+    panels: dict[str, dict[str, dict[int, float]]] = {}
+    for row in rows:
+        for contender, rate in row["tokens_per_second"].items():
+            panels.setdefault(f"{row['name']}: tokens a second", {}).setdefault(contender, {})[row["depth"]] = rate
+    plot_curves(title, "tokens in the cache", panels, path)
 
 
 def write_plot(report: dict[str, Any], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    from ..._io.plots import COLOURS, save_figure
-
     if list(report["tables"]) == ["llama"]:
         _plot_rates(report["tables"]["llama"]["rows"], hardware(report), path)
         return

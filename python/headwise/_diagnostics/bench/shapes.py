@@ -6,6 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 
+def spelled(batch: int, heads: int, kv_heads: int, queries: int | str, keys: int | str, size: int) -> str:
+    """As `--shape` takes it."""
+    lengths = keys if queries == keys else f"{queries}x{keys}"
+    return f"{batch},{heads}{'' if heads == kv_heads else f'/{kv_heads}'},{lengths},{size}"
+
+
 @dataclass(frozen=True)
 class Shape:
     name: str
@@ -32,9 +38,7 @@ class Shape:
     device: str = "cpu"
 
     def __str__(self) -> str:
-        heads = f"{self.heads}" if self.heads == self.kv_heads else f"{self.heads}/{self.kv_heads}"
-        length = f"{self.keys}" if self.queries == self.keys else f"{self.queries}x{self.keys}"
-        return f"{self.batch},{heads},{length},{self.size}"
+        return spelled(self.batch, self.heads, self.kv_heads, self.queries, self.keys, self.size)
 
     @property
     def needs_torch(self) -> bool:

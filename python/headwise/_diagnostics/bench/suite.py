@@ -1,6 +1,7 @@
 """Runs the chosen tables, and gathers the report."""
 
 import statistics
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from importlib import metadata
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..._engine.runtime import get_num_threads, set_num_threads
 from ..machine import describe_machine
-from . import memory, shapes
+from . import shapes
 from .ggml_peer import use_library
 from .workload import DisagreementError, Row, Settings, Workload, deferred, is_installed, limits, measure
 
@@ -52,7 +53,7 @@ def _reason_to_skip(name: str, table: Table, settings: Settings) -> str | None:
         return "needs PyTorch"
     if not is_installed(*table.packages):
         return f"needs {table.packages[-1]}"
-    return "needs Linux" if name.endswith("memory") and not memory.is_measurable() else None
+    return "needs Linux" if name.endswith("memory") and sys.platform != "linux" else None
 
 
 def _rows(table: Table, settings: Settings) -> Iterator[Row]:

@@ -23,7 +23,7 @@ import numpy as np
 from ..._engine.fallback import report_fallback
 from ..._engine.runtime import get_num_threads
 from .comparison import Announce, compare
-from .runner import Job, Outcome, RunError, Runner, peak_megabytes_of
+from .runner import Job, Outcome, RunError, Runner, megabytes_of
 from .texts import NEW_TOKENS, Texts
 from .verdict import Verdict
 
@@ -86,7 +86,7 @@ class _Server:
         return Outcome(
             [probabilities],
             reading + writing,
-            peak_megabytes_of(self._process.pid),
+            megabytes_of(self._process.pid),
             _stages(len(tokens), reading, writing),
             is_served=_SERVED in log,
             fallbacks=_fallbacks_in(log),

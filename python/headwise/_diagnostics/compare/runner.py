@@ -64,14 +64,14 @@ def measure(job: Job, *inputs: Any) -> Outcome:
     return Outcome(job.comparable(results), statistics.median(burst), None, job.stages, is_served, job.is_unpadded)
 
 
-def peak_megabytes_of(process: int | str) -> float:
-    """On Linux."""
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[0]) * 1024 / 1e6
+def megabytes_of(process: int | str, field: str = "VmHWM") -> float:
+    """On Linux. By default, the peak of its resident memory."""
+    return int(re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[0]) * 1024 / 1e6
 
 
 def _own_peak_megabytes() -> float:
     if sys.platform == "linux":  # There getrusage counts the parent too.
-        return peak_megabytes_of("self")
+        return megabytes_of("self")
     if sys.platform == "win32":
         counters = (ctypes.c_size_t * 9)()  # PROCESS_MEMORY_COUNTERS, whose second word is the peak.
         ctypes.windll.kernel32.K32GetProcessMemoryInfo(ctypes.c_void_p(-1), counters, ctypes.sizeof(counters))

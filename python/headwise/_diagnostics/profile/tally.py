@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from ..._engine.options import ARRAYS, TABLE, Options, arrays_of
+from ..bench.shapes import spelled
 from .report import MOST_SHAPES, Profile, Shape
 
 if TYPE_CHECKING:  # A program on ONNX Runtime may have no PyTorch.
@@ -26,26 +27,18 @@ _PLAIN = ("seed", "offset", "offsets", "scale", "key_starts")
 _NAMES = {"query_starts": "ragged", "block_table": "paged", "key_kind": "quantized", "value_kind": "quantized"}
 
 
-def _lengths(queries: int, keys: int) -> str:
-    return str(queries) if queries == keys else f"{queries}x{keys}"
-
-
-def _shape(batch: int, heads: int, key_heads: int, lengths: str, size: int) -> str:
-    return f"{batch},{heads}{'' if heads == key_heads else f'/{key_heads}'},{lengths},{size}"
-
-
 def _labels(q: Tensor, k: Tensor, v: Tensor | None, options: Options) -> tuple[str, str]:
+    lengths: list[Any]
     if options.query_starts is None:
         heads, key_heads = (x.shape[-3] if x.dim() > 2 else 1 for x in (q, k))
-        lengths = _lengths(q.shape[-2], k.shape[-2])
-        batch = math.prod(q.shape[:-3])
+        batch, lengths = math.prod(q.shape[:-3]), [q.shape[-2], k.shape[-2]]
     else:
         heads, key_heads = q.shape[-2], k.shape[-2]
-        batch, lengths = len(options.query_starts) - 1, f"{len(q)} in all"
+        batch, lengths = len(options.query_starts) - 1, [f"{len(q)} in all"] * 2
     given = [name for name, x in options._asdict().items() if (x is not None if name in ARRAYS else _is_set(x))]
     words = [_NAMES.get(name, TABLE[name].keyword) for name in given if name not in _PLAIN]
     words = [str(q.dtype).removeprefix("torch."), *words, *(["weights"] if v is None else [])]
-    return _shape(batch, heads, key_heads, lengths, q.shape[-1]), ", ".join(dict.fromkeys(words))
+    return spelled(batch, heads, key_heads, lengths[0], lengths[1], q.shape[-1]), ", ".join(dict.fromkeys(words))
 
 
 def _is_set(value: Any) -> bool:
@@ -84,7 +77,7 @@ class Tally:
     def note_session_call(self, call: Any) -> None:
         skipped = call.batch * call.keys - call.tokens
         kind = "ONNX Runtime, unpadded" if skipped else "ONNX Runtime"
-        labels = _shape(call.batch, call.heads, call.key_heads, _lengths(call.queries, call.keys), call.size), kind
+        labels = spelled(call.batch, call.heads, call.key_heads, call.queries, call.keys, call.size), kind
         shape = self._shapes.setdefault(labels, Shape(*labels))
         shape.calls, shape.seconds = shape.calls + 1, shape.seconds + call.seconds
         self._keys += call.tokens + skipped

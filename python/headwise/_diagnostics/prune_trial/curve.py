@@ -4,22 +4,18 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 from torch.nn import functional
 
-from ..._io.plots import COLOURS
+from ..._io.plots import plot_curves
 from ...transformers._prune.layout import count_heads
 from ...transformers._prune.ranking import Batch, has_labels, is_for, outputs_of, prune_in_rounds
 from ..bench.timing import median_seconds
 from .samples import Samples
-
-#: The measures that are shares of 1.
-SHARES = ("Accuracy", "Agreement")
 
 
 class Point(NamedTuple):
@@ -91,15 +87,7 @@ def prune_and_measure(
     return points
 
 
-def figure_of(points: list[Point], title: str) -> Figure:
-    figure, measure = Figure(figsize=(9, 3.4), layout="constrained"), [*points[0].quality][-1]
-    figure.suptitle(title, parse_math=False)
-    curves = {measure: [x.quality[measure] for x in points], "Speed-up": [x.speed for x in points]}
-    for axes, (name, values), colour in zip(figure.subplots(1, 2), curves.items(), COLOURS, strict=False):
-        axes.plot([x.heads for x in points], values, marker="o", color=colour)
-        axes.set(xlabel="heads kept", ylabel=name.lower())
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        if name in SHARES:
-            axes.yaxis.set_major_formatter(PercentFormatter(1))
-        axes.grid(alpha=0.3)
-    return figure
+def plot_points(points: list[Point], title: str, path: Path) -> None:
+    measure = [*points[0].quality][-1]
+    quality, speed = {x.heads: x.quality[measure] for x in points}, {x.heads: x.speed for x in points}
+    plot_curves(title, "heads kept", {measure: {"": quality}, "Speed-up": {"": speed}}, path)
