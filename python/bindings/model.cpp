@@ -21,6 +21,7 @@ namespace {
 using namespace nb::literals;
 using runtime::Labels;
 using runtime::State;
+using store::Json;
 using Texts = std::vector<std::string>;
 using Path = std::filesystem::path;
 
@@ -36,20 +37,19 @@ std::vector<std::vector<Index>> text_lengths(const State& state) {
 }
 
 /// Everything but the graph and the weights.
-std::string describe(const State& state, const Context& /*context*/) {
+Json describe(const State& state, const Context& /*context*/) {
   constexpr std::array tasks{"none", "whole", "each_token", "causal", "encoder_decoder"};
-  return store::Json(store::Json::Object{{"source", state.source},
-                                         {"messages", state.messages},
-                                         {"seed", std::to_string(state.seed)},
-                                         {"steps", state.moments.steps},
-                                         {"history", to_json(state.history)},
-                                         {"unfinished", has_unfinished_run(state)},
-                                         {"text_task", tasks.at(static_cast<std::size_t>(text_task(state)))},
-                                         {"gives_logits", gives_logits(state)},
-                                         {"generates", generates(state)},
-                                         {"restored_epoch", restored_epoch(state)},
-                                         {"text_lengths", text_lengths(state)}})
-      .dump();
+  return Json::Object{{"source", state.source},
+                      {"messages", state.messages},
+                      {"seed", std::to_string(state.seed)},
+                      {"steps", state.moments.steps},
+                      {"history", to_json(state.history)},
+                      {"unfinished", has_unfinished_run(state)},
+                      {"text_task", tasks.at(static_cast<std::size_t>(text_task(state)))},
+                      {"gives_logits", gives_logits(state)},
+                      {"generates", generates(state)},
+                      {"restored_epoch", restored_epoch(state)},
+                      {"text_lengths", text_lengths(state)}};
 }
 
 void train(BoundModel& self, const nb::dict& arrays, const std::string& name, const std::optional<nb::dict>& validation,
@@ -62,10 +62,10 @@ void train(BoundModel& self, const nb::dict& arrays, const std::string& name, co
   if (const auto report = with_gil<Index, Index, Index, Index, double>(on_step)) {
     options.on_step = [report](const Step& step) { report(step.epoch, step.epochs, step.step, step.steps, step.loss); };
   }
-  if (const auto report = with_gil<const std::string&>(on_epoch)) {
-    options.on_epoch = [report](const Epoch& epoch) { report(runtime::to_json(epoch).dump()); };
+  if (const auto report = with_gil<const Json&>(on_epoch)) {
+    options.on_epoch = [report](const Epoch& epoch) { report(runtime::to_json(epoch)); };
   }
-  self.use([&](State& state, const Context& context) { runtime::train(state, data, options, context); });
+  self.use(runtime::train, data, options);
 }
 
 nb::object predict(BoundModel& self, const nb::dict& arrays, nb::handle progress) {
@@ -133,19 +133,14 @@ void bind_text(nb::class_<BoundModel>& type) {
       .def("case_folding", [](BoundModel& self) { return self.use(case_folding); })
       .def("language",
            [](BoundModel& self) {
-             return self.use([](const State& state, const Context&) { return to_json(state.language).dump(); });
+             return self.use([](const State& state, const Context&) { return to_json(state.language); });
            })
       .def("set_language",
            [](BoundModel& self, const std::string& json) {
-             self.use([&](State& state, const Context&) {
-               state.language = read_language(store::Json::parse(json), state);
-             });
+             self.use([&](State& state, const Context&) { state.language = read_language(Json::parse(json), state); });
            })
       .def("predict_text",
-           [](BoundModel& self, const std::string& text) {
-             return to_numpy(self.use(
-                 [&](const State& state, const Context& context) { return predict_text(state, text, context); }));
-           })
+           [](BoundModel& self, const std::string& text) { return to_numpy(self.use(runtime::predict_text, text)); })
       .def(
           "generate",
           [](BoundModel& self, const std::string& text, Index max_tokens, double temperature, std::uint64_t seed,
@@ -210,12 +205,9 @@ void bind_model(nb::module_& module) {
           [](const Path& path, const std::string& network, std::uint64_t seed) {
             return made([&](const Context& context) { return runtime::load_model(path, {network, seed}, context); });
           })
-      .def("save",
-           [](BoundModel& self, const Path& path) {
-             self.use([&](const State& state, const Context& context) { save_model(state, path, context); });
-           })
-      .def("graph", [](const BoundModel& self) { return runtime::to_json(self.graph(), /*with_blocks=*/true).dump(); })
-      .def("summary", [](const BoundModel& self) { return summarize(self.graph()); })
+      .def("save", [](BoundModel& self, const Path& path) { self.use(runtime::save_model, path); })
+      .def("graph", [](const BoundModel& self) { return runtime::to_json(self.graph(), /*with_blocks=*/true); })
+      .def("summary", [](const BoundModel& self) { return Json(summarize(self.graph())); })
       .def("set_threads", &BoundModel::set_threads)
       .def("describe", [](BoundModel& self) { return self.use(describe); })
       .def("set_seed", [](BoundModel& self,
@@ -232,8 +224,7 @@ void bind_model(nb::module_& module) {
       .def("set_weights",
            [](BoundModel& self, const nb::dict& arrays) {
              Arguments arguments;
-             const Data weights = to_data(arrays, arguments).arrays;
-             self.use([&](State& state, const Context& context) { write_weights(state, weights, context); });
+             self.use(runtime::write_weights, to_data(arrays, arguments).arrays);
            })
       .def("train", train, "data"_a, "name"_a, "validation"_a.none(), "epochs"_a.none(), "resume"_a,
            "checkpoint"_a.none(), "shuffle"_a, "on_step"_a.none(), "on_epoch"_a.none())

@@ -2,8 +2,19 @@
 
 #include "arguments.h"
 #include "models/runtime/samples.h"
+#include "models/store/json.h"
 #include "threads.h"
 #include "turns.h"
+
+/// A result in JSON reaches Python as dictionaries and lists.
+template <>
+struct nb::detail::type_caster<headwise::store::Json> {
+  static constexpr auto Name = const_name("object");  // NOLINT(readability-identifier-naming): nanobind's name
+
+  static handle from_cpp(const headwise::store::Json& json, rv_policy /*policy*/, cleanup_list* /*cleanup*/) {
+    return module_::import_("json").attr("loads")(json.dump().c_str()).release();
+  }
+};
 
 namespace headwise::python {
 
@@ -12,14 +23,14 @@ class BoundModel {
  public:
   explicit BoundModel(runtime::State state) : state_(std::move(state)) {}
 
-  /// Calls `action(state, context)` without the GIL.
-  template <class Action>
-  auto use(const Action& action) {
+  /// Calls `action(state, given..., context)` without the GIL.
+  template <class Action, class... Given>
+  auto use(const Action& action, const Given&... given) {
     turns_.recover_from_fork();
     return run_released(false, [&](Context context) {
-      const Turns::Turn turn(turns_, !std::is_invocable_v<Action, const runtime::State&, Context>, context);
+      const Turns::Turn turn(turns_, !std::is_invocable_v<Action, const runtime::State&, Given..., Context>, context);
       if (threads_ > 0) context.threads = threads_;
-      return action(state_, context);
+      return action(state_, given..., context);
     });
   }
 
@@ -50,6 +61,6 @@ template <class... Parameters>
 
 void bind_heads(nb::class_<BoundModel>& type);
 
-[[nodiscard]] nb::dict summarize(const language::Graph& graph);
+[[nodiscard]] store::Json::Object summarize(const language::Graph& graph);
 
 }  // namespace headwise::python

@@ -1,7 +1,6 @@
 """Networks and data for the tests of headwise.Model."""
 
 import importlib.util
-import json
 import re
 from pathlib import Path
 
@@ -63,7 +62,7 @@ def without_dropout(source):
 
 
 def graph_of(model):
-    return json.loads(model._core.graph())
+    return model._core.graph()
 
 
 def random_data(model, samples, seed=0, length=12):

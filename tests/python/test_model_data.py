@@ -1,7 +1,6 @@
 """Reading users' data files."""
 
 import io
-import json
 import unicodedata
 import zipfile
 
@@ -186,7 +185,7 @@ def test_numpy_files(read):
 def test_words_in_other_scripts(read):
     model = headwise.Model(FREE_CLASSIFIER)
     read(model, "text,label\nDon’t ÉTÉ Привет 你好😀 (x_1),a\n")
-    tokens = json.loads(model._core.language())["source"]["tokens"][2:]
+    tokens = model._core.language()["source"]["tokens"][2:]
     assert sorted(tokens) == sorted(["don't", "été", "привет", "你", "好", "😀", "(", "x_1", ")"])
 
 
@@ -196,5 +195,5 @@ def test_letter_case_agrees_with_pythons_tables(read):
     letters = [letter for letter in letters if letter != "İ" and unicodedata.is_normalized("NFC", letter)]
     model = headwise.Model(FREE_CLASSIFIER.replace("30", "2000"))
     ids = read(model, f"text,label\n{''.join(letters)},a\n", tokens="characters")["x"][0]
-    tokens = json.loads(model._core.language())["source"]["tokens"]
+    tokens = model._core.language()["source"]["tokens"]
     assert "".join(tokens[each] for each in ids) == "".join(letters).casefold()

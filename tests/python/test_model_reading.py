@@ -1,7 +1,6 @@
 """Nothing in a user's file is read by a guess, and every row gets a row of predictions."""
 
 import csv
-import json
 import zipfile
 from pathlib import Path
 
@@ -34,7 +33,7 @@ def write(name, text, encoding="utf-8"):
 
 
 def tokens(model):
-    return set(json.loads(model._core.language())["source"]["tokens"][2:])
+    return set(model._core.language()["source"]["tokens"][2:])
 
 
 @pytest.mark.parametrize(

@@ -147,7 +147,7 @@ def test_bad_records_are_named(data, message):
 def test_a_tagger_reads_words_and_tags_as_people_save_them(name, content):
     model = headwise.Model(TAGGER)
     arrays = Reader(model._core, True).read(write(name, content))
-    tokens = json.loads(model._core.language())["source"]["tokens"]
+    tokens = model._core.language()["source"]["tokens"]
     pieces = [WORDS[0][:4], WORDS[0][4:], WORDS[1]]
     assert [[tokens[each] for each in row if each] for row in arrays["x"].tolist()] == pieces
     assert arrays["y"].tolist() == [[1, 2, 2, 0], [2, 2, 0, 0], [2, 1, 0, 0]]

@@ -52,7 +52,7 @@ def ids_of(model, texts, targets=(), learn=False, unit=None):
 
 
 def with_old_case(model):
-    language = json.loads(model._core.language())
+    language = model._core.language()
     del language["source"]["case"]
     model._core.set_language(json.dumps(language))
 

@@ -1,6 +1,5 @@
 """What one attention layer was given. Maps and statistics are computed from it when they are wanted."""
 
-import json
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -237,7 +236,7 @@ def attention_nodes(model: _core.Model) -> dict[int, dict[str, Any]]:
 
     Each gets a `title`: its layer's name in the summary and, if that has several, which of them it is.
     """
-    nodes = {index: node for index, node in enumerate(json.loads(model.graph())["nodes"]) if node["op"] == "attention"}
+    nodes = {index: node for index, node in enumerate(model.graph()["nodes"]) if node["op"] == "attention"}
     stacks = {node["layer"] for node in nodes.values() if node["block"]}
     decoders = {node["layer"] for node in nodes.values() if node["block"] is not None and len(node["inputs"]) > 1}
     for node in nodes.values():
@@ -254,7 +253,7 @@ class ModelRun:
 
     def __init__(self, model: _core.Model, given: str | dict[str, Any]) -> None:
         self.model, self._given = model, given
-        self._nodes, self._language = json.loads(model.graph())["nodes"], json.loads(model.language())
+        self._nodes, self._language = model.graph()["nodes"], model.language()
 
     @cached_property
     def sample_count(self) -> int:

@@ -1,6 +1,5 @@
 """Finds the run to resume, and keeps another run from replacing it."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -16,33 +15,33 @@ def is_saved_model(path: Path) -> bool:
 
 def design(model: _core.Model) -> Any:
     """What a resumed run must share with the saved one. Its number of epochs may change."""
-    graph = json.loads(model.graph())
+    graph = model.graph()
     del graph["training"]["epochs"]
     return graph
 
 
 def changed_epochs(model: _core.Model, saved: _core.Model) -> int | None:
     """The network's number of epochs, if it has been changed since the run was saved."""
-    planned, before = (json.loads(each.graph())["training"]["epochs"] for each in (model, saved))
+    planned, before = (each.graph()["training"]["epochs"] for each in (model, saved))
     return planned if planned != before else None
 
 
 def run_begun_by(model: _core.Model, path: Path) -> _core.Model | None:
     """The run in `path`, if `model` is untrained and has its network and seed."""
-    state = json.loads(model.describe())
+    state = model.describe()
     if state["steps"] > 0 or not is_saved_model(path):
         return None
     try:
         saved = _core.Model.load(path, "", 0)
     except ValueError:
         return None
-    theirs = json.loads(saved.describe())
+    theirs = saved.describe()
     return saved if theirs["steps"] > 0 and theirs["seed"] == state["seed"] and design(saved) == design(model) else None
 
 
 def _continues(model: _core.Model, saved: _core.Model) -> bool:
     """Whether `model` has been through every epoch that `saved` has."""
-    state, other = (json.loads(each.describe()) for each in (model, saved))
+    state, other = (each.describe() for each in (model, saved))
     ours, theirs = state["history"], other["history"]
     return other["steps"] == 0 or bool(
         state["seed"] == other["seed"]
@@ -63,7 +62,7 @@ def check_no_run_is_lost(path: Path, model: _core.Model, resume: bool) -> None:
         if resume:
             raise ValueError(f"cannot resume from {path}: {error}. Choose another file, or {replace_it}") from None
         return
-    state = json.loads(saved.describe())
+    state = saved.describe()
     history = state["history"]
     run = "an unfinished run" if state["unfinished"] else "a finished run"
     holds = f"{path} holds {run}, at epoch {len(history['epochs'])} of {history['run_end']}"

@@ -89,7 +89,7 @@ class Model:
             self._core = _core.Model.load(Path(source), network or "", checked_seed(seed))
             (file,) = _paths_among(source)
             self._inputs, self._saved_as = ([], file) if is_saved_model(file) else ([file], None)
-        for message in self._state()["messages"]:
+        for message in self._core.describe()["messages"]:
             _log.log(
                 logging.INFO if ": note: " in message else logging.WARNING, "%s", message, extra={"is_diagnostic": True}
             )
@@ -106,9 +106,6 @@ class Model:
         """All that it was made from."""
         return [*self._inputs, self._saved_as]
 
-    def _state(self) -> dict[str, Any]:
-        return dict(json.loads(self._core.describe()))
-
     def _core_for(self, given: str | dict[str, NDArray[Any]]) -> _core.Model:
         """What runs: under `capture`, a copy that is recorded and may have heads changed."""
         observer = hooks.observer.get()
@@ -122,21 +119,21 @@ class Model:
 
     def summary(self) -> dict[str, Any]:
         """What `headwise summary --json` prints."""
-        return self._core.summary() | {"messages": self._state()["messages"]}
+        return self._core.summary() | {"messages": self._core.describe()["messages"]}
 
     @property
     def source(self) -> str:
-        return str(self._state()["source"])
+        return str(self._core.describe()["source"])
 
     @property
     def classes(self) -> list[str]:
         """The classes' names, if it was trained on labels that have any."""
-        return list(json.loads(self._core.language())["classes"])
+        return list(self._core.language()["classes"])
 
     @property
     def history(self) -> list[dict[str, Any]]:
         """For each epoch so far: `loss`, `accuracy`, `validation_loss` and `validation_accuracy`, or None."""
-        return [_epoch_of(epoch) for epoch in self._state()["history"]["epochs"]]
+        return [_epoch_of(epoch) for epoch in self._core.describe()["history"]["epochs"]]
 
     def get_weights(self) -> dict[str, NDArray[Any]]:
         """Copies of the weights, by name. A matrix is [inputs, outputs]."""
@@ -191,7 +188,7 @@ class Model:
             if not as_flag("force", force):
                 check_no_run_is_lost(path, core, bool(resume))
         self._core, self._inputs = core, inputs
-        language, steps = core.language(), self._state()["steps"]
+        language, steps = core.language(), self._core.describe()["steps"]
         try:
             reader = Reader(core, True, tokens, columns, label, sheet, encoding)
             core.train(
@@ -205,12 +202,12 @@ class Model:
                 path,
                 bool(shuffle),
                 None if on_step is None else lambda *values: on_step(Step(*values)),
-                None if on_epoch is None else lambda epoch: on_epoch(_epoch_of(json.loads(epoch))),
+                None if on_epoch is None else lambda epoch: on_epoch(_epoch_of(epoch)),
             )
         except BaseException:
             # Reading has taught it a vocabulary, classes and columns, on which no weight depends yet.
-            if self._state()["steps"] == steps:
-                core.set_language(language)
+            if self._core.describe()["steps"] == steps:
+                core.set_language(json.dumps(language))
                 self._core = before
             raise
         return self.history

@@ -114,8 +114,8 @@ def run(
         if text is not None or output.suffix.lower() not in (".npy", ".csv", ".tsv"):
             raise ValueError(f"-o is {output}; expected an .npy, .csv or .tsv file, with --data")
     model = Model.load(model_path, network=network, seed=seed)
-    if model._state()["steps"] == 0:
-        _log.info("the network is untrained, with weights drawn from the seed %s", model._state()["seed"])
+    if model._core.describe()["steps"] == 0:
+        _log.info("the network is untrained, with weights drawn from the seed %s", model._core.describe()["seed"])
     if data is None:
         _run_on_text(model, text or "", 100 if max_tokens is None else max_tokens, temperature, seed)
         return

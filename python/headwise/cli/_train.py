@@ -30,8 +30,8 @@ def _starting_model(file: Path, output: Path, network: str, seed: int | None, re
             f"{output} holds another network than {file}; resume it with {output} in the place of {file}, "
             "or leave out --resume to start afresh"
         )
-    if seed is not None and str(seed) != saved._state()["seed"]:
-        raise ValueError(f"--seed is {seed}, but the run in {output} has the seed {saved._state()['seed']}")
+    if seed is not None and str(seed) != saved._core.describe()["seed"]:
+        raise ValueError(f"--seed is {seed}, but the run in {output} has the seed {saved._core.describe()['seed']}")
     return saved, changed_epochs(model._core, saved._core)
 
 
@@ -121,7 +121,7 @@ def train(
         out.print(f"The run had finished already, after epoch {len(history)}.")
     elif last.epoch < last.epochs:
         out.print("Stopped early: the loss no longer improves.")
-    if (best := model._state()["restored_epoch"]) is not None:
+    if (best := model._core.describe()["restored_epoch"]) is not None:
         out.print(f"The model has the weights of epoch {best}, which had the lowest loss.")
 
     from .._io.plots import plot_history

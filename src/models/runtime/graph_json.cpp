@@ -143,14 +143,12 @@ Operation read_operation(std::size_t kind, const Json& json) {
 
 Json::Object node_json(const Graph& graph, const Node& node) {
   Json::Object object = std::visit([](const auto& operation) { return written(operation); }, node.operation);
-  Json::List shape;
-  for (const Index size : node.shape) shape.push_back(size == free_length ? Json() : Json(size));
   Json::List weights;
   for (const std::size_t weight : node.weights) weights.emplace_back(graph.weights[weight].name);
   object.insert({{"name", node.name},
                  {"op", operations.at(node.operation.index())},
                  {"inputs", node.inputs},
-                 {"shape", shape},
+                 {"shape", to_json(node.shape)},
                  {"weights", weights},
                  {"padding", node.padding},
                  {"layer", graph.layers[node.layer].name},
@@ -178,6 +176,12 @@ void mark_blocks(Graph& outline) {
 }
 
 }  // namespace
+
+Json to_json(const Shape& shape) {
+  Json::List sizes;
+  for (const Index size : shape) sizes.push_back(size == free_length ? Json() : Json(size));
+  return sizes;
+}
 
 Json to_json(const Graph& graph, bool with_blocks) {
   Json::List nodes;

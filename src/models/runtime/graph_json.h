@@ -14,6 +14,9 @@ inline constexpr auto loss_names = std::to_array<std::string_view>(
     {"sparse_categorical_crossentropy", "categorical_crossentropy", "binary_crossentropy", "mean_squared_error"});
 inline constexpr auto optimizer_names = std::to_array<std::string_view>({"Adam", "AdamW", "SGD"});
 
+/// A free length is null.
+[[nodiscard]] store::Json to_json(const language::Shape& shape);
+
 /// `with_blocks` is for the exporters: each node then also names its `block`, which a file does not.
 [[nodiscard]] store::Json to_json(const language::Graph& graph, bool with_blocks = false);
 

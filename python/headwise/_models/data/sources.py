@@ -46,7 +46,7 @@ class ArraySource:
 
 
 def remember(model: _core.Model, **fields: Any) -> None:
-    model.set_language(json.dumps(json.loads(model.language()) | fields))
+    model.set_language(json.dumps(model.language() | fields))
 
 
 def remember_classes(model: _core.Model, spec: DataSpec, classes: list[str]) -> None:
@@ -85,7 +85,7 @@ def encode(
     """With `in_windows`, a causal model's texts are joined and cut anew, which gives them labels."""
     arrays, truncated, count, unknown = model.encode_texts(texts, targets, training, tokens, in_windows)
     if not spec.has_vocabulary:
-        vocabulary = json.loads(model.language())["source"]
+        vocabulary = model.language()["source"]
         _log.info(
             "the vocabulary has %d ids, for %s", len(vocabulary["tokens"]), vocabulary["unit"].removeprefix("spaced_")
         )

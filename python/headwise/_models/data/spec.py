@@ -1,6 +1,5 @@
 """What a model asks of its data."""
 
-import json
 import math
 from dataclasses import dataclass
 
@@ -25,8 +24,8 @@ class ArraySpec:
 
 class DataSpec:
     def __init__(self, model: _core.Model) -> None:
-        summary, state = model.summary(), json.loads(model.describe())
-        language, nodes = json.loads(model.language()), json.loads(model.graph())["nodes"]
+        summary, state = model.summary(), model.describe()
+        language, nodes = model.language(), model.graph()["nodes"]
         *self.inputs, self.labels = (ArraySpec(row["name"], tuple(row["shape"]), row["ids"]) for row in summary["data"])
         self.network: str = summary["network"]
         self.loss: str = summary["loss"]

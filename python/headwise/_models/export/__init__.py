@@ -39,7 +39,7 @@ def export(model: _core.Model, path: Path, to: str, inputs: Sequence[Path | None
     target = _TARGETS.get(str(to).lower())
     if target is None:
         raise ValueError(f"cannot export to {to!r}; expected torch, keras or onnx")
-    main, language = _main_file(path, target), json.loads(model.language())
+    main, language = _main_file(path, target), model.language()
     weights = main.with_suffix(".weights.npz")
     described = {".vocabulary.json": language} if language["source"] or language["classes"] else {}
     described |= tokenizers(model)

@@ -1,6 +1,5 @@
 """A model's checked graph, as the exporters see it."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,7 +46,7 @@ class Node:
 
 class Graph:
     def __init__(self, model: _core.Model) -> None:
-        described, weights = json.loads(model.graph()), model.weights()
+        described, weights = model.graph(), model.weights()
         self.name: str = described["name"]
         self.batch_first: bool = described["batch_first"]
         self.nodes: list[Node] = []

@@ -1,6 +1,5 @@
 """A model's vocabularies in the format of the `tokenizers` library. The rules are those of vocabulary.cpp."""
 
-import json
 import re
 from typing import Any
 
@@ -134,7 +133,7 @@ def _tokenizer(vocabulary: Json, folding: list[tuple[str, str]], lengths: list[i
 
 def tokenizers(model: _core.Model) -> dict[str, Json]:
     """By their files' suffixes: one for each input of text."""
-    language, lengths = json.loads(model.language()), json.loads(model.describe())["text_lengths"]
+    language, lengths = model.language(), model.describe()["text_lengths"]
     if language["source"] is None:
         return {}
     found = {".tokenizer.json": _tokenizer(language["source"], model.case_folding(), lengths[0], is_target=False)}
