@@ -66,12 +66,7 @@ void replace_heads(BoundModel& self, runtime::NodeId node, Index sample, nb::han
 }
 
 nb::tuple prune(BoundModel& self, const nb::dict& arrays, Index heads, nb::handle progress) {
-  Arguments arguments;
-  const runtime::Dataset data = to_data(arrays, arguments);
-  const runtime::Progress report = with_gil<Index, Index>(progress);
-  runtime::Pruned pruned = self.use([&](const State& state, const Context& context) {
-    return runtime::prune(state, {state, data, Labels::required, context}, heads, context, report);
-  });
+  runtime::Pruned pruned = self.use_on(arrays, Labels::required, progress, runtime::prune, heads);
   return nb::make_tuple(nb::cast(new BoundModel(std::move(pruned.state)), nb::rv_policy::take_ownership), pruned.kept);
 }
 

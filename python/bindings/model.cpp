@@ -9,7 +9,6 @@
 
 #include "models/runtime/generate.h"
 #include "models/runtime/graph_json.h"
-#include "models/runtime/inference.h"
 #include "models/runtime/model_file.h"
 #include "models/runtime/text.h"
 #include "models/runtime/trainer.h"
@@ -69,21 +68,11 @@ void train(BoundModel& self, const nb::dict& arrays, const std::string& name, co
 }
 
 nb::object predict(BoundModel& self, const nb::dict& arrays, nb::handle progress) {
-  Arguments arguments;
-  const runtime::Dataset data = to_data(arrays, arguments);
-  const runtime::Progress report = with_gil<Index, Index>(progress);
-  return to_numpy(self.use([&](const State& state, const Context& context) {
-    return runtime::predict(state, {state, data, Labels::ignored, context}, context, report);
-  }));
+  return to_numpy(self.use_on(arrays, Labels::ignored, progress, runtime::predict));
 }
 
 std::pair<double, std::optional<double>> evaluate(BoundModel& self, const nb::dict& arrays, nb::handle progress) {
-  Arguments arguments;
-  const runtime::Dataset data = to_data(arrays, arguments);
-  const runtime::Progress report = with_gil<Index, Index>(progress);
-  const Metrics metrics = self.use([&](const State& state, const Context& context) {
-    return runtime::evaluate(state, {state, data, Labels::required, context}, context, report);
-  });
+  const Metrics metrics = self.use_on(arrays, Labels::required, progress, runtime::evaluate);
   return {metrics.loss, metrics.accuracy};
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "arguments.h"
-#include "models/runtime/samples.h"
+#include "models/runtime/inference.h"
 #include "models/store/json.h"
 #include "threads.h"
 #include "turns.h"
@@ -17,6 +17,19 @@ struct nb::detail::type_caster<headwise::store::Json> {
 };
 
 namespace headwise::python {
+
+/// Each is an array, or what `encode_texts` made.
+[[nodiscard]] runtime::Dataset to_data(const nb::dict& arrays, Arguments& arguments);
+
+/// A NumPy array that owns the values.
+[[nodiscard]] nb::object to_numpy(Array array);
+
+/// A function that takes the GIL and calls `callback`, or an empty one for None.
+template <class... Parameters>
+[[nodiscard]] std::function<void(Parameters...)> with_gil(nb::handle callback) {
+  if (callback.is_none()) return {};
+  return [callback](Parameters... parameters) { run_in_python([&] { callback(parameters...); }); };
+}
 
 /// A model that any Python thread may use. Calls take turns, and a callback may call it again.
 class BoundModel {
@@ -34,6 +47,18 @@ class BoundModel {
     });
   }
 
+  /// Calls `action(state, samples, given..., context, progress)` in the same way, on the samples in `arrays`.
+  template <class Action, class... Given>
+  auto use_on(const nb::dict& arrays, runtime::Labels labels, nb::handle progress, const Action& action,
+              Given... given) {
+    Arguments arguments;
+    const runtime::Dataset data = to_data(arrays, arguments);
+    const runtime::Progress report = with_gil<Index, Index>(progress);
+    return use([&](const runtime::State& state, const Context& context) {
+      return action(state, runtime::Samples(state, data, labels, context), given..., context, report);
+    });
+  }
+
   /// For running several models at once. 0 follows the process's setting.
   void set_threads(int threads) { threads_ = threads; }
 
@@ -45,19 +70,6 @@ class BoundModel {
   Turns turns_;
   std::atomic<int> threads_ = 0;
 };
-
-/// Each is an array, or what `encode_texts` made.
-[[nodiscard]] runtime::Dataset to_data(const nb::dict& arrays, Arguments& arguments);
-
-/// A NumPy array that owns the values.
-[[nodiscard]] nb::object to_numpy(Array array);
-
-/// A function that takes the GIL and calls `callback`, or an empty one for None.
-template <class... Parameters>
-[[nodiscard]] std::function<void(Parameters...)> with_gil(nb::handle callback) {
-  if (callback.is_none()) return {};
-  return [callback](Parameters... parameters) { run_in_python([&] { callback(parameters...); }); };
-}
 
 void bind_heads(nb::class_<BoundModel>& type);
 

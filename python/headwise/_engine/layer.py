@@ -70,8 +70,7 @@ class KVCache:
         other._layer, other._layer_digest = self._layer, self._layer_digest
         return other
 
-    def __copy__(self) -> "KVCache":
-        return self.copy()
+    __copy__ = copy
 
     def __deepcopy__(self, memo: Any) -> "KVCache":
         other = self.copy()

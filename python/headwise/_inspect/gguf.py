@@ -1,12 +1,12 @@
 """Runs a GGUF model in llama.cpp for the commands, and gives its attention as a capture."""
 
-import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
+from .._io.log import log
 from ..llama_cpp._model import GgufModel, open_gguf
 from ..llama_cpp._trace import Trace
 from .capture import Capture
@@ -17,7 +17,6 @@ from .roles import copy_length, repeated_tokens, role_scores
 from .table import HeadTable
 from .tokens import labels_of_bytes
 
-_log = logging.getLogger("headwise")
 #: Gets the tokens that have run, and their total.
 Progress = Callable[[int, int], object]
 
@@ -35,7 +34,7 @@ def _records(model: GgufModel, path: Path, texts: Sequence[Sequence[int]], advan
         raise ValueError(f"no layer of {path} can be shown, since {reason}" if reason else f"{path} has no attention")
     for reason in dict.fromkeys(left_out.values()):
         layers = ", ".join(name for name in left_out if left_out[name] == reason)
-        _log.warning("a layer is left out, of the rollout too, where %s: %s", reason, layers)
+        log.warning("a layer is left out, of the rollout too, where %s: %s", reason, layers)
     records = []
     for name in names:
         samples = [trace.layers.pop(name) for trace in traces]  # So that only one layer is ever held twice.
@@ -56,7 +55,7 @@ def run_gguf(path: Path, text: str, advance: Progress) -> Capture:
         if not ids:
             raise ValueError("the text has no tokens")
         if model.most_tokens is not None and len(ids) > model.most_tokens:
-            _log.warning("the text has %d tokens, and is cut to the model's %d", len(ids), model.most_tokens)
+            log.warning("the text has %d tokens, and is cut to the model's %d", len(ids), model.most_tokens)
             after = model.marks()[1]
             ids = ids[: model.most_tokens - len(after)] + after
         records = _records(model, path, [ids], advance)

@@ -1,7 +1,6 @@
 """Loads a transformers model, by name or folder, and runs it for the commands."""
 
 import inspect
-import logging
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ import transformers
 
 from .. import transformers as _registers_headwise  # noqa: F401
 from .._engine.fallback import FallbackWarning
+from .._io.log import log
 from .capture import Capture, capture
 from .media import FRAMES_PER_SECOND, open_picture, open_sound
 from .patching import Effects, patch
@@ -20,7 +20,6 @@ from .roles import copy_length, repeated_tokens, role_scores
 from .table import HeadTable
 from .tokens import token_labels
 
-_log = logging.getLogger("headwise")
 _MOST_GENERATED = 64
 #: What a model takes, by the name of its main input.
 _KINDS = {"input_ids": "text", "pixel_values": "image", "input_features": "audio", "input_values": "audio"}
@@ -91,7 +90,7 @@ class Pretrained:
                 "the limit for attention of its own," if self.returns_maps and limit == MOST_TOKENS else "the model's"
             )
             what = "pair" if len(texts) > 1 else "text"
-            _log.warning("the %s has %d tokens, and is cut to %s %d", what, length, whose, limit)
+            log.warning("the %s has %d tokens, and is cut to %s %d", what, length, whose, limit)
             encoding = self.tokenizer(*texts, return_tensors="pt", truncation=True, max_length=limit)
         return encoding
 
@@ -106,7 +105,7 @@ class Pretrained:
         if "token_type_ids" in encoding and "token_type_ids" in inspect.signature(self.model.forward).parameters:
             inputs["token_type_ids"] = encoding.token_type_ids
         if len(texts) > 1 and self.tokenizer.num_special_tokens_to_add(pair=True) == 0:
-            _log.warning("%s has no separator for a pair, so it reads the two texts with nothing between", self.name)
+            log.warning("%s has no separator for a pair, so it reads the two texts with nothing between", self.name)
         owners = encoding.sequence_ids() if encoding.is_fast else []
         return inputs, {
             "tokens": token_labels(self.tokenizer, encoding.input_ids[0].tolist()),
@@ -127,7 +126,7 @@ class Pretrained:
         extractor = self._load(transformers.AutoFeatureExtractor)
         most = MOST_TOKENS // FRAMES_PER_SECOND if self.returns_maps else len(samples)
         if len(samples) > (limit := getattr(extractor, "chunk_length", None) or most) * rate:
-            _log.warning("the sound lasts %.1f s, and is cut to the model's %d", len(samples) / rate, limit)
+            log.warning("the sound lasts %.1f s, and is cut to the model's %d", len(samples) / rate, limit)
             samples = samples[: limit * rate]
         if len(samples) < rate / 10:
             raise ValueError(f"the sound lasts {len(samples) / rate:.3f} s; expected 0.1 or more")
@@ -208,7 +207,7 @@ def _one_token(loaded: Pretrained, option: str, text: str, follows_a_word: bool)
         pieces = token_labels(loaded.tokenizer, ids)
         raise ValueError(f"{option} must be one token of the model's, and {spelled!r} becomes {pieces}")
     if spelled != text and token_labels(loaded.tokenizer, ids) == [spelled]:
-        _log.info("%s is taken as the token %r", option, spelled)
+        log.info("%s is taken as the token %r", option, spelled)
     return int(ids[0])
 
 

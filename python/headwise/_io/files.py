@@ -6,7 +6,6 @@ a file inside a named folder, may be replaced only if Headwise wrote it and nobo
 """
 
 import errno
-import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from .. import _core
+from .log import log
 from .stamps import is_ours_and_unchanged, stamp
 
 StrPath = str | os.PathLike[str]
@@ -50,7 +50,7 @@ def check_unnamed(path: Path, *inputs: Path | None, force: bool) -> None:
 def warn_if_misnamed(path: Path, contents: str, advice: str) -> None:
     """For a file that gets the same `contents` under any name."""
     if path.suffix.lower() in _FORMAT_SUFFIXES:
-        logging.getLogger("headwise").warning("%s will hold %s, in spite of its name; %s", path, contents, advice)
+        log.warning("%s will hold %s, in spite of its name; %s", path, contents, advice)
 
 
 def _is_full(folder: Path) -> bool:

@@ -1,7 +1,6 @@
 """The rows of one sheet of an xlsx workbook."""
 
 import itertools
-import logging
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator
@@ -11,10 +10,10 @@ from typing import Any
 
 from .cells import cell_text
 from .formulas import Area, SavedValues
+from .log import log
 from .tables import Row
 from .text import normalized
 
-_log = logging.getLogger("headwise")
 #: The first is Excel's own limit.
 _MOST_ROWS, _MOST_CELLS, _MOST_UNPACKED_BYTES = 2**20, 10**8, 2**30
 _SAMPLE_ROWS = 200
@@ -67,7 +66,7 @@ def _rows(values: SavedValues, sheet: Any, most_filled: int, area: Area = _WHOLE
         if filled == most_filled:
             return
         if filled % _ROWS_BETWEEN_NOTES == 0:
-            _log.info("%d rows are read", filled)
+            log.info("%d rows are read", filled)
 
 
 def _likeness_to_a_table(values: SavedValues, sheet: Any, choice: SheetChoice) -> tuple[bool, bool, bool]:
@@ -90,12 +89,12 @@ def _choose_sheet(path: Path, book: Any, values: SavedValues, choice: SheetChoic
     best = max(likeness)
     first, *others = (sheet for sheet, own in zip(sheets, likeness, strict=True) if own == best)
     if not others or not any(best):
-        _log.info("%s: reading the sheet %s", path, first.title)
+        log.info("%s: reading the sheet %s", path, first.title)
         return first
     found = f"{path} has tables in the sheets {', '.join(sheet.title for sheet in (first, *others))}"
     if not choice.takes_first:
         raise _ExplainedError(f"{found}; name one with --sheet")
-    _log.warning("%s; the first is read, and --sheet names another", found)
+    log.warning("%s; the first is read, and --sheet names another", found)
     return first
 
 

@@ -15,10 +15,9 @@ from .. import _core
 from .._engine import hooks
 from .._engine.scalars import as_flag, as_integer, bounded_integer
 from .._io.files import StrPath, check_writable, warn_if_misnamed
+from .._io.log import log
 from .._io.text import normalized
 from .checkpoints import changed_epochs, check_no_run_is_lost, is_saved_model, run_begun_by
-
-_log = logging.getLogger("headwise")
 
 
 class Step(NamedTuple):
@@ -90,7 +89,7 @@ class Model:
             (file,) = _paths_among(source)
             self._inputs, self._saved_as = ([], file) if is_saved_model(file) else ([file], None)
         for message in self._core.describe()["messages"]:
-            _log.log(
+            log.log(
                 logging.INFO if ": note: " in message else logging.WARNING, "%s", message, extra={"is_diagnostic": True}
             )
 

@@ -4,7 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ._output import AsJson, check_figure_path, console, print_json, require
+from .._engine.scalars import check_choice
+from ._output import AsJson, announce, check_figure_path, console, print_json, require
 
 _TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
 _OWN = "Your own shape"
@@ -71,8 +72,7 @@ def bench(
     from .._diagnostics.bench import quantized, render, shapes, suite
     from .._diagnostics.bench.workload import Settings
 
-    if device not in ("cpu", "cuda"):
-        raise ValueError(f"--device is {device!r}; expected cpu or cuda")
+    check_choice("--device", device, ("cpu", "cuda"))
     known = suite.TABLES if device == "cpu" else suite.GPU_TABLES
     for name in tables or []:
         if name not in known:
@@ -110,19 +110,18 @@ def bench(
         )
         for text in shape or []
     ]
-    out, progress = console(), console(stderr=True)
+    out = console()
 
     def show(name: str, table: dict[str, Any]) -> None:
         if not as_json:
             out.print(render.as_table(name, table))
 
-    def announce(row: str) -> None:
-        progress.print(f"timing {row}", style="dim")  # A spinner's thread would disturb the timings.
-
     if device == "cuda":
         require("torch", "torch")
     chosen = tables or ([] if own else [name for name, table in known.items() if not table.extra])
-    settings = Settings(rounds, announce, own, device, threads, model, depth or (), ggml, kind or ())
+    settings = Settings(
+        rounds, lambda step: announce(f"timing {step}"), own, device, threads, model, depth or (), ggml, kind or ()
+    )
     report = suite.run_suite(chosen, settings, show)
     if as_json:
         print_json(report)

@@ -9,7 +9,7 @@ from rich import box
 from rich.table import Table
 
 from ._models import is_gguf
-from ._output import console, printable, require, unwinding_on_termination
+from ._output import announce, console, printable, require, unwinding_on_termination
 
 if TYPE_CHECKING:
     from .._diagnostics.compare.comparison import Comparison
@@ -18,10 +18,6 @@ if TYPE_CHECKING:
 
 #: Where a folder or a repository on the hub keeps its main export.
 _EXPORTS = ("onnx/model.onnx", "model.onnx")
-
-
-def announce(step: str) -> None:
-    console(stderr=True).print(printable(step), style="dim")
 
 
 def print_comparisons(comparisons: Sequence["Comparison"]) -> None:

@@ -2,8 +2,8 @@ from typing import Annotated
 
 import typer
 
-from ._compare import announce, print_comparisons
-from ._output import console, require
+from ._compare import print_comparisons
+from ._output import announce, console, require
 
 _MOST_DIFFERENCE = 1e-4
 

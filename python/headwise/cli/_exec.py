@@ -1,5 +1,4 @@
 import importlib.util
-import logging
 import re
 import runpy
 import sys
@@ -9,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from .._io.log import log
 from ._output import require
 
 
@@ -28,7 +28,7 @@ def _switch_on(unpad: bool) -> None:
 
         onnxruntime.enable(unpad)
     elif has_sessions:
-        logging.getLogger("headwise").info("ONNX Runtime is left as it is, without Headwise's extra [onnxruntime]")
+        log.info("ONNX Runtime is left as it is, without Headwise's extra [onnxruntime]")
 
 
 def execute(

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from .._io.files import check_unnamed, check_writable
-from ._compare import announce, print_comparisons
-from ._output import Force, console, printable, require, unwinding_on_termination
+from ._compare import print_comparisons
+from ._output import Force, announce, console, printable, require, unwinding_on_termination
 
 if TYPE_CHECKING:
     from ..onnxruntime._rewrite import Report

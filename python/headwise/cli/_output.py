@@ -18,6 +18,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from .._io.files import FIGURE_SUFFIXES, check_writable
+from .._io.log import log
 
 Force = Annotated[
     bool,
@@ -50,6 +51,11 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
 
 
+def announce(step: str) -> None:
+    """For steps that are timed, which a spinner's thread would disturb."""
+    console(stderr=True).print(printable(step), style="dim")
+
+
 def check_figure_path(path: Path, *inputs: Path | None) -> None:
     check_writable(path, *inputs)
     if path.suffix.lower() not in FIGURE_SUFFIXES:
@@ -75,7 +81,6 @@ class _Notes(logging.Handler):
 
 def show_notes() -> None:
     """Prints what the library logs."""
-    log = logging.getLogger("headwise")
     log.handlers, log.propagate = [_Notes()], False
     log.setLevel(logging.INFO)
 

@@ -1,4 +1,3 @@
-import logging
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -10,6 +9,7 @@ from rich import box
 from rich.table import Column, Table
 
 from .._inspect.records import attention_nodes
+from .._io.log import log
 from .._models.model import Model, check_model_path
 from ._models import Columns, Encoding, Label, Network, Sheet, is_gguf, is_ours, split_columns
 from ._output import Force, console, progress_bar, require, unwinding_on_termination
@@ -17,7 +17,6 @@ from ._output import Force, console, progress_bar, require, unwinding_on_termina
 if TYPE_CHECKING:
     from .._diagnostics.prune_trial.samples import DataChoice
 
-_log = logging.getLogger("headwise")
 _ROWS = 1024
 
 
@@ -76,7 +75,7 @@ def _print_kept(title: str, heads: Sequence[int], total: int) -> None:
 
 def _note_groups(kept: int, keep: int) -> None:
     if kept != keep:
-        _log.info("%d heads are kept, not %d, since grouped heads go by group", kept, keep)
+        log.info("%d heads are kept, not %d, since grouped heads go by group", kept, keep)
 
 
 def _prune_pretrained(name: str, choice: "DataChoice", keep: int, output: Path, force: bool) -> None:

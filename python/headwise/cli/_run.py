@@ -1,4 +1,3 @@
-import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +6,7 @@ import typer
 
 from .. import _core
 from .._io.files import check_writable
+from .._io.log import log
 from .._models.data import Reader
 from .._models.data.sources import Source
 from .._models.data.spec import DataSpec
@@ -16,8 +16,6 @@ from .._models.model import Model, checked_seed
 from .._models.predictions import classify, write_predictions, write_texts
 from ._models import DATA_FILES, Columns, Encoding, Label, ModelPath, Network, Sheet, describe_metrics, split_columns
 from ._output import printable, progress_bar
-
-_log = logging.getLogger("headwise")
 
 
 def _run_on_text(model: Model, text: str, max_tokens: int, temperature: float, seed: int) -> None:
@@ -115,7 +113,7 @@ def run(
             raise ValueError(f"-o is {output}; expected an .npy, .csv or .tsv file, with --data")
     model = Model.load(model_path, network=network, seed=seed)
     if model._core.describe()["steps"] == 0:
-        _log.info("the network is untrained, with weights drawn from the seed %s", model._core.describe()["seed"])
+        log.info("the network is untrained, with weights drawn from the seed %s", model._core.describe()["seed"])
     if data is None:
         _run_on_text(model, text or "", 100 if max_tokens is None else max_tokens, temperature, seed)
         return

@@ -1,4 +1,3 @@
-import logging
 import os
 from pathlib import Path
 from typing import Annotated, Any
@@ -6,12 +5,11 @@ from typing import Annotated, Any
 import typer
 
 from .._io.files import check_unnamed, check_writable
+from .._io.log import log
 from .._models.checkpoints import changed_epochs, design, is_saved_model
 from .._models.model import Model, Step, checked_seed
 from ._models import DATA_FILES, Columns, Encoding, Label, Network, Sheet, describe_metrics, split_columns
 from ._output import check_figure_path, console, progress_bar
-
-_log = logging.getLogger("headwise")
 
 
 def _starting_model(file: Path, output: Path, network: str, seed: int | None, resume: bool) -> tuple[Model, int | None]:
@@ -22,7 +20,7 @@ def _starting_model(file: Path, output: Path, network: str, seed: int | None, re
     if not resume:
         return model, None
     if not output.exists():
-        _log.info("there is no %s to resume, so training starts afresh", output)
+        log.info("there is no %s to resume, so training starts afresh", output)
         return model, None
     saved = Model.load(output)
     if design(saved._core) != design(model._core):

@@ -1,7 +1,6 @@
 """Compiles the ggml back end, once for each ggml and each Headwise."""
 
 import hashlib
-import logging
 import os
 import shlex
 import shutil
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from .._engine.plugins import C_LIBRARY, FOLDER
 from .._io.files import atomic_path
+from .._io.log import log
 from ._headers import Headers, cache_folder
 
 
@@ -37,7 +37,7 @@ def build_backend(headers: Headers) -> Path:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     if not compiler or shutil.which(compiler[0]) is None:
         raise RuntimeError(f"the ggml back end needs a C++20 compiler, and there is no {shlex.join(compiler)}; set CXX")
-    logging.getLogger("headwise").info("compiling the back end for ggml %s", headers.version)
+    log.info("compiling the back end for ggml %s", headers.version)
     with tempfile.TemporaryDirectory() as folder, atomic_path(backend) as temporary:
         for name, text in headers.texts.items():
             Path(folder, name).write_text(text, encoding="utf-8")

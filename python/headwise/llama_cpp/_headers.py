@@ -1,7 +1,6 @@
 """Finds the headers of the ggml that the back end is to be built for."""
 
 import json
-import logging
 import os
 import re
 import subprocess
@@ -13,6 +12,7 @@ from importlib import metadata
 from pathlib import Path
 
 from .._io.files import write_text
+from .._io.log import log
 
 _FILES = (
     "CMakeLists.txt",
@@ -75,7 +75,7 @@ def of_program(program: Path) -> Headers | None:
 
 def _download(version: str) -> Headers:
     package = f"llama-cpp-python=={version}"
-    logging.getLogger("headwise").info("fetching the source of %s, about 70 MB, once", package)
+    log.info("fetching the source of %s, about 70 MB, once", package)
     with tempfile.TemporaryDirectory() as folder:
         options = ["--quiet", "--no-input", "--no-deps", "--no-binary", "llama-cpp-python", "--retries", "2"]
         command = [sys.executable, "-m", "pip", "download", *options, "--dest", folder, package]

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import logging
 import os
 import threading
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from typing import Any
 
 from .._engine.plugins import count_calls_of
 from .._io.files import StrPath
+from .._io.log import log
 from . import _headers, _preload
 from ._build import build_backend
 
@@ -45,7 +45,7 @@ def _default_to_fused_attention() -> None:
     def initialize(self: Any, *arguments: Any, **keywords: Any) -> None:
         has_gpu_layers = keywords.get("n_gpu_layers") and llama_cpp.llama_supports_gpu_offload()
         if _undo is not None and not keywords.setdefault("flash_attn", not has_gpu_layers):
-            logging.getLogger("headwise").warning("headwise: idle: this model's flash_attn is False")
+            log.warning("headwise: idle: this model's flash_attn is False")
         stock(self, *arguments, **keywords)
 
     llama_cpp.Llama.__init__ = initialize

@@ -1,7 +1,6 @@
 """A whole model in llama.cpp, with the back end and without, at several depths of its cache."""
 
 import ctypes
-import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -14,12 +13,12 @@ import numpy as np
 
 from ..._engine.runtime import call_counts, get_num_threads
 from ...llama_cpp import disable, enable
+from ...llama_cpp._model import open_gguf
 from .workload import OURS, Row, Settings, Workload, with_every_peer
 
 DEPTHS = (128, 2048, 8192)
 _PROMPT = 512
 _CACHES = {"f16": llama_cpp.GGML_TYPE_F16, "q8_0": llama_cpp.GGML_TYPE_Q8_0}
-_ignore_log = llama_cpp.llama_log_callback(lambda *_: None)
 
 
 class _Context:
@@ -86,20 +85,13 @@ def _cache_workloads(model: Any, tokens: np.ndarray, cache: str, settings: Setti
 
 
 def llama_workloads(settings: Settings) -> Iterator[Workload]:
-    llama_cpp.llama_log_set(_ignore_log, None)
-    llama_cpp.llama_backend_init()
     with ExitStack() as stack:
         if (path := settings.model) is None:
             from .random_gguf import write_random_model
 
             path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "random.gguf")
             write_random_model(path)
-        on_cpu = llama_cpp.llama_model_default_params()
-        on_cpu.n_gpu_layers = 0
-        model = llama_cpp.llama_model_load_from_file(os.fsencode(path), on_cpu)
-        if not model:
-            raise ValueError(f"llama.cpp cannot load {path}; expected a GGUF model")
-        stack.callback(llama_cpp.llama_model_free, model)
+        model = stack.enter_context(open_gguf(path))._model
         words = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
         tokens = np.random.default_rng(0).integers(words, size=max(settings.depths or DEPTHS) + _PROMPT, dtype=np.int32)
         for cache in _CACHES:

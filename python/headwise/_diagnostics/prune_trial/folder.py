@@ -4,7 +4,6 @@ The old weights go first and the new ones come last, so a folder that a kill lea
 """
 
 import json
-import logging
 import shutil
 import sys
 from collections.abc import Iterator
@@ -19,10 +18,10 @@ from safetensors import safe_open
 
 from ..._inspect.pretrained import Pretrained
 from ..._io.files import atomic_path, check_unnamed
+from ..._io.log import log
 from ...transformers._prune.layout import attention_layers
 from ...transformers._prune.surgery import keep_groups
 
-_log = logging.getLogger("headwise")
 FIGURE = "pruning.png"
 _WEIGHTS = Path("model.safetensors")
 #: What makes a folder a `SentenceTransformer`, beside the folders that the first of them lists.
@@ -92,7 +91,7 @@ class Folder:
             with safe_open(path, "pt") as file:
                 state |= {name: file.get_tensor(name) for name in unread.intersection(file.keys())}
         if lost := sorted(unread - state.keys()):
-            _log.warning("%s does not read %s, so the folder lacks them", type(model).__name__, ", ".join(lost))
+            log.warning("%s does not read %s, so the folder lacks them", type(model).__name__, ", ".join(lost))
         model.save_pretrained(self.draft, state_dict=state, max_shard_size=sys.maxsize)
 
     def commit(self) -> None:

@@ -1,6 +1,5 @@
 """A user's table as batches for a pretrained model: half to rank its heads on, and half to score the result."""
 
-import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ import transformers
 
 from ..._inspect.media import open_picture
 from ..._inspect.pretrained import Pretrained
+from ..._io.log import log
 from ..._io.numbers import Numbers, is_number
 from ..._io.table_files import read_table
 from ..._io.tables import Row, Table, make_table, quoted
@@ -25,7 +25,6 @@ from ..._models.data.spec import ArraySpec, DataSpec
 from ..._models.data.text_lists import with_whole_texts
 from ...transformers._prune.ranking import Batch, gives_scores
 
-_log = logging.getLogger("headwise")
 #: They bound the memory of a backward pass.
 _MOST_TOKENS, _BATCH_TOKENS, _BATCH_PICTURES = 512, 1024, 4
 _IGNORED_LABEL = -100
@@ -105,7 +104,7 @@ def _with_usual_columns(loaded: Pretrained, choice: DataChoice, table: Table) ->
     if len(labels) > 1:
         raise ValueError(f"{table.path} has the columns {', '.join(labels)}; name the label's with --label")
     columns = [*inputs, *labels]
-    _log.info("%s: the columns are taken as --columns %s", table.path, ",".join(columns))
+    log.info("%s: the columns are taken as --columns %s", table.path, ",".join(columns))
     return replace(choice, columns=columns)
 
 
@@ -132,7 +131,7 @@ def _read(loaded: Pretrained, choice: DataChoice) -> dict[tuple[str, ...], Any]:
     labelled = [column for column in labelled if any(table.column(column))]
     rows = [row for row in table.rows if all(row.cells[column] for column in columns + labelled)]
     if missing := len(table.rows) - len(rows):
-        _log.info("%s: rows with an empty input or label are left out, and it has %d", table.path, missing)
+        log.info("%s: rows with an empty input or label are left out, and it has %d", table.path, missing)
     for row in rows * (loaded.takes != "text"):
         picture = choice.path.parent / row.cells[columns[0]]
         if not os.path.isfile(picture):  # noqa: PTH113 - Path.is_file raises on a long text.
@@ -152,7 +151,7 @@ def _encoded_texts(loaded: Pretrained, inputs: list[tuple[str, ...]]) -> Iterato
     encoded = tokenizer(*map(list, zip(*inputs, strict=True)), truncation=True, max_length=limit)
     lengths = list(map(len, encoded.input_ids))
     if cut := lengths.count(limit):
-        _log.info("%d texts reach %d tokens, and are cut there", cut, limit)
+        log.info("%d texts reach %d tokens, and are cut there", cut, limit)
     # A decoder's classifier finds its last token by the padding's id, so without one it takes a text at a time.
     padding = getattr(loaded.config, "pad_token_id", None)
     budget = 0 if padding is None and gives_scores(loaded.model) else _BATCH_TOKENS

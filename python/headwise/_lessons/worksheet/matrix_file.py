@@ -1,17 +1,16 @@
 """A user's matrix from CSV or xlsx: a row for each token, perhaps with a title, a header and a column of labels."""
 
-import logging
 from pathlib import Path
 
 import numpy as np
 
+from ..._io.log import log
 from ..._io.numbers import Numbers, is_number
 from ..._io.table_files import read_table
 from ..._io.tables import Row, Table, quoted
 from ..._io.workbooks import SheetChoice
 from .example import MOST_TOKENS, MOST_WIDTH, Matrix
 
-_log = logging.getLogger("headwise")
 _MOST_BYTES = 2**25
 #: Room for a title and notes around the largest matrix.
 _MOST_ROWS = 8 * MOST_TOKENS
@@ -42,10 +41,10 @@ def _strip_surroundings(table: Table) -> list[str] | None:
     # Columns may be numbered, beside the headings of the labels. pandas leaves that corner empty.
     numbered = [cell for cell in top if cell.lower() not in _LABEL_HEADINGS | _COUNT_HEADINGS]
     if end - first > 1 and top[0] not in numbered and _counts_up(numbered):
-        _log.info("%s: row %d is taken as the header", table.path, table.rows[first].number)
+        log.info("%s: row %d is taken as the header", table.path, table.rows[first].number)
         first += 1
     for row in table.rows[end:]:
-        _log.warning("%s, row %d: it has no numbers, and is not read", table.path, row.number)
+        log.warning("%s, row %d: it has no numbers, and is not read", table.path, row.number)
     above = table.rows[first - 1] if first else None
     body = table.rows[first:end]
     used = [column for column in range(len(top)) if any(row.cells[column] for row in body)]
@@ -67,11 +66,11 @@ def read_matrix(path: Path, name: str, sheet: str | None, encoding: str | None) 
         if 2 * sum(bool(cell) and not _looks_numeric(cell) for cell in cells) > len(cells)
     ]
     for index in wordy[1:]:
-        _log.warning("%s: the column that begins with %s holds words, and is not read", path, quoted(columns[index][0]))
+        log.warning("%s: the column that begins with %s holds words, and is not read", path, quoted(columns[index][0]))
     headings = list(enumerate(header or []))
     counting = [index for index, heading in headings if heading in _COUNT_HEADINGS and index not in wordy]
     for index in counting:
-        _log.info("%s: the column %s numbers the rows, and is no feature", path, quoted(headings[index][1]))
+        log.info("%s: the column %s numbers the rows, and is no feature", path, quoted(headings[index][1]))
     labelling = wordy + [index for index, heading in headings if heading in _LABEL_HEADINGS] + counting
     numeric = [index for index in range(len(columns)) if index not in labelling]
     if len(table.rows) > MOST_TOKENS or not 1 <= len(numeric) <= MOST_WIDTH:
@@ -80,9 +79,9 @@ def read_matrix(path: Path, name: str, sheet: str | None, encoding: str | None) 
             f"expected at most {MOST_TOKENS} rows of 1 to {MOST_WIDTH}"
         )
     if header is None and len(numeric) > 2 and table.rows[0].cells[0] == "0" and _counts_up(table.rows[0].cells):
-        _log.warning("%s, row %d: it is read as a token; if it is a header, remove it", path, table.rows[0].number)
+        log.warning("%s, row %d: it is read as a token; if it is a header, remove it", path, table.rows[0].number)
     if len(table.rows) > 1 and len(numeric) > 1 and _counts_up(list(columns[numeric[0]])):
-        _log.warning(
+        log.warning(
             "%s: the first column of numbers is read as a feature; if it numbers the rows, head it 'position'", path
         )
     numbers = Numbers(table, numeric)
@@ -90,6 +89,6 @@ def read_matrix(path: Path, name: str, sheet: str | None, encoding: str | None) 
     labels = list(columns[labelling[0]]) if labelling else None
     is_named_total = labels is not None and len(labels) > 1 and labels[-1].lower().startswith(("total", "sum"))
     if labels and is_named_total and np.allclose(matrix[:-1].sum(axis=0), matrix[-1]):
-        _log.warning("%s, row %d: it is the total of the others, and is not read", path, table.rows[-1].number)
+        log.warning("%s, row %d: it is the total of the others, and is not read", path, table.rows[-1].number)
         return labels[:-1], matrix[:-1]
     return labels, matrix

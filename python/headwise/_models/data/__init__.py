@@ -1,7 +1,6 @@
 """Turns users' files and arrays into the arrays that a model needs. The C++ library checks their values."""
 
 import errno
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ import numpy as np
 
 from ... import _core
 from ..._io import json_lines
+from ..._io.log import log
 from ..._io.table_files import read_table
 from ..._io.tables import Table
 from ..._io.text import check_encoding, read_text
@@ -26,8 +26,6 @@ from .spec import DataSpec
 from .tagging import TaggingSource
 from .text_lists import with_whole_texts
 from .translation import TranslationSource
-
-_log = logging.getLogger("headwise")
 
 
 def _is_matrix(y: Any) -> bool:
@@ -95,7 +93,7 @@ class Reader:
                 f"and {spec.network} needs {', '.join(spec.names[: None if self.training else -1])}"
             )
         if unused:
-            _log.warning("%s does not read the data's %s", spec.network, ", ".join(map(str, unused)))
+            log.warning("%s does not read the data's %s", spec.network, ", ".join(map(str, unused)))
         arrays = {name: numeric(name, data[key]) for name, key in keys.items()}
         return ArraySource(with_next_tokens(arrays, spec, self.training))
 
@@ -121,7 +119,7 @@ class Reader:
         if may_be_conll and (table := read_conll(path, spec, self.training, self.encoding)):
             columns = self.columns or table.usual_columns[: 1 if self.label else None]
             if not (self.columns or self.label):
-                _log.info("%s is read as CoNLL: %s", path, what_is_taken(table))
+                log.info("%s is read as CoNLL: %s", path, what_is_taken(table))
             return replace(self, columns=columns)._open_table(table, spec)
         is_table = suffix in (".csv", ".tsv", ".tab", *json_lines.SUFFIXES) or is_workbook(path)
         if spec.task == "causal" and not is_table and may_be_text:

@@ -1,9 +1,9 @@
 """Chooses a table's columns: as the user names them, as the model remembers them, or by what they look like."""
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 
+from ..._io.log import log
 from ..._io.numbers import is_number
 from ..._io.tables import Row, Table, quoted
 from . import number_columns, text_columns
@@ -11,7 +11,6 @@ from .header import LABEL_NAMES, TEXT_NAMES, WORD_NAMES, first_named, holds_numb
 from .layout import Layout
 from .spec import DataSpec
 
-_log = logging.getLogger("headwise")
 _SAMPLE_ROWS = 200
 _TARGET_NAMES = frozenset(("target", "targets", "tgt", "translation"))
 
@@ -75,7 +74,7 @@ def _say_what_was_taken(layout: Layout) -> None:
         remedy = f"Row {table.rows[0].number} is read as data; if it is a header, give its names to --columns"
     else:
         remedy = "A header can say otherwise"
-    _log.info("%s: %s. %s", table.path, "; ".join(parts), remedy)
+    log.info("%s: %s. %s", table.path, "; ".join(parts), remedy)
 
 
 def expected_names(spec: DataSpec, columns: Sequence[str], label: str | None) -> list[str]:

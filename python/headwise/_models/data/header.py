@@ -1,16 +1,14 @@
 """Finds a table's header, and drops what is not data."""
 
-import logging
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ..._io.log import log
 from ..._io.numbers import is_number
 from ..._io.tables import Row, Table
 from ..._io.text import normalized
 from .spec import DataSpec
-
-_log = logging.getLogger("headwise")
 
 TEXT_NAMES = frozenset(
     [
@@ -174,7 +172,7 @@ def _find_header(table: Table, spec: DataSpec, expected: Sequence[str]) -> tuple
         return named, True
     has_header = _looks_like_header(top[first], table.rows[first + 1 :], spec.classes)
     if has_header:
-        _log.info("%s: row %d is taken as the header", table.path, top[first].number)
+        log.info("%s: row %d is taken as the header", table.path, top[first].number)
     return first, has_header
 
 
@@ -208,7 +206,7 @@ def take_header(table: Table, spec: DataSpec, expected: Sequence[str], runs_on_t
     if runs_on_text and not has_header:
         first = _first_text(table, first)
     if first > 0:
-        _log.info("%s: the rows above row %d are taken as a title", table.path, table.rows[first].number)
+        log.info("%s: the rows above row %d are taken as a title", table.path, table.rows[first].number)
         table = table.starting_at(first)
     if not has_header:
         return table

@@ -1,13 +1,13 @@
 """Data that has been opened: arrays, or a table whose columns are chosen."""
 
 import json
-import logging
 from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from ... import _core
+from ..._io.log import log
 from ..._io.numbers import Numbers
 from ..._io.tables import Table
 from . import number_tables
@@ -15,8 +15,6 @@ from .arrays import Arrays
 from .labels import read_labels
 from .layout import Layout
 from .spec import DataSpec
-
-_log = logging.getLogger("headwise")
 
 
 class Source(Protocol):
@@ -52,9 +50,9 @@ def remember(model: _core.Model, **fields: Any) -> None:
 def remember_classes(model: _core.Model, spec: DataSpec, classes: list[str]) -> None:
     if classes and not spec.classes:
         remember(model, classes=classes)
-        _log.info("the classes are %s", ", ".join(classes[:20]) + ", …" * (len(classes) > 20))
+        log.info("the classes are %s", ", ".join(classes[:20]) + ", …" * (len(classes) > 20))
         if spec.task == "whole" and len(classes) < spec.units:
-            _log.info("the network has %d outputs, and %d would do: the others have no name", spec.units, len(classes))
+            log.info("the network has %d outputs, and %d would do: the others have no name", spec.units, len(classes))
 
 
 def with_next_tokens(arrays: Arrays, spec: DataSpec, training: bool) -> Arrays:
@@ -86,16 +84,16 @@ def encode(
     arrays, truncated, count, unknown = model.encode_texts(texts, targets, training, tokens, in_windows)
     if not spec.has_vocabulary:
         vocabulary = model.language()["source"]
-        _log.info(
+        log.info(
             "the vocabulary has %d ids, for %s", len(vocabulary["tokens"]), vocabulary["unit"].removeprefix("spaced_")
         )
     if truncated:
-        _log.warning("%d texts are longer than the network's input, and were cut", truncated)
+        log.warning("%d texts are longer than the network's input, and were cut", truncated)
     if unknown:
-        _log.info("%d of %d tokens are not in the vocabulary", unknown, count)
+        log.info("%d of %d tokens are not in the vocabulary", unknown, count)
     samples, length = arrays[spec.names[0]].shape
     if training and spec.inputs[0].size is None and spec.names[0] not in spec.masked and samples * length > 10 * count:
-        _log.warning("every text is padded to the longest, of %d tokens; mask_zero=true would skip that work", length)
+        log.warning("every text is padded to the longest, of %d tokens; mask_zero=true would skip that work", length)
     return dict(arrays)
 
 
@@ -127,7 +125,7 @@ class TableSource:
         if "y" in self._all_inputs:
             return self.inputs()
         if missing := len(layout.table.rows) - len(table.rows):
-            _log.info("%s: rows with no label are not scored, and it has %d", table.path, missing)
+            log.info("%s: rows with no label are not scored, and it has %d", table.path, missing)
         inputs = self._all_inputs if len(table.rows) == len(self._all.rows) else self._read_inputs(table)
         may_learn = self._training and not spec.is_trained
         if layout.is_text:

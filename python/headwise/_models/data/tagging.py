@@ -1,7 +1,6 @@
 """A tagger's text: a table with a sentence or a word in each row, with or without tags."""
 
 import itertools
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import _core
+from ..._io.log import log
 from ..._io.numbers import Numbers
 from ..._io.tables import Row, Table
 from .arrays import Arrays
@@ -19,7 +19,6 @@ from .sources import encode, remember_classes
 from .spec import DataSpec
 from .words import split_tags, split_words
 
-_log = logging.getLogger("headwise")
 _POSITIONS_AT_ONCE = 1 << 16
 _SENTENCE_NAMES = ("sentence_id", "sent_id", "sentence_#", "sentence_idx", "sentence_number", "sentence")
 
@@ -132,7 +131,7 @@ class TaggingSource:
         if spec.loss == "mean_squared_error":
             raise ValueError(f"{table.path} has tags, which need a cross-entropy; end {spec.network} with an Output")
         if missing := len(self._sentences) - len(sentences):
-            _log.info("%s: sentences with no tags are not scored, and it has %d", table.path, missing)
+            log.info("%s: sentences with no tags are not scored, and it has %d", table.path, missing)
         entries = list(itertools.chain.from_iterable(sentences))
         by_tags = replace(table, rows=[entry.row for entry in entries for _ in entry.tags])
         tags = [tag for entry in entries for tag in entry.tags]

@@ -1,17 +1,15 @@
 """An encoder-decoder's texts: sources, with or without their targets."""
 
-import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
 from ... import _core
+from ..._io.log import log
 from ..._io.tables import Row
 from .arrays import Arrays
 from .layout import Layout
 from .sources import encode
 from .spec import DataSpec
-
-_log = logging.getLogger("headwise")
 
 
 class Translations(NamedTuple):
@@ -53,7 +51,7 @@ class TranslationSource:
     def scored(self) -> Arrays:
         if self._is_partly_labelled:
             missing = self._targets.count("")
-            _log.info("%s: rows with no target are not scored, and it has %d", self.table.path, missing)
+            log.info("%s: rows with no target are not scored, and it has %d", self.table.path, missing)
         return self.inputs()
 
     def translate(
@@ -69,5 +67,5 @@ class TranslationSource:
             sources, self._targets, max_tokens, temperature, seed, progress
         )
         if unfinished:
-            _log.warning("%d translations reached the most tokens that they may have, and were cut", unfinished)
+            log.warning("%d translations reached the most tokens that they may have, and were cut", unfinished)
         return Translations(texts, matches, len(texts) - self._targets.count(""))

@@ -2,7 +2,6 @@
 
 import json
 import keyword
-import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 
 from ... import _core
 from ..._io.files import atomic_path, check_unnamed, check_writable
+from ..._io.log import log
 from .graph import Graph
 from .keras_source import keras_source
 from .tokenizer import tokenizers
@@ -31,7 +31,7 @@ def _main_file(path: Path, target: str) -> Path:
         if path.stem in ("torch", "keras", "tensorflow", "jax", "numpy"):
             raise ValueError(f"{path} would hide the module {path.stem} from programs beside it; choose another name")
         if not path.stem.isidentifier() or keyword.iskeyword(path.stem):
-            logging.getLogger("headwise").warning("`import` cannot load %s; choose a name such as my_model.py", path)
+            log.warning("`import` cannot load %s; choose a name such as my_model.py", path)
     return path
 
 

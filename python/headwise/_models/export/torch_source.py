@@ -1,16 +1,14 @@
 """Writes a model as PyTorch source, and its weights as that module's state_dict."""
 
-import logging
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._io.log import log
 from .graph import Graph, Node
 from .program import Block, Program, Step, call, describe_shapes, indented, with_parts
 from .torch_parts import PARTS
-
-_log = logging.getLogger("headwise")
 
 #: As a function of {}, and as a module.
 _ACTIVATIONS = {
@@ -85,7 +83,7 @@ class _Writer:
         context_width = node.keys.width if node.keys.width != node.width else None
         common = {"dropout": node["dropout"] or None, "bias": None if node["use_bias"] else False}
         if reason := _unsupported_reason(node):
-            _log.info("%s gets explicit projections, not nn.MultiheadAttention: %s", path, reason)
+            log.info("%s gets explicit projections, not nn.MultiheadAttention: %s", path, reason)
             for part in ("query", "key", "value", "output"):
                 self._store_projection(f"{path}.{part}", node, f"{part}_")
             sizes = {"width": node.width} | {name: node[name] for name in ("heads", "key_dim", "value_dim")}
