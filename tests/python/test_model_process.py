@@ -44,10 +44,10 @@ def test_ragged_texts_train_as_their_padded_ids_do(tmp_path):
 
 def test_on_epoch_does_not_read_the_whole_history(monkeypatch):
     model, seen, reads = headwise.Model(LINE), [], []
-    state = model._state
-    monkeypatch.setattr(model, "_state", lambda: reads.append(1) or state())
+    describe = type(model._core).describe
+    monkeypatch.setattr(type(model._core), "describe", lambda core: reads.append(1) or describe(core))
     assert model.train([[1, 2]], [3], epochs=300, on_epoch=seen.append) == seen
-    assert len(reads) < 5
+    assert 0 < len(reads) < 5
 
 
 @pytest.mark.parametrize("wrong", [np.ones(5), [np.nan], "no"])
