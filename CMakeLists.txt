@@ -9,6 +9,7 @@ option(HEADWISE_BUILD_PYTHON "Build the Python extension" OFF)
 option(HEADWISE_BUILD_TESTS "Build the C++ tests; needs GoogleTest" OFF)
 option(HEADWISE_BUILD_GPU_TESTS "Build the tests that need a GPU" OFF)
 option(HEADWISE_WARNINGS_AS_ERRORS "Fail on a compiler warning" OFF)
+option(HEADWISE_QUICK_BUILD "For tests: leave the code outside the engine and the kernels unoptimised" OFF)
 option(HEADWISE_UNITY_BUILD "Compile the sources of each folder as one" ON)
 set(HEADWISE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 

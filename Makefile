@@ -28,7 +28,7 @@ at_once = $(1) & $(2); status=$$?; wait $$! && exit $$status
 .PHONY: demo test test-sweep test-models test-asan test-tsan test-wide test-neon test-clang test-windows test-packages
 .PHONY: test-ggml test-llama test-onnxruntime test-onnxruntime-asan test-recipes test-cuda-build test-gpu cuda fuzz bench extension
 .PHONY: test-gpu-quick bench-gpu bench-llama speed-page wheels test-wheels test-oldest test-newest lint format clean
-.PHONY: test-all-packages test-real-model test-oldest-hosts
+.PHONY: test-slow test-all-packages test-real-model test-oldest-hosts
 .NOTPARALLEL:
 
 demo: .venv/.demo extension
@@ -41,7 +41,11 @@ test: .venv/.tools build/googletest
 	.venv/bin/cmake --preset dev -DHEADWISE_BUILD_TESTS=ON $(CMAKE_FLAGS)
 	+$(call at_once,$(MAKE) --no-print-directory .venv/.all,.venv/bin/cmake --build build/dev)
 	.venv/bin/ctest --test-dir build/dev --output-on-failure --parallel 2
-	$(call at_once,.venv/bin/pytest -q -m "not pretrained" --numprocesses 2 --dist worksteal,$(TEST_EMULATION))
+	$(call at_once,.venv/bin/pytest -q -m "not pretrained and not slow" --numprocesses 2 --dist worksteal,$(TEST_EMULATION))
+
+test-slow: export OMP_WAIT_POLICY ?= PASSIVE
+test-slow: .venv/.all extension
+	.venv/bin/pytest -q -m "slow and not pretrained"
 
 test-sweep: .venv/.all extension
 	HF_HUB_OFFLINE=1 PYTHONPATH=tools .venv/bin/python -m sweep --table docs/transformers-models.md

@@ -65,7 +65,7 @@ endfunction()
 # For code that is never the slow part. It compiles in half the time, which counts most under a sanitizer.
 set(cold_optimisation -Os)
 set(warm_optimisation -O2)
-if(HEADWISE_SANITIZE)
+if(HEADWISE_SANITIZE OR HEADWISE_QUICK_BUILD)
   set(warm_optimisation -O0)
   set(cold_optimisation -O0)
 endif()

@@ -126,12 +126,14 @@ main()
     assert f"error: prefill: {tables['prefill']['error']}" in result.stderr
 
 
+@pytest.mark.slow
 def test_the_timed_epochs_agree_with_pytorch():
     from headwise._diagnostics.bench.epochs import epoch_workloads
 
     assert [workload.check() <= workload.tolerance for workload in epoch_workloads(None)] == [True, True]
 
 
+@pytest.mark.slow
 def test_the_demo_says_when_it_is_offline_and_still_compares(tmp_path):
     with_one_layer = (
         "import transformers as hf, headwise.cli\n"

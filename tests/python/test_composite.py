@@ -84,6 +84,7 @@ def test_an_exported_program_has_only_standard_operators(options):
     torch.testing.assert_close(program.module()(*inputs), Attend()(*inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_is_linear():
     printed = run_script("""

@@ -218,6 +218,7 @@ def test_memory_falls_as_ranks_are_added(ranks):
     assert max(3 * three, 4 * four) < 1.05 * 2 * two
 
 
+@pytest.mark.slow
 def test_the_example_trains_alike_on_one_rank_and_two():
     def losses(count):
         launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}"
@@ -241,6 +242,7 @@ def lose_rank_1(world):
     return "raised"
 
 
+@pytest.mark.slow
 def test_when_a_rank_is_killed_the_others_raise(tmp_path):
     pool = Ranks(4, tmp_path / "store")
     try:

@@ -141,6 +141,7 @@ class Spelling:
         )
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(st.randoms(use_true_random=True))
 def test_any_spelling_gives_the_graphs_own_result_with_no_tensor_of_queries_by_keys(random):

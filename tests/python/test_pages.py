@@ -373,6 +373,7 @@ def test_inspect_a_pair_of_texts(cli):
     assert "no separator for a pair" in cli("inspect", "gpt2", *["--text", "w5"] * 2, "--json").err
 
 
+@pytest.mark.slow
 def test_the_study(visit, cli, monkeypatch):
     grids = []
     monkeypatch.setattr("headwise._lessons.study.findings", lambda grid: grids.append(grid) or findings(grid))

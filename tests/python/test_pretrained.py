@@ -122,6 +122,7 @@ def test_unpad_takes_mpnet():
     torch.testing.assert_close(headwise.transformers.unpad(model)(**inputs)[0], expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

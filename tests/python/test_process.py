@@ -25,6 +25,7 @@ def test_a_long_causal_call_needs_little_memory_and_stops_at_ctrl_c():
     assert megabytes < 64  # The part of the output that was written is in this too.
 
 
+@pytest.mark.slow
 @linux_only
 def test_long_training_with_a_mask_and_dropout_needs_little_memory():
     printed = run_script("""

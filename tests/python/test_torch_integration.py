@@ -121,6 +121,7 @@ def test_checkpointing_replays_dropout(reentrant):
     assert torch.equal(*gradients)
 
 
+@pytest.mark.slow
 def test_inductor_compiles_the_whole_graph(calls):
     inputs = leaves(dtype=torch.float32)
     compiled = outputs_and_gradients(torch.compile(with_everything, fullgraph=True), inputs)

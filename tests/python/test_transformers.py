@@ -205,6 +205,7 @@ def test_without_a_mask_or_a_model_the_flags_decide(queries, causal, expected):
     assert torch.equal(output, headwise.attention(*inputs, **expected).transpose(1, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_long_padded_and_packed_batches_build_no_dense_mask():
     printed = run_script("""
