@@ -221,5 +221,66 @@ TEST_P(Narrow, AWideOutputHasTheAccuracyOfFloat32) {
             tolerance(DType::float32, false));
 }
 
+/// So few rows have their keys split between tasks. Only AMX multiplies them in 16 bits.
+class NarrowFewRows : public testing::TestWithParam<Index> {
+ protected:
+  static constexpr Index half = 550;
+
+  /// Each key comes again in another split, with nearly the opposite value. No split can see that they cancel.
+  void cancel_across_splits() {
+    const Values keys = values_of(input.k);
+    const Values values = values_of(v);
+    alter(input.k, [&](double, Index row, Index column) { return keys[row % half * size + column]; });
+    alter(v, [&](double x, Index row, Index column) {
+      return row < half ? x : x / 50 - values[(row - half) * size + column];
+    });
+  }
+
+  Case input = plain_case({{}, 1, 1, GetParam(), 2 * half, size, size}, DType::bfloat16);
+  MutableTensorView v = input.v.value_or(MutableTensorView());
+};
+
+INSTANTIATE_TEST_SUITE_P(Rows, NarrowFewRows, testing::Values(11, 33, 64));
+
+TEST_P(NarrowFewRows, ValuesThatCancelAcrossSplits) {
+  cancel_across_splits();
+  const Values output = run(input, cpu::backend, {.threads = 1}).at("output");
+  EXPECT_LE(worst_row_error(output, run(input, reference::backend).at("output"), size),
+            tolerance(DType::bfloat16, false));
+  EXPECT_TRUE(same_bits(output, run(input, cpu::backend, {.threads = 7}).at("output")));
+}
+
+// The last bit of such a score is worth a large share of its weight.
+TEST_P(NarrowFewRows, TheBackwardPassMeetsTheScoresOfRowsThatWereComputedAgain) {
+  cancel_across_splits();
+  input.options.scale = 1e5 / 3;
+  input.output_gradient = 1;
+  input.backward = true;
+  const Values dv = run(input, cpu::backend).at("dv");
+  double total = 0;
+  for (const double value : dv) total += value;
+  EXPECT_NEAR(total / static_cast<double>(GetParam() * size), 1, 1e-3);
+}
+
+TEST_P(NarrowFewRows, PaddingDoesNotChangeASequencesBits) {
+  input.lse = input.backward = false;
+  for (const Index keys : {50, 201, 256, 700}) {
+    input.options.key_lengths = input.arrays.filled(DType::int32, {}, {static_cast<double>(keys)});
+    Case alone;
+    alone.q = input.q, alone.k = sliced(input.k, 1, {0, keys}), alone.v = sliced(v, 1, {0, keys});
+    alone.lse = false;
+    EXPECT_TRUE(same_bits(run(input, cpu::backend).at("output"), run(alone, cpu::backend).at("output"))) << keys;
+  }
+}
+
+TEST_P(NarrowFewRows, OnlyAmxRoundsTheWeights) {
+  input.lse = input.backward = false;
+  const MutableTensorView wide = input.arrays.filled(DType::float32, input.q.shape);
+  attention(input.q, input.k, v, {.output = wide});
+  const Values rounded = values_of(input.arrays.filled(DType::bfloat16, input.q.shape, values_of(wide)));
+  EXPECT_EQ(same_bits(run(input, cpu::backend).at("output"), rounded),
+            std::string_view(build_info().bfloat16_product) != "amx");
+}
+
 }  // namespace
 }  // namespace headwise::test

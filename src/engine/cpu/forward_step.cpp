@@ -101,7 +101,9 @@ std::optional<ForwardStep> ForwardStep::second_attempt() const {
   bool* const end = plan_.inaccurate + plan_.problem.units() * plan_.problem.unit_rows();
   if (std::find(plan_.inaccurate, end, true) == end) return {};
   ForwardStep again = *this;
-  again.plan_.products = {};
+  // Scores from pairs of floats are exact already, and the backward pass must meet their very bits.
+  const ProductKind* scores = plan_.products.scores;
+  again.plan_.products = {scores != nullptr && scores->packing != Packing::int16 ? scores : nullptr};
   again.plan_.block_methods = exact_block_methods(plan_.problem);
   again.plan_.is_second_attempt = true;
   again.plan_.units_together = 1;

@@ -104,16 +104,17 @@ bool takes_integers(const Problem& problem) {
 
 /// The 16-bit product that a problem may use, if any. The number of keys has no say, since padding changes it.
 const ProductKind* narrow_product(const Problem& problem) {
-  // With fewer rows or shorter sums, packing costs more than the products gain.
+  // With shorter sums or fewer rows, packing costs more than the products gain. AMX gains the most, so it needs fewest.
   constexpr Index min_head_size = 32;
   const Index rows = problem.rows * problem.group;
-  if (!problem.v || rows <= max_block_rows || (rows <= max_split_rows && !takes_integers(problem))) return nullptr;
+  if (!problem.v || rows <= max_decode_rows) return nullptr;
   if (problem.q.dtype == DType::float64 || smaller(problem.head_size, problem.value_size) < min_head_size)
     return nullptr;
   const auto types = {problem.q.dtype, problem.k.dtype, problem.v.dtype};
   if (std::ranges::all_of(types, [](DType type) { return size_of(type) > 2; })) return nullptr;
   const bool all_bfloat16 = std::ranges::all_of(types, [](DType type) { return type == DType::bfloat16; });
   const ProductKind& kind = product_for(all_bfloat16 ? DType::bfloat16 : DType::float16);
+  if (!kind.is_amx() && rows <= (takes_integers(problem) ? max_block_rows : max_split_rows)) return nullptr;
   const bool takes_all = std::ranges::all_of(types, [&](DType type) { return takes(kind, type); });
   return kind.packing != Packing::none && takes_all ? &kind : nullptr;
 }
