@@ -148,7 +148,8 @@ TEST(Threads, StopWhenTheFlagIsSet) {
   std::atomic<int> runs = 0;
   const Context context{.threads = 3, .cancel = &cancel};
   const auto cancel_early = [&](Index) {
-    if (++runs == 10) cancel = true;
+    // Not the tenth task alone, whose thread may be paused while the others finish.
+    if (++runs >= 10) cancel = true;
   };
   EXPECT_THROW(Team(context).for_each(10'000, 1e15, cancel_early), Cancelled);
   EXPECT_LT(runs, 10'000);
