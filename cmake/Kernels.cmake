@@ -13,21 +13,20 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   list(APPEND default_isas neon)
 endif()
 set(HEADWISE_ISAS "${default_isas}" CACHE STRING "The instruction sets to compile the kernels for")
-# For builds that are slow to compile: `common` is one that nearly every processor of this kind runs, `native` adds
-# AVX-512 if this one has it, and `runnable` adds the portable kernels too.
+# For builds that are slow to compile: `common` is one that nearly every processor of this kind runs, `runnable` is
+# all that this one runs, and `native` is the best of those.
 if(HEADWISE_ISAS MATCHES "^(common|native|runnable)$")
   set(avx512_flag "")
   if(NOT HEADWISE_ISAS STREQUAL "common" AND EXISTS /proc/cpuinfo)
     file(STRINGS /proc/cpuinfo avx512_flag REGEX "avx512bw" LIMIT_COUNT 1)
   endif()
-  list(REMOVE_ITEM default_isas avx512)
+  if(NOT avx512_flag)
+    list(REMOVE_ITEM default_isas avx512)
+  endif()
   if(HEADWISE_ISAS STREQUAL "runnable")
     set(HEADWISE_ISAS ${default_isas})
   else()
     list(POP_BACK default_isas HEADWISE_ISAS)
-  endif()
-  if(avx512_flag)
-    list(APPEND HEADWISE_ISAS avx512)
   endif()
 endif()
 
