@@ -90,9 +90,8 @@ wheels: .venv/.wheels
 	tools/build_wheels.sh $(WHEEL_PYTHONS)
 	tools/pack_preload.sh
 
-TESTED_PYTHONS ?= $(WHEEL_PYTHONS) 3.15
 test-wheels: wheels
-	tools/test_wheels.sh $(TESTED_PYTHONS)
+	tools/test_wheels.sh $(WHEEL_PYTHONS) 3.15
 
 test-oldest test-newest: export OMP_WAIT_POLICY ?= PASSIVE
 test-oldest test-newest: test-%:

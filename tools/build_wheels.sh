@@ -1,6 +1,5 @@
 #!/usr/bin/env bash
 # Builds manylinux_2_28 wheels into dist/, with conda-forge's compiler and Pythons. The arguments are Python versions.
-# WHEEL_ISAS builds only some kernels, for a test of the packaging.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 work=$PWD/build/wheels
@@ -19,8 +18,7 @@ rm -rf "$work/raw" dist/*manylinux*.whl
 for version; do
   environment "python$version" "python=$version" pip
   PIP_BUILD_CONSTRAINT=$PWD/constraints.txt "$work/python$version/bin/python" -m pip wheel --quiet --no-deps \
-    --wheel-dir "$work/raw" -C build-dir="$work/cmake${WHEEL_ISAS:-}" -C cmake.args="${CMAKE_FLAGS:-}" \
-    ${WHEEL_ISAS:+-C cmake.define.HEADWISE_ISAS="$WHEEL_ISAS"} .
+    --wheel-dir "$work/raw" -C build-dir="$work/cmake" -C cmake.args="${CMAKE_FLAGS:-}" .
 done
 auditwheel repair --plat manylinux_2_28_x86_64 --only-plat --wheel-dir dist "$work"/raw/*.whl
 for wheel in dist/*manylinux*.whl; do
