@@ -43,7 +43,7 @@ def _token_seconds(server: Server) -> float:
 
 def _ollama_jobs(servers: dict[str, Server]) -> Iterator[tuple[str, dict[str, float]]]:
     chats = {name: partial(_chat_seconds, server, itertools.count()) for name, server in servers.items()}
-    yield f"SmolLM2 answers a short question in {_NEW_TOKENS} tokens", median_of_turns(chats, 9, budget=15)
+    yield f"SmolLM2 answers a short question in {_NEW_TOKENS} tokens", median_of_turns(chats, 45, budget=90)
     # Ollama keeps what it has read, so the contenders can take three turns within one reading of the prompt.
     seconds = dict.fromkeys(servers, 0.0)
     for third, (name, server) in itertools.product((1, 2, 3), servers.items()):
